@@ -1,0 +1,173 @@
+//! Large buffers without the cost of zeroing them or of faulting their pages in again.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use bytemuck::Pod;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
+
+/// A vector whose contents are arbitrary. The caller writes every element before reading it.
+#[allow(clippy::uninit_vec)]
+pub fn unfilled<T: Pod>(len: usize) -> Vec<T> {
+    let mut values = Vec::with_capacity(len);
+    // SAFETY: the capacity is there, and every bit pattern is a valid `T`. Zeroing would double
+    // the memory traffic of kernels that only write their output.
+    unsafe { values.set_len(len) };
+    values
+}
+
+/// Smaller blocks go to the system allocator. That includes the nodes of the maps below, so the
+/// allocator never calls itself while it holds its lock.
+const LARGE: usize = 64 << 10;
+const PAGE: usize = 4 << 10;
+/// Address space taken at a time. Only the pages that are touched cost memory.
+const RESERVATION: usize = 16 << 30;
+
+/// A global allocator that keeps large freed blocks for reuse, on huge pages.
+///
+/// A training step frees and allocates the same tensors as the step before. The system allocator
+/// gives each back to the kernel and pays a page fault for every 4 KiB of the next; with this one
+/// a steady step has no page faults. The process stays at its peak size until it ends.
+#[derive(Debug, Default)]
+pub struct ReusingAllocator(Mutex<Heap>);
+
+impl ReusingAllocator {
+    pub const fn new() -> Self {
+        Self(Mutex::new(Heap {
+            by_start: BTreeMap::new(),
+            by_len: BTreeSet::new(),
+            untouched: 0..0,
+        }))
+    }
+
+    fn heap(&self) -> std::sync::MutexGuard<'_, Heap> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn large_len(layout: Layout) -> Option<usize> {
+    (layout.size() >= LARGE && layout.align() <= PAGE).then(|| layout.size().next_multiple_of(PAGE))
+}
+
+// SAFETY: `Heap` hands out page-aligned ranges of mappings that are never unmapped, and none twice
+// before it is given back. `large_len` sends a block back to where it came from, as it sees the
+// same layout both times.
+unsafe impl GlobalAlloc for ReusingAllocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        match large_len(layout) {
+            Some(len) => std::ptr::with_exposed_provenance_mut(self.heap().take(len).unwrap_or(0)),
+            // SAFETY: the caller's promises about `layout` are passed on.
+            None => unsafe { System.alloc(layout) },
+        }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        match large_len(layout) {
+            Some(len) => self.heap().give_back(block.addr(), len),
+            // SAFETY: a block of this layout came from `System`.
+            None => unsafe { System.dealloc(block, layout) },
+        }
+    }
+}
+
+/// Best fit over the free ranges, with neighbours merged. Untouched memory is the last resort.
+#[derive(Debug, Default)]
+struct Heap {
+    by_start: BTreeMap<usize, usize>,
+    by_len: BTreeSet<(usize, usize)>,
+    untouched: Range<usize>,
+}
+
+impl Heap {
+    fn take(&mut self, len: usize) -> Option<usize> {
+        if let Some(&(free, start)) = self.by_len.range((len, 0)..).next() {
+            self.remove(start, free);
+            if free > len {
+                self.insert(start + len, free - len);
+            }
+            return Some(start);
+        }
+        if self.untouched.len() < len {
+            // A strict overcommit policy or an address-space limit may refuse the large request.
+            self.untouched = reserve(len.max(RESERVATION)).or_else(|| reserve(len))?;
+        }
+        let start = self.absorb_ending_at(self.untouched.start);
+        self.untouched.start = start + len;
+        Some(start)
+    }
+
+    fn give_back(&mut self, start: usize, len: usize) {
+        let mut end = start + len;
+        if let Some(&next) = self.by_start.get(&end) {
+            self.remove(end, next);
+            end += next;
+        }
+        let start = self.absorb_ending_at(start);
+        self.insert(start, end - start);
+    }
+
+    /// Removes the free range that ends at `end`, if there is one, and returns where it started.
+    fn absorb_ending_at(&mut self, end: usize) -> usize {
+        match self.by_start.range(..end).next_back() {
+            Some((&start, &len)) if start + len == end => {
+                self.remove(start, len);
+                start
+            }
+            _ => end,
+        }
+    }
+
+    fn insert(&mut self, start: usize, len: usize) {
+        self.by_start.insert(start, len);
+        self.by_len.insert((len, start));
+    }
+
+    fn remove(&mut self, start: usize, len: usize) {
+        self.by_start.remove(&start);
+        self.by_len.remove(&(len, start));
+    }
+}
+
+fn reserve(len: usize) -> Option<Range<usize>> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+    // SAFETY: the kernel picks the address, so the mapping overlaps nothing.
+    let start = unsafe { mmap_anonymous(std::ptr::null_mut(), len, access, flags) }.ok()?;
+    // SAFETY: this advice changes no contents. A kernel without huge pages refuses it, harmlessly.
+    let _ = unsafe { madvise(start, len, Advice::LinuxHugepage) };
+    let start = start.expose_provenance();
+    Some(start..start + len)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::noise;
+
+    #[test]
+    fn blocks_never_overlap_and_freed_ones_merge() {
+        let mut heap = Heap::default();
+        let mut live: Vec<Range<usize>> = Vec::new();
+        for draw in noise(4000, 1) {
+            let pick = (draw.abs() * 1e6) as usize;
+            if draw > -0.1 || live.is_empty() {
+                let len = LARGE + pick % 64 * PAGE;
+                let start = heap.take(len).unwrap();
+                assert!(live.iter().all(|other| other.end <= start || start + len <= other.start));
+                live.push(start..start + len);
+            } else {
+                let block = live.swap_remove(pick % live.len());
+                heap.give_back(block.start, block.len());
+            }
+        }
+        for block in live {
+            heap.give_back(block.start, block.len());
+        }
+        let (&start, &len) = heap.by_start.first_key_value().unwrap();
+        assert_eq!(start + len, heap.untouched.start, "all that was touched is one free range");
+        assert_eq!(heap.take(len + PAGE), Some(start));
+    }
+}
