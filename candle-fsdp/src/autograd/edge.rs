@@ -1,0 +1,72 @@
+//! The way from a tensor back to whatever made it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use candle_core::{Result, Shape, Tensor, TensorId};
+use parking_lot::Mutex;
+
+use super::ops::{hang, take_gradient, tap};
+use crate::accumulator::Accumulator;
+use crate::host::{Buffer, Float};
+
+/// Whoever depends on `core` runs its backward in time to add to `sum`.
+#[derive(Clone)]
+pub(crate) struct Edge {
+    pub core: Tensor,
+    pub sum: Arc<Accumulator>,
+}
+
+/// The edges of the live tensors that we made. candle does not tell a tensor's op.
+static EDGES: LazyLock<Mutex<HashMap<TensorId, Edge>>> = LazyLock::new(Mutex::default);
+
+/// Keeps a tensor's edge findable.
+pub(crate) struct Registration(TensorId);
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // Dropped after the lock is released, since it may own other registrations.
+        let edge = EDGES.lock().remove(&self.0);
+        drop(edge);
+    }
+}
+
+pub(crate) fn is_tracked(tensor: &Tensor) -> bool {
+    tensor.track_op() && tensor.dtype().is_float()
+}
+
+impl Edge {
+    /// `None` if `tensor` needs no gradient.
+    pub fn to(tensor: &Tensor) -> Result<Option<Self>> {
+        if !is_tracked(tensor) {
+            return Ok(None);
+        }
+        if let Some(edge) = EDGES.lock().get(&tensor.id()) {
+            return Ok(Some(edge.clone()));
+        }
+        let sum = Arc::new(Accumulator::new(Float::of(tensor.dtype())?, tensor.elem_count()));
+        let source = sum.clone();
+        Ok(Some(Self { core: tap(tensor, move || source.take())?, sum }))
+    }
+
+    pub fn register(self, tensor: &Tensor) -> Registration {
+        EDGES.lock().insert(tensor.id(), self);
+        Registration(tensor.id())
+    }
+
+    /// A tensor of `values` that hangs from `core`, and the sum that its gradient will be in.
+    pub fn hang(core: &Tensor, values: Buffer, shape: Shape) -> Result<(Tensor, Arc<Accumulator>)> {
+        let sum = Arc::new(Accumulator::new(values.float(), shape.elem_count()));
+        let registration = Arc::new(OnceLock::new());
+        // The op lives exactly as long as the tensor, so it is what owns the registration.
+        let owned = (sum.clone(), registration.clone());
+        let tensor = hang(core, values.into_storage(), shape, move |_, gradient| {
+            let (sum, _registration) = &owned;
+            sum.add(take_gradient(gradient)?);
+            Ok(None)
+        })?;
+        registration
+            .get_or_init(|| Self { core: core.clone(), sum: sum.clone() }.register(&tensor));
+        Ok((tensor, sum))
+    }
+}

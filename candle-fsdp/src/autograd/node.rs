@@ -1,0 +1,130 @@
+//! An operation with a backward of our own.
+
+use std::sync::Arc;
+
+use candle_core::{Result, Shape, Tensor};
+use candle_fsdp_kernels::Values;
+use parking_lot::Mutex;
+
+use super::ops::core_after;
+use super::{Edge, grad_enabled};
+use crate::accumulator::{Accumulator, Term};
+use crate::error::refuse;
+use crate::host::Buffer;
+
+type Backward = Box<dyn FnOnce() -> Result<()> + Send>;
+
+/// An operation being recorded: give it its outputs, then its backward.
+pub(crate) struct Node {
+    core: Tensor,
+    sinks: Sinks,
+    outputs: Vec<Arc<Accumulator>>,
+    backward: Arc<Mutex<Option<Backward>>>,
+}
+
+/// Where the gradients of a node's inputs go, by position.
+pub(crate) struct Sinks(Vec<(Option<Arc<Accumulator>>, usize)>);
+
+impl Node {
+    /// A node that depends on `inputs`, and whose backward runs before that of the core `earlier`.
+    /// If that is nothing, or gradients are off, it records nothing.
+    pub fn new<'a>(
+        inputs: impl IntoIterator<Item = &'a Tensor>,
+        earlier: Option<Tensor>,
+    ) -> Result<Self> {
+        let (mut cores, mut sinks) = (Vec::from_iter(earlier), Vec::new());
+        for input in inputs {
+            let edge = if grad_enabled() { Edge::to(input)? } else { None };
+            let (core, sum) = edge.map(|edge| (edge.core, edge.sum)).unzip();
+            cores.extend(core);
+            sinks.push((sum, input.elem_count()));
+        }
+        let backward = Arc::new(Mutex::new(None::<Backward>));
+        let pending = backward.clone();
+        let core = core_after(&cores, move || {
+            let Some(backward) = pending.lock().take() else {
+                refuse!(
+                    "backward has already run through this part of the graph and freed what it needed; \
+                     run the forward pass again, or add the losses and call backward once"
+                );
+            };
+            backward()
+        })?;
+        Ok(Self { core, sinks: Sinks(sinks), outputs: Vec::new(), backward })
+    }
+
+    pub fn core(&self) -> &Tensor {
+        &self.core
+    }
+
+    pub fn sinks(&self) -> &Sinks {
+        &self.sinks
+    }
+
+    pub fn output(&mut self, values: Buffer, shape: impl Into<Shape>) -> Result<Tensor> {
+        if !self.core.track_op() {
+            return Ok(values.into_tensor(shape));
+        }
+        let (tensor, sum) = Edge::hang(&self.core, values, shape.into())?;
+        self.outputs.push(sum);
+        Ok(tensor)
+    }
+
+    /// `backward` gets each output's gradient, if it has one. It runs once and is then dropped, with
+    /// all that it saved. It must save tensors detached, or they would keep their graph alive.
+    pub fn on_backward(
+        self,
+        backward: impl FnOnce(Vec<Option<Buffer>>, &Sinks) -> Result<()> + Send + 'static,
+    ) {
+        let Self { sinks, outputs, .. } = self;
+        let run = move || backward(outputs.iter().map(|sum| sum.take()).collect(), &sinks);
+        *self.backward.lock() = Some(Box::new(run));
+    }
+
+    /// [`Self::on_backward`] for a node of one output, which has nothing to do without a gradient.
+    pub fn on_gradient(self, backward: impl FnOnce(Buffer, &Sinks) -> Result<()> + Send + 'static) {
+        self.on_backward(|mut gradients, sinks| {
+            gradients.pop().flatten().map_or(Ok(()), |dy| backward(dy, sinks))
+        });
+    }
+}
+
+/// A whole node of one output.
+pub(crate) fn record<'a>(
+    inputs: impl IntoIterator<Item = &'a Tensor>,
+    output: Buffer,
+    shape: impl Into<Shape>,
+    backward: impl FnOnce(Buffer, &Sinks) -> Result<()> + Send + 'static,
+) -> Result<Tensor> {
+    let mut node = Node::new(inputs, None)?;
+    let output = node.output(output, shape)?;
+    node.on_gradient(backward);
+    Ok(output)
+}
+
+impl Sinks {
+    fn sum(&self, input: usize) -> Option<&Accumulator> {
+        self.0.get(input)?.0.as_deref()
+    }
+
+    pub fn wants(&self, input: usize) -> bool {
+        self.sum(input).is_some()
+    }
+
+    /// Where a kernel is to write an input's gradient, wanted or not.
+    pub fn term(&self, input: usize) -> Term<'_> {
+        self.sum(input).map_or_else(|| Term::discarded(self.0[input].1), Accumulator::term)
+    }
+
+    pub fn add(&self, input: usize, gradient: Buffer) {
+        if let Some(sum) = self.sum(input) {
+            sum.add(gradient);
+        }
+    }
+
+    pub fn add_values(&self, input: usize, gradient: Values) {
+        if let Some(sum) = self.sum(input) {
+            sum.add_values(gradient);
+        }
+    }
+}

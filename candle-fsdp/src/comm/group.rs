@@ -1,0 +1,268 @@
+//! A set of ranks and the collectives that users call on it.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Summand;
+use super::link::{Link, Members, Route};
+use super::queue::{Pending, Queue};
+use super::transport::Alarm;
+use crate::host::{self, Buffer, Float};
+use crate::{Error, Result};
+
+/// Some or all of a job's ranks.
+///
+/// Every member must make the same calls in the same order, with the same shapes and dtypes. If
+/// they do not, each gets an error that names two ranks and what they asked for. Results carry no
+/// gradient.
+#[derive(Clone)]
+pub struct Group {
+    queue: Arc<Queue>,
+    members: Members,
+}
+
+impl std::fmt::Debug for Group {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "member {} of ranks {:?}", self.members.me, self.members.ranks)
+    }
+}
+
+impl Group {
+    pub(super) fn of_all(queue: Queue, rank: usize, size: usize) -> Self {
+        Self { queue: Arc::new(queue), members: Members { ranks: (0..size).collect(), me: rank } }
+    }
+
+    /// This rank's number within the group.
+    pub fn rank(&self) -> usize {
+        self.members.me
+    }
+
+    /// How many ranks the group has.
+    pub fn size(&self) -> usize {
+        self.members.size()
+    }
+
+    /// Returns when every member has called it.
+    pub fn barrier(&self) -> Result<()> {
+        self.move_bytes("a barrier".into(), Route::default(), 0, Vec::new()).map(drop)
+    }
+
+    /// Every member's tensor, joined along the first dimension. Scalars become a vector.
+    pub fn all_gather(&self, tensor: &Tensor) -> Result<Tensor> {
+        let mut dims = if tensor.rank() == 0 { vec![1] } else { tensor.dims().to_vec() };
+        dims[0] *= self.size();
+        let input = host::to_bytes(tensor)?;
+        let bytes = self.move_bytes(
+            describe("an all-gather", tensor),
+            Route::default(),
+            input.len(),
+            input,
+        )?;
+        Ok(Tensor::from_raw_buffer(&bytes, tensor.dtype(), &dims, &Device::Cpu)?)
+    }
+
+    /// The sum of every member's tensor, the same to the last bit on each.
+    pub fn all_reduce(&self, tensor: &Tensor) -> Result<Tensor> {
+        let Ok(float) = Float::of(tensor.dtype()) else {
+            return Ok(self.all_gather(&tensor.unsqueeze(0)?)?.sum(0)?);
+        };
+        let (name, term) = (describe("an all-reduce", tensor), tensor.detach().contiguous()?);
+        let sum = self.start(move |link, members| {
+            let sums = link.all_reduce(members, &name, float, &[host::read(&term)?.values()])?;
+            Ok(sums.into_iter().next().ok_or(candle_core::Error::UnwrapNone)?)
+        });
+        Ok(sum.wait()?.into_tensor(tensor.shape()))
+    }
+
+    /// This member's equal part, along the first dimension, of the sum of every member's tensor.
+    pub fn reduce_scatter(&self, tensor: &Tensor) -> Result<Tensor> {
+        let mut dims = tensor.dims().to_vec();
+        match dims.first_mut() {
+            Some(rows) if rows.is_multiple_of(self.size()) => *rows /= self.size(),
+            _ => {
+                let (call, size) = (describe("a reduce-scatter", tensor), self.size());
+                return Err(Error::Invalid(format!(
+                    "{call} needs a first dimension that {size} ranks divide"
+                )));
+            }
+        }
+        let Ok(float) = Float::of(tensor.dtype()) else {
+            return Ok(self.all_reduce(tensor)?.narrow(0, self.rank() * dims[0], dims[0])?);
+        };
+        let (name, term) = (describe("a tensor", tensor), tensor.detach().contiguous()?);
+        let part = self.start(move |link, members| {
+            let (whole, mut part) =
+                (host::read(&term)?, Buffer::unfilled(float, term.elem_count() / members.size()));
+            let summand = Summand { whole: whole.values(), shard: part.target(false) };
+            link.reduce_scatter(members, &name, float, 1., &mut [summand])?;
+            Ok(part)
+        });
+        Ok(part.wait()?.into_tensor(dims))
+    }
+
+    /// The tensor of member `root`. The others pass `None`, and need not know its shape.
+    pub fn broadcast(&self, tensor: Option<&Tensor>, root: usize) -> Result<Tensor> {
+        self.send_from("a broadcast", tensor, root, false)
+    }
+
+    /// This member's equal part, along the first dimension, of the tensor of member `root`. The
+    /// others pass `None`, and need not know its shape.
+    pub fn scatter(&self, tensor: Option<&Tensor>, root: usize) -> Result<Tensor> {
+        self.send_from("a scatter", tensor, root, true)
+    }
+
+    /// Runs `make` on member 0 alone, for however long it takes, and gives every member its value or
+    /// its error. This is how ranks without the files learn what is in them.
+    pub fn share<T, E>(&self, make: impl FnOnce() -> Result<T, E>) -> Result<T>
+    where
+        T: Serialize + DeserializeOwned,
+        E: std::fmt::Display,
+    {
+        self.share_from(0, "a shared value", true, || make().map_err(|error| format!("{error:#}")))?
+            .map_err(Error::Load)
+    }
+
+    fn share_from<T>(
+        &self,
+        root: usize,
+        what: &str,
+        patient: bool,
+        make: impl FnOnce() -> T,
+    ) -> Result<T>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let not_json = |cause| Error::Invalid(format!("{what} cannot be sent as JSON: {cause}"));
+        let json = if self.rank() == root {
+            serde_json::to_vec(&make()).map_err(not_json)?
+        } else {
+            Vec::new()
+        };
+        serde_json::from_slice(&self.broadcast_unsized(what, root, patient, json)?)
+            .map_err(not_json)
+    }
+
+    /// The `bytes` of member `root`, whose length the others do not know.
+    pub(crate) fn broadcast_unsized(
+        &self,
+        what: &str,
+        root: usize,
+        patient: bool,
+        bytes: Vec<u8>,
+    ) -> Result<Vec<u8>> {
+        let route = Route { personal: false, root: Some(root), patient };
+        let description = format!("{what} from member {root}");
+        let len = self.move_bytes(
+            description.clone(),
+            route,
+            size_of::<usize>(),
+            bytes.len().to_ne_bytes().into(),
+        )?;
+        self.move_bytes(description, route, bytemuck::pod_read_unaligned(&len), bytes)
+    }
+
+    fn send_from(
+        &self,
+        what: &str,
+        tensor: Option<&Tensor>,
+        root: usize,
+        personal: bool,
+    ) -> Result<Tensor> {
+        let size = self.size();
+        if root >= size {
+            return Err(Error::Invalid(format!("{what} from member {root} of a group of {size}")));
+        }
+        let mut input = Vec::new();
+        let (mut dims, dtype): (Vec<usize>, String) = self
+            .share_from(root, what, false, || {
+                let tensor =
+                    tensor.ok_or(format!("{what} needs a tensor on its root, member {root}"))?;
+                input = host::to_bytes(tensor).map_err(|error| error.to_string())?;
+                Ok((tensor.dims().to_vec(), tensor.dtype().as_str().to_owned()))
+            })?
+            .map_err(Error::Invalid)?;
+        let description = format!("{what} of {dims:?} {dtype}");
+        match dims.first_mut() {
+            _ if !personal => {}
+            Some(rows) if rows.is_multiple_of(size) => *rows /= size,
+            _ => {
+                return Err(Error::Invalid(format!(
+                    "{description} needs a first dimension that {size} ranks divide"
+                )));
+            }
+        }
+        let dtype: DType = dtype.parse().map_err(candle_core::Error::wrap)?;
+        let len = dims.iter().product::<usize>() * dtype.size_in_bytes();
+        let bytes = self.move_bytes(
+            description,
+            Route { personal, root: Some(root), patient: false },
+            len,
+            input,
+        )?;
+        Ok(Tensor::from_raw_buffer(&bytes, dtype, &dims, &Device::Cpu)?)
+    }
+
+    /// `len` bytes from member 0: the same for all or, if `personal`, a part of `input` each.
+    pub(crate) fn receive_from_first(
+        &self,
+        what: String,
+        personal: bool,
+        len: usize,
+        input: Vec<u8>,
+    ) -> Result<Vec<u8>> {
+        self.move_bytes(what, Route { personal, root: Some(0), patient: false }, len, input)
+    }
+
+    fn move_bytes(
+        &self,
+        description: String,
+        route: Route,
+        len: usize,
+        input: Vec<u8>,
+    ) -> Result<Vec<u8>> {
+        self.start(move |link, members| link.move_bytes(members, description, route, len, &input))
+            .wait()
+    }
+
+    /// Queues `job` behind every earlier collective of this rank, in any group.
+    pub(crate) fn start<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Link, &Members) -> Result<T> + Send + 'static,
+    ) -> Pending<T> {
+        let members = self.members.clone();
+        self.queue.push(move |link| job(link, &members))
+    }
+
+    /// The members `first`, `first + step` and so on, `count` in all, among which this rank must be.
+    pub(crate) fn strided(&self, first: usize, step: usize, count: usize) -> Self {
+        let ranks = (0..count).map(|at| self.members.ranks[first + at * step]).collect();
+        Self {
+            queue: self.queue.clone(),
+            members: Members { ranks, me: (self.rank() - first) / step },
+        }
+    }
+
+    pub(crate) fn members(&self) -> &Members {
+        &self.members
+    }
+
+    /// Fails the whole job: every collective of every rank, now or later, returns this cause.
+    pub fn abort(&self, cause: impl std::fmt::Display) {
+        self.alarm().raise(&format!("{cause:#}"));
+    }
+
+    pub(crate) fn check_not_failed(&self) -> Result<()> {
+        self.alarm().check()
+    }
+
+    pub(super) fn alarm(&self) -> &dyn Alarm {
+        &*self.queue.alarm
+    }
+}
+
+fn describe(what: &str, tensor: &Tensor) -> String {
+    format!("{what} of {:?} {}", tensor.dims(), tensor.dtype().as_str())
+}

@@ -1,0 +1,142 @@
+//! How the processes of a job find each other: rank 0 hands out invitations over a Unix socket.
+//!
+//! The socket is abstract, so it leaves no file. Anyone on the host can connect to such a socket,
+//! so both ends ask the kernel who the other is.
+
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::{Duration, Instant};
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+use super::Invitation;
+use crate::comm::environment::Placement;
+use crate::hash::stable_hash;
+use crate::{Error, Result};
+
+const RETRY: Duration = Duration::from_millis(5);
+/// A rank says who it is as soon as it has connected.
+const GREETING_LIMIT: Duration = Duration::from_secs(5);
+
+pub(in crate::comm) fn rendezvous(placement: &Placement, timeout: Duration) -> Result<Invitation> {
+    let name = format!("candle-fsdp-{:016x}", stable_hash(placement.job.bytes()));
+    let meet = if placement.rank == 0 { host } else { join };
+    SocketAddr::from_abstract_name(name)
+        .and_then(|address| meet(&address, placement, timeout))
+        .map_err(|cause| {
+            Error::Launch(format!(
+                "rank {} cannot join its job of {}: {cause}",
+                placement.rank, placement.size
+            ))
+        })
+}
+
+fn host(address: &SocketAddr, placement: &Placement, timeout: Duration) -> io::Result<Invitation> {
+    let guests = admit(address, placement.size, timeout)?;
+    let (invitation, write_ends) = Invitation::for_first(placement.size)?;
+    for (guest, own_lifeline) in guests.iter().zip(write_ends) {
+        for fd in [&invitation.memory, &own_lifeline].into_iter().chain(&invitation.lifelines) {
+            send_fd(guest, fd)?;
+        }
+    }
+    Ok(invitation)
+}
+
+/// A connection to each other rank, in order.
+fn admit(address: &SocketAddr, size: usize, timeout: Duration) -> io::Result<Vec<UnixStream>> {
+    let listener = UnixListener::bind_addr(address).map_err(|cause| match cause.kind() {
+        io::ErrorKind::AddrInUse => {
+            io::Error::other("another job on this host has the same MASTER_PORT")
+        }
+        _ => cause,
+    })?;
+    listener.set_nonblocking(true)?;
+    let (start, mut guests) = (Instant::now(), (1..size).map(|_| None).collect::<Vec<_>>());
+    while guests.iter().any(Option::is_none) {
+        if start.elapsed() > timeout {
+            let missing: Vec<usize> = (1..size).filter(|rank| guests[rank - 1].is_none()).collect();
+            return Err(io::Error::other(format!(
+                "rank(s) {missing:?} did not come within {timeout:?}"
+            )));
+        }
+        let guest = match listener.accept() {
+            Ok((guest, _)) => guest,
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                std::thread::sleep(RETRY);
+                continue;
+            }
+            Err(cause) => return Err(cause),
+        };
+        let Ok([rank, its_size]) = greeting(&guest) else { continue };
+        match guests.get_mut(rank.wrapping_sub(1)) {
+            Some(place @ None) if its_size == size => *place = Some(guest),
+            _ => {
+                return Err(io::Error::other(format!(
+                    "an unexpected process claims to be rank {rank} of {its_size}"
+                )));
+            }
+        }
+    }
+    Ok(guests.into_iter().flatten().collect())
+}
+
+fn greeting(mut guest: &UnixStream) -> io::Result<[usize; 2]> {
+    check_user(guest)?;
+    guest.set_read_timeout(Some(GREETING_LIMIT))?;
+    let mut numbers = [0usize; 2];
+    guest.read_exact(bytemuck::bytes_of_mut(&mut numbers))?;
+    Ok(numbers)
+}
+
+fn join(address: &SocketAddr, placement: &Placement, timeout: Duration) -> io::Result<Invitation> {
+    let start = Instant::now();
+    let mut host = loop {
+        match UnixStream::connect_addr(address) {
+            Ok(host) => break host,
+            Err(_) if start.elapsed() < timeout => std::thread::sleep(RETRY),
+            Err(_) => {
+                return Err(io::Error::other(format!("rank 0 did not come within {timeout:?}")));
+            }
+        }
+    };
+    check_user(&host)?;
+    host.write_all(bytemuck::bytes_of(&[placement.rank, placement.size]))?;
+    // Rank 0 gives up first, and it knows which ranks are missing.
+    host.set_read_timeout(Some(timeout.saturating_add(GREETING_LIMIT)))?;
+    let (memory, own_lifeline) = (receive_fd(&host)?, receive_fd(&host)?);
+    let lifelines = (0..placement.size).map(|_| receive_fd(&host)).collect::<io::Result<_>>()?;
+    Ok(Invitation { rank: placement.rank, memory, lifelines, own_lifeline })
+}
+
+fn check_user(peer: &UnixStream) -> io::Result<()> {
+    match rustix::net::sockopt::socket_peercred(peer)?.uid == rustix::process::geteuid() {
+        true => Ok(()),
+        false => Err(io::Error::other("the job at this MASTER_PORT belongs to another user")),
+    }
+}
+
+fn send_fd(to: &UnixStream, fd: &OwnedFd) -> io::Result<()> {
+    let (mut space, fds) =
+        ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [fd.as_fd()]);
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&fds));
+    sendmsg(to, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+fn receive_fd(from: &UnixStream) -> io::Result<OwnedFd> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    recvmsg(from, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    let fd = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+        _ => None,
+    });
+    fd.ok_or_else(|| io::Error::other("rank 0 gave up before every rank had come"))
+}

@@ -1,0 +1,54 @@
+//! What a back end must do: move streams of bytes between ranks, and spread the news of a failure.
+
+use std::ops::Range;
+
+use super::Members;
+use crate::{Error, Result};
+
+/// Chunks, and the parts of a stream, start at multiples of this.
+pub(super) const ALIGNMENT: usize = 64;
+
+/// One collective. Every member must describe it alike, or all get an error.
+pub(super) struct Call<'a> {
+    pub members: &'a Members,
+    /// Names the operation, what it is for, and the shapes and dtypes, for people and for comparing.
+    pub description: String,
+    /// Bytes from one sender to one receiver.
+    pub len: usize,
+    /// Whether each receiver gets a stream of its own.
+    pub personal: bool,
+    /// The only member that sends, if not all do.
+    pub root: Option<usize>,
+    /// Whether to wait without a time limit, as for a download.
+    pub patient: bool,
+}
+
+/// The two ends of a collective's streams. Members are numbered within their group.
+pub(super) trait Payload {
+    /// Fills `out` with the stream to member `to`, from byte `start`.
+    fn write(&mut self, to: usize, start: usize, out: &mut [u8]);
+
+    /// Takes `range` of each member's stream. This member's own, and those of members that do not
+    /// send, are empty. Ranges come in order.
+    fn read(&mut self, range: Range<usize>, streams: &[&[u8]]);
+}
+
+pub(super) trait Transport: Send {
+    fn exchange(&mut self, call: &Call, payload: &mut dyn Payload) -> Result<()>;
+}
+
+/// The first failure of a job, which any thread of any rank can set and see.
+pub(super) trait Alarm: Send + Sync {
+    /// Ends every collective, now and later, on every rank. Only the first cause is kept.
+    fn raise(&self, cause: &str);
+
+    /// The rank that raised it first, and its cause.
+    fn raised(&self) -> Option<(usize, String)>;
+
+    fn check(&self) -> Result<()> {
+        self.raised().map_or(Ok(()), |(rank, cause)| Err(Error::Aborted { rank, cause }))
+    }
+
+    /// True for one caller in the whole job: the one that is to tell the user.
+    fn claim_report(&self) -> bool;
+}

@@ -1,0 +1,100 @@
+//! All the ranks of a job.
+
+use super::Group;
+use super::environment::{self, Placement};
+use super::queue::Queue;
+use super::shm::{self, Invitation};
+use crate::{Error, Result};
+
+/// All the ranks of a job, as one of them sees it. It dereferences to their [`Group`].
+#[derive(Clone, Debug)]
+pub struct World(Group);
+
+impl World {
+    /// Joins the ranks that `candle-fsdp-run` or `torchrun` started beside this process, or is the
+    /// only rank if nothing launched it.
+    ///
+    /// Unless `RAYON_NUM_THREADS` is set, the ranks of a host share its cores equally.
+    pub fn from_env() -> Result<Self> {
+        let Some(placement) = Placement::from_env()? else {
+            return Self::single();
+        };
+        if std::env::var_os("RAYON_NUM_THREADS").is_none() {
+            let threads = environment::threads_per_rank(placement.size);
+            // This fails only if the program has set the pool up already, which is its right.
+            let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
+        }
+        Self::accept(shm::rendezvous(&placement, environment::timeout()?)?)
+    }
+
+    /// A world of one rank, whatever the environment says.
+    pub fn single() -> Result<Self> {
+        Self::accept(Invitation::for_all(1)?.remove(0))
+    }
+
+    /// Runs `body` as `size` ranks that are threads of this process, over the same shared memory as
+    /// processes use, and returns each rank's value. Meant for tests.
+    ///
+    /// If ranks fail, the error is that of the one that failed first.
+    pub fn threads<T, E>(
+        size: usize,
+        body: impl Fn(&World) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E>
+    where
+        T: Send,
+        E: From<Error> + std::fmt::Display + Send,
+    {
+        /// As much as a main thread has: walking and dropping candle's graph both recurse.
+        const STACK: usize = 8 << 20;
+        environment::check_size(size)?;
+        let rank = |invitation| -> Result<T, (bool, E)> {
+            let world = Self::accept(invitation).map_err(|error| (false, error.into()))?;
+            body(&world).map_err(|error| {
+                world.abort(&error);
+                (world.alarm().raised().is_some_and(|(first, _)| first != world.rank()), error)
+            })
+        };
+        let outcomes = std::thread::scope(|scope| -> Result<Vec<_>> {
+            let start = |invitation| {
+                std::thread::Builder::new()
+                    .stack_size(STACK)
+                    .spawn_scoped(scope, || rank(invitation))
+            };
+            let threads: std::io::Result<Vec<_>> =
+                Invitation::for_all(size)?.into_iter().map(start).collect();
+            let threads = threads
+                .map_err(|cause| Error::Launch(format!("cannot start a rank's thread: {cause}")))?;
+            Ok(threads
+                .into_iter()
+                .map(|thread| {
+                    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                })
+                .collect())
+        })?;
+        let (mut values, mut errors) = (Vec::new(), Vec::new());
+        for outcome in outcomes {
+            match outcome {
+                Ok(value) => values.push(value),
+                Err(error) => errors.push(error),
+            }
+        }
+        errors
+            .into_iter()
+            .min_by_key(|(bystander, _)| *bystander)
+            .map_or(Ok(values), |(_, error)| Err(error))
+    }
+
+    fn accept(invitation: Invitation) -> Result<Self> {
+        let (rank, size) = (invitation.rank, invitation.size());
+        let (transport, alarm) = shm::connect(invitation, environment::timeout()?)?;
+        Ok(Self(Group::of_all(Queue::start(transport, alarm)?, rank, size)))
+    }
+}
+
+impl std::ops::Deref for World {
+    type Target = Group;
+
+    fn deref(&self) -> &Group {
+        &self.0
+    }
+}

@@ -1,0 +1,31 @@
+//! Fully sharded data-parallel training for candle.
+//!
+//! Each rank of a [`World`] holds a slice of every weight, of its gradient and of its optimizer
+//! state. A model marks its boundaries with [`Unit`] and picks among them in [`FullyShard`]. A
+//! [`ShardedVarBuilder`] builds it, and from then on each unit gathers its weights only while it runs.
+//! The loss's own `backward()` and any candle optimizer work on the result.
+//!
+//! Models that are to be trained should take their norms, softmax and rope from [`nn`], since
+//! `candle_nn`'s cut the gradient.
+#![warn(missing_docs)]
+
+pub mod nn;
+pub mod optim;
+
+mod accumulator;
+mod autograd;
+mod comm;
+mod error;
+mod hash;
+mod host;
+mod load;
+mod mesh;
+mod shard;
+
+pub use autograd::{NoGrad, no_grad};
+pub use candle_fsdp_kernels::memory::ReusingAllocator;
+pub use comm::{Group, Launcher, World, run};
+pub use error::{Error, Result};
+pub use load::{Export, ModelFiles, ShardedVarBuilder, Source};
+pub use mesh::Mesh;
+pub use shard::{FullyShard, MixedPrecision, ShardConfig, Sharded, Sharder, Stats, Tensors, Unit};

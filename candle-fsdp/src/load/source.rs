@@ -1,0 +1,148 @@
+//! Where a model's files are.
+
+use std::path::{Component, Path, PathBuf};
+
+use super::hub::Repository;
+use crate::{Error, Result};
+
+/// A model on the Hugging Face Hub or in a folder. Only rank 0 ever looks there.
+///
+/// The Hub is reached with the usual variables: `HF_TOKEN`, `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`
+/// and `HF_HUB_OFFLINE`. The cache is shared with Python's.
+#[derive(Clone)]
+pub struct Source {
+    kind: Kind,
+    name: PathBuf,
+    revision: Option<String>,
+    token: Option<String>,
+    pub(super) subfolder: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Hub,
+    Folder,
+    Either,
+}
+
+impl Source {
+    /// A folder if rank 0 has one of this name, and a Hub id if not, as `from_pretrained` decides.
+    pub fn new(id_or_folder: impl Into<PathBuf>) -> Self {
+        Self {
+            kind: Kind::Either,
+            name: id_or_folder.into(),
+            revision: None,
+            token: None,
+            subfolder: None,
+        }
+    }
+
+    /// A Hub id such as `HuggingFaceTB/SmolLM2-135M`.
+    pub fn hub(id: &str) -> Self {
+        Self { kind: Kind::Hub, ..Self::new(id) }
+    }
+
+    /// A folder on rank 0's disk.
+    pub fn folder(path: impl Into<PathBuf>) -> Self {
+        Self { kind: Kind::Folder, ..Self::new(path) }
+    }
+
+    /// A branch, tag or commit of a Hub model; `main` by default.
+    pub fn revision(self, revision: impl Into<String>) -> Self {
+        Self { revision: Some(revision.into()), ..self }
+    }
+
+    /// The folder within the model that has the config and weights. By default that is the top, or
+    /// `transformer` in a diffusers pipeline.
+    pub fn subfolder(self, subfolder: impl Into<String>) -> Self {
+        Self { subfolder: Some(subfolder.into()), ..self }
+    }
+
+    /// An access token for the Hub, in place of the one that `HF_TOKEN` or `hf auth login` gives.
+    pub fn token(self, token: impl Into<String>) -> Self {
+        Self { token: Some(token.into()), ..self }
+    }
+
+    pub(super) fn open(&self) -> Result<Store> {
+        let name = self.name.to_string_lossy();
+        if self.kind != Kind::Hub && self.name.is_dir() {
+            return match &self.revision {
+                Some(revision) => Err(Error::Load(format!(
+                    "{name} is a folder, so it has no revision `{revision}`"
+                ))),
+                None => Ok(Store::Folder(self.name.clone())),
+            };
+        }
+        match (self.kind, is_hub_id(&name)) {
+            (Kind::Either | Kind::Folder, _) if self.name.is_file() => Err(Error::Load(format!(
+                "{name} is a file; a model is a folder with a config.json and its safetensors"
+            ))),
+            (Kind::Hub | Kind::Either, true) => {
+                Repository::open(&name, self.revision.clone(), self.token.clone()).map(Store::Hub)
+            }
+            (Kind::Hub, false) => {
+                Err(Error::Load(format!("`{name}` is not a Hub id, which looks like `owner/name`")))
+            }
+            _ => Err(Error::Load(format!("there is no folder {name}"))),
+        }
+    }
+}
+
+/// Leaves the token out.
+impl std::fmt::Debug for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { name, revision, subfolder, .. } = self;
+        f.debug_struct("Source")
+            .field("name", name)
+            .field("revision", revision)
+            .field("subfolder", subfolder)
+            .finish()
+    }
+}
+
+impl std::fmt::Display for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}", self.name.display())?;
+        self.subfolder.iter().try_for_each(|subfolder| write!(f, "/{subfolder}"))
+    }
+}
+
+fn is_hub_id(name: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    name.split('/').count() <= 2 && name.split('/').all(is_part)
+}
+
+/// An opened [`Source`].
+pub(super) enum Store {
+    Folder(PathBuf),
+    Hub(Repository),
+}
+
+impl Store {
+    /// The local path of a file of the model, fetched if need be; `None` if it has no such file.
+    pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
+        if !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
+            return Err(Error::Load(format!("`{name}` points outside the model's folder")));
+        }
+        match self {
+            Self::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.is_file())),
+            Self::Hub(repository) => repository.fetch(name),
+        }
+    }
+
+    /// Why a file may be missing, other than that the model lacks it.
+    pub fn missing_file_hint(&self) -> &'static str {
+        match self {
+            Self::Folder(_) => "",
+            Self::Hub(repository) if repository.offline => {
+                " in the local cache, and HF_HUB_OFFLINE is set"
+            }
+            Self::Hub(_) => {
+                " on the Hub (check the id and the revision; it is not a local folder either)"
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+use candle_core::{D, Result, Tensor};
+use candle_fsdp_kernels::Isa;
+use candle_fsdp_kernels::attention::{self as kernel, Gradients, Inputs};
+
+use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like};
+use crate::autograd::Node;
+use crate::error::refuse;
+use crate::host;
+
+/// `softmax(q · kᵀ · scale) · v` for each head, in memory that is linear in the number of tokens.
+///
+/// Tensors are `[batch, tokens, heads · head size]` or `[batch, tokens, heads, head size]`, as the
+/// projections leave them. Keys and values may have other tokens than the queries, and fewer heads:
+/// each then serves a run of query heads.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+/// let q = Tensor::randn(0f32, 1., (1, 5, 4 * 8), &Device::Cpu)?;
+/// let kv = Tensor::randn(0f32, 1., (1, 5, 2 * 8), &Device::Cpu)?;
+/// let y = candle_fsdp::nn::Attention::new(8).causal(true).forward(&q, &kv, &kv)?;
+/// assert_eq!(y.dims(), q.dims());
+/// # candle_core::Result::Ok(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Attention {
+    head_size: usize,
+    scale: f64,
+    causal: bool,
+}
+
+impl Attention {
+    /// Every query sees every key, and the scale is `1 / sqrt(head_size)`.
+    pub fn new(head_size: usize) -> Self {
+        Self { head_size, scale: (head_size as f64).powf(-0.5), causal: false }
+    }
+
+    /// The last query sees every key, and each earlier query one key fewer.
+    pub fn causal(self, causal: bool) -> Self {
+        Self { causal, ..self }
+    }
+
+    /// Sets the factor on the scores.
+    pub fn scale(self, scale: f64) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// The result has the shape of `q`.
+    pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
+        let sizes = self.sizes(q, k, v)?;
+        let Some([q, k, v]) = for_kernel([q, k, v])? else {
+            return in_full_precision([q, k, v], |[q, k, v]| self.plain(&sizes, &q, &k, &v));
+        };
+        let saved = [&q, &k, &v].map(Tensor::detach);
+        let (mut node, mut log_sums) = (Node::new([&q, &k, &v], None)?, Vec::new());
+        let y = with_inputs(&saved, |inputs| {
+            output_like(&q, |y| log_sums = kernel::forward(&sizes, inputs, y))
+        })?;
+        let y = node.output(y, q.shape())?;
+        let saved_y = y.detach();
+        node.on_gradient(move |dy, sinks| {
+            let (y, [mut q, mut k, mut v]) =
+                (host::read(&saved_y)?, [0, 1, 2].map(|input| sinks.term(input)));
+            with_inputs(&saved, |inputs| {
+                let out = Gradients { q: q.target(), k: k.target(), v: v.target() };
+                kernel::backward(&sizes, inputs, y.values(), &log_sums, dy.values(), out);
+                Ok(())
+            })
+        });
+        Ok(y)
+    }
+
+    fn sizes(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<kernel::Attention> {
+        check_same_shape("attention's keys and values", k, v)?;
+        let Self { head_size, causal, .. } = *self;
+        let split = |tensor: &Tensor| match *tensor.dims() {
+            _ if head_size == 0 => None,
+            [batch, tokens, width] if width.is_multiple_of(head_size) => {
+                Some((batch, tokens, width / head_size))
+            }
+            [batch, tokens, heads, size] if size == head_size => Some((batch, tokens, heads)),
+            _ => None,
+        };
+        match (split(q), split(k)) {
+            (Some((batch, queries, heads)), Some((key_batch, keys, key_heads)))
+                if batch == key_batch
+                    && heads > 0
+                    && heads.is_multiple_of(key_heads)
+                    && keys > 0
+                    && !(causal && queries > keys) =>
+            {
+                let scale = self.scale as f32;
+                Ok(kernel::Attention {
+                    isa: Isa::current(),
+                    batch,
+                    queries,
+                    keys,
+                    heads,
+                    key_heads,
+                    head_size,
+                    scale,
+                    causal,
+                })
+            }
+            _ => refuse!(
+                "attention with heads of {head_size} cannot take queries of {:?} and keys of {:?}: it needs one \
+                 batch size, key heads that divide the query heads, and a key for every query to see",
+                q.shape(),
+                k.shape()
+            ),
+        }
+    }
+
+    fn plain(
+        &self,
+        sizes: &kernel::Attention,
+        q: &Tensor,
+        k: &Tensor,
+        v: &Tensor,
+    ) -> Result<Tensor> {
+        let &kernel::Attention { batch, queries, keys, heads, key_heads, head_size, .. } = sizes;
+        let by_head = |tensor: &Tensor, tokens, own_heads| {
+            let shared = tensor.reshape((batch, tokens, own_heads, 1, head_size))?;
+            let repeated =
+                shared.broadcast_as((batch, tokens, own_heads, heads / own_heads, head_size))?;
+            repeated.reshape((batch, tokens, heads, head_size))?.transpose(1, 2)?.contiguous()
+        };
+        let mut scores =
+            (by_head(q, queries, heads)?.matmul(&by_head(k, keys, key_heads)?.t()?)? * self.scale)?;
+        if self.causal {
+            let mask = |at: usize| {
+                if at % keys > at / keys + keys - queries { f32::NEG_INFINITY } else { 0. }
+            };
+            let mask = Tensor::from_iter((0..queries * keys).map(mask), q.device())?
+                .reshape((queries, keys))?;
+            scores = scores.broadcast_add(&mask.to_dtype(q.dtype())?)?;
+        }
+        let y =
+            candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&by_head(v, keys, key_heads)?)?;
+        y.transpose(1, 2)?.reshape(q.shape())
+    }
+}
+
+fn with_inputs<T>([q, k, v]: &[Tensor; 3], work: impl FnOnce(Inputs) -> Result<T>) -> Result<T> {
+    let (q, k, v) = (host::read(q)?, host::read(k)?, host::read(v)?);
+    work(Inputs { q: q.values(), k: k.values(), v: v.values() })
+}

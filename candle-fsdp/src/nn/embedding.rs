@@ -1,0 +1,92 @@
+use candle_core::{Module, Result, Tensor};
+use candle_nn::VarBuilder;
+
+use super::operand::{for_kernel, integers};
+use crate::autograd::record;
+use crate::error::refuse;
+use crate::host::{self, Buffer, Float};
+
+/// Looks up rows of a table: integer ids `[...]` give `[..., hidden size]`.
+///
+/// Backward adds to just those rows of the table's gradient.
+#[derive(Clone, Debug)]
+pub struct Embedding {
+    table: Tensor,
+    hidden_size: usize,
+    padding: Option<usize>,
+}
+
+impl Embedding {
+    /// `embeddings` is `[ids, hidden_size]`.
+    pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
+        Self { table: embeddings, hidden_size, padding: None }
+    }
+
+    /// Looking up this id gives its row no gradient, as with PyTorch's `padding_idx`.
+    pub fn with_padding_id(self, id: Option<usize>) -> Self {
+        Self { padding: id, ..self }
+    }
+
+    /// The table.
+    pub fn embeddings(&self) -> &Tensor {
+        &self.table
+    }
+
+    /// The length of a row.
+    pub fn hidden_size(&self) -> usize {
+        self.hidden_size
+    }
+
+    fn plain(&self, ids: &Tensor) -> Result<Tensor> {
+        let ids = ids.flatten_all()?;
+        let rows = self.table.index_select(&ids, 0)?;
+        match self.padding {
+            Some(id) => ids
+                .eq(id as f64)?
+                .unsqueeze(1)?
+                .broadcast_as(rows.shape())?
+                .where_cond(&rows.detach(), &rows),
+            None => Ok(rows),
+        }
+    }
+}
+
+impl Module for Embedding {
+    fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        let ((count, width), padding) = (self.table.dims2()?, self.padding);
+        let shape = [ids.dims(), &[width]].concat();
+        let Some([table]) = for_kernel([&self.table])? else {
+            return self.plain(ids)?.reshape(shape);
+        };
+        let row_of = |id: i64| match usize::try_from(id) {
+            Ok(row) if row < count => Ok(row),
+            _ => refuse!("id {id} is outside an embedding of {count} rows"),
+        };
+        let rows = integers("the ids of an embedding", ids)?
+            .into_iter()
+            .map(row_of)
+            .collect::<Result<Vec<_>>>()?;
+        let span = move |row: usize| row * width..(row + 1) * width;
+        let values = host::read(&table)?;
+        let y = Buffer::filled(Float::of(table.dtype())?, rows.len() * width, |mut y| {
+            for (at, row) in rows.iter().enumerate() {
+                y.slice(span(at)).copy_from(values.values().slice(span(*row)));
+            }
+        });
+        drop(values);
+        record([&table], y, shape, move |dy, sinks| {
+            let mut term = sinks.term(0);
+            let mut d_table = term.target();
+            d_table.start_adding();
+            for (at, row) in rows.into_iter().enumerate().filter(|(_, row)| Some(*row) != padding) {
+                d_table.slice(span(row)).copy_from(dy.values().slice(span(at)));
+            }
+            Ok(())
+        })
+    }
+}
+
+/// An embedding with the table `weight`, which starts as `candle_nn`'s does.
+pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
+    Ok(Embedding::new(candle_nn::embedding(in_size, out_size, vb)?.embeddings().clone(), out_size))
+}

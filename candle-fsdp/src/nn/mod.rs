@@ -1,0 +1,36 @@
+//! Trainable fused layers, with the names and signatures of `candle_nn`'s where it has them.
+//!
+//! `candle_nn`'s fused norms, softmax and rope have no backward and cut the gradient without a word.
+//! These have one, and need no sharding to be used.
+//!
+//! On the CPU they take f32, bf16 and f16 in any mix, compute in f32, and return the dtype of their
+//! first argument. On other devices, and in f64, they run on candle's own ops.
+//!
+//! Backward frees what a layer saved as it passes, so a second backward through it is an error.
+
+mod activation;
+mod attention;
+mod embedding;
+mod linear;
+pub mod loss;
+mod norm;
+mod operand;
+mod residual;
+pub mod rotary_emb;
+mod softmax;
+
+pub use attention::Attention;
+pub use candle_nn::LayerNormConfig;
+pub use embedding::{Embedding, embedding};
+pub use linear::{Linear, linear, linear_b, linear_no_bias};
+pub use norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
+
+/// Fused functions without weights of their own.
+pub mod ops {
+    pub use super::activation::{gelu, silu_mul, swiglu};
+    pub use super::norm::functions::{
+        layer_norm, modulated_layer_norm, modulated_rms_norm, rms_norm,
+    };
+    pub use super::residual::{add, gated_add};
+    pub use super::softmax::softmax_last_dim;
+}

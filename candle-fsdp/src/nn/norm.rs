@@ -1,0 +1,170 @@
+use candle_core::{D, Module, Result, Tensor};
+use candle_fsdp_kernels::norm::Norm;
+use candle_nn::{LayerNormConfig, VarBuilder};
+
+use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like, rows_sharing};
+use crate::autograd::record;
+use crate::host::{self, Buffer};
+
+/// `y = (x - mean) / sqrt(variance + eps) · weight + bias`, over the last dimension.
+#[derive(Clone, Debug)]
+pub struct LayerNorm {
+    weight: Tensor,
+    bias: Option<Tensor>,
+    remove_mean: bool,
+    eps: f64,
+}
+
+impl LayerNorm {
+    /// `weight` and `bias` are as long as the last dimension.
+    pub fn new(weight: Tensor, bias: Tensor, eps: f64) -> Self {
+        Self { weight, bias: Some(bias), remove_mean: true, eps }
+    }
+
+    /// A layer norm without the bias.
+    pub fn new_no_bias(weight: Tensor, eps: f64) -> Self {
+        Self { weight, bias: None, remove_mean: true, eps }
+    }
+
+    /// The scale.
+    pub fn weight(&self) -> &Tensor {
+        &self.weight
+    }
+
+    /// The shift.
+    pub fn bias(&self) -> Option<&Tensor> {
+        self.bias.as_ref()
+    }
+}
+
+impl Module for LayerNorm {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        normalize(x, &self.weight, self.bias.as_ref(), self.remove_mean, self.eps)
+    }
+}
+
+/// `y = x / sqrt(mean(x²) + eps) · weight`, over the last dimension.
+#[derive(Clone, Debug)]
+pub struct RmsNorm(LayerNorm);
+
+impl RmsNorm {
+    /// `weight` is as long as the last dimension.
+    pub fn new(weight: Tensor, eps: f64) -> Self {
+        Self(LayerNorm { weight, bias: None, remove_mean: false, eps })
+    }
+
+    /// The scale.
+    pub fn weight(&self) -> &Tensor {
+        &self.0.weight
+    }
+}
+
+impl Module for RmsNorm {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.0.forward(x)
+    }
+}
+
+/// A layer norm with the weights that `candle_nn::layer_norm` would ask for.
+pub fn layer_norm<C: Into<LayerNormConfig>>(
+    size: usize,
+    config: C,
+    vb: VarBuilder,
+) -> Result<LayerNorm> {
+    let stock = candle_nn::layer_norm(size, config, vb)?;
+    Ok(LayerNorm {
+        weight: stock.weight().clone(),
+        bias: stock.bias().cloned(),
+        remove_mean: stock.remove_mean(),
+        eps: stock.eps(),
+    })
+}
+
+/// [`layer_norm`] without the bias.
+pub fn layer_norm_no_bias(size: usize, eps: f64, vb: VarBuilder) -> Result<LayerNorm> {
+    layer_norm(size, LayerNormConfig { eps, remove_mean: true, affine: false }, vb)
+}
+
+/// An RMS norm with the weight that `candle_nn::rms_norm` would ask for.
+pub fn rms_norm(size: usize, eps: f64, vb: VarBuilder) -> Result<RmsNorm> {
+    Ok(RmsNorm::new(candle_nn::rms_norm(size, eps, vb)?.weight().clone(), eps))
+}
+
+pub(super) mod functions {
+    use candle_core::{Result, Tensor};
+
+    use super::normalize;
+    use crate::nn::operand::full_precision;
+
+    /// What [`crate::nn::RmsNorm`] computes.
+    pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
+        normalize(xs, alpha, None, false, eps.into())
+    }
+
+    /// What [`crate::nn::LayerNorm`] computes.
+    pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
+        normalize(xs, alpha, Some(beta), true, eps.into())
+    }
+
+    /// A layer norm without weights, times `1 + scale`, plus `shift`. For `[batch, tokens, width]`
+    /// those two are `[batch, 1, width]`, `[batch, tokens, width]` or `[width]`.
+    pub fn modulated_layer_norm(
+        xs: &Tensor,
+        shift: &Tensor,
+        scale: &Tensor,
+        eps: f32,
+    ) -> Result<Tensor> {
+        normalize(xs, &one_plus(scale)?, Some(shift), true, eps.into())
+    }
+
+    /// [`modulated_layer_norm`] with an RMS norm.
+    pub fn modulated_rms_norm(
+        xs: &Tensor,
+        shift: &Tensor,
+        scale: &Tensor,
+        eps: f32,
+    ) -> Result<Tensor> {
+        normalize(xs, &one_plus(scale)?, Some(shift), false, eps.into())
+    }
+
+    /// In bf16 the sum would keep only two digits of a small scale.
+    fn one_plus(scale: &Tensor) -> Result<Tensor> {
+        scale.to_dtype(full_precision(scale.dtype()))? + 1.
+    }
+}
+
+fn normalize(
+    x: &Tensor,
+    scale: &Tensor,
+    shift: Option<&Tensor>,
+    remove_mean: bool,
+    eps: f64,
+) -> Result<Tensor> {
+    let norm = Norm { rows: rows_sharing("a norm", x, scale)?, remove_mean, eps: eps as f32 };
+    shift.map_or(Ok(()), |shift| check_same_shape("a norm's scale and shift", scale, shift))?;
+    let Some([x, scale]) = for_kernel([x, scale])? else {
+        return in_full_precision([x, scale], |[x, scale]| {
+            let x = if remove_mean { x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)? } else { x };
+            let y = x
+                .broadcast_div(&(x.sqr()?.mean_keepdim(D::Minus1)? + eps)?.sqrt()?)?
+                .broadcast_mul(&scale)?;
+            shift.iter().try_fold(y, |y, shift| y.broadcast_add(&shift.to_dtype(x.dtype())?))
+        });
+    };
+    let shift = shift.map(Tensor::contiguous).transpose()?;
+    let y = {
+        let (values, scale, shift) =
+            (host::read(&x)?, host::read(&scale)?, shift.as_ref().map(host::read).transpose()?);
+        let shift = shift.as_ref().map(host::Reading::floats);
+        output_like(&x, |y| norm.forward(values.values(), &scale.floats(), shift.as_deref(), y))?
+    };
+    let saved = (x.detach(), scale.detach());
+    record([&x, &scale].into_iter().chain(&shift), y, x.shape(), move |dy, sinks| {
+        let (x, scale) = (host::read(&saved.0)?, host::read(&saved.1)?);
+        let [d_scale, d_shift] =
+            norm.backward(x.values(), &scale.floats(), dy.values(), sinks.term(0).target());
+        sinks.add(1, Buffer::F32(d_scale));
+        sinks.add(2, Buffer::F32(d_shift));
+        Ok(())
+    })
+}

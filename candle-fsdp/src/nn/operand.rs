@@ -1,0 +1,87 @@
+//! What the layers do to their arguments before a kernel sees them.
+
+use candle_core::{DType, Result, Tensor};
+use candle_fsdp_kernels::{Rows, Target};
+
+use crate::error::refuse;
+use crate::host::{Buffer, Float};
+
+/// The arguments, contiguous, if our kernels can take them all.
+pub(super) fn for_kernel<const N: usize>(tensors: [&Tensor; N]) -> Result<Option<[Tensor; N]>> {
+    if !tensors.iter().all(|tensor| tensor.device().is_cpu() && Float::of(tensor.dtype()).is_ok()) {
+        return Ok(None);
+    }
+    Ok(tensors
+        .iter()
+        .map(|tensor| tensor.contiguous())
+        .collect::<Result<Vec<_>>>()?
+        .try_into()
+        .ok())
+}
+
+/// An output of the size and dtype of `like`.
+pub(super) fn output_like(like: &Tensor, write: impl FnOnce(Target)) -> Result<Buffer> {
+    Ok(Buffer::filled(Float::of(like.dtype())?, like.elem_count(), write))
+}
+
+pub(super) fn full_precision(dtype: DType) -> DType {
+    if dtype == DType::F64 { dtype } else { DType::F32 }
+}
+
+/// Runs the plain form of a layer in f32, or f64, and returns the dtype of its first argument.
+pub(super) fn in_full_precision<const N: usize>(
+    tensors: [&Tensor; N],
+    plain: impl FnOnce([Tensor; N]) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let dtype = tensors[0].dtype();
+    if !dtype.is_float() {
+        refuse!("expected a tensor of floats, found {}", dtype.as_str());
+    }
+    let wide = full_precision(dtype);
+    let widened = tensors.iter().map(|tensor| tensor.to_dtype(wide)).collect::<Result<Vec<_>>>()?;
+    plain(widened.try_into().map_err(|_| candle_core::Error::UnwrapNone)?)?.to_dtype(dtype)
+}
+
+/// How the rows of `x` share the rows of `parameter`, which has the same last dimension. Its other
+/// dimensions match the first few of `x` and are 1 after that, or are left out.
+pub(super) fn rows_sharing(layer: &str, x: &Tensor, parameter: &Tensor) -> Result<Rows> {
+    let rows = x.dims().split_last().zip(parameter.dims().split_last()).and_then(
+        |((&width, outer), (&own_width, own_outer))| {
+            let shared_from =
+                own_outer.iter().rposition(|dim| *dim != 1).map_or(0, |last| last + 1);
+            let aligned = own_outer.len() == outer.len()
+                || (shared_from == 0 && own_outer.len() < outer.len());
+            let fits =
+                width == own_width && aligned && own_outer[..shared_from] == outer[..shared_from];
+            fits.then(|| Rows {
+                count: outer.iter().product(),
+                width,
+                groups: own_outer.iter().product(),
+            })
+        },
+    );
+    match rows {
+        Some(rows) => Ok(rows),
+        None => refuse!(
+            "{layer} of {:?} cannot take a parameter of {:?}; for [batch, tokens, width] it takes [width], \
+             [batch, 1, width] or [batch, tokens, width]",
+            x.shape(),
+            parameter.shape()
+        ),
+    }
+}
+
+pub(super) fn check_same_shape(layer: &str, a: &Tensor, b: &Tensor) -> Result<()> {
+    if a.shape() != b.shape() {
+        refuse!("{layer} needs tensors of one shape, not {:?} and {:?}", a.shape(), b.shape());
+    }
+    Ok(())
+}
+
+/// Integers of any dtype and shape, in order.
+pub(super) fn integers(what: &str, tensor: &Tensor) -> Result<Vec<i64>> {
+    if !tensor.dtype().is_int() {
+        refuse!("{what} must be integers, not {}", tensor.dtype().as_str());
+    }
+    tensor.flatten_all()?.to_dtype(DType::I64)?.to_vec1()
+}

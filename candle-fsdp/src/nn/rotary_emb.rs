@@ -1,0 +1,110 @@
+//! Rotary position embeddings.
+//!
+//! `cos` and `sin` are `[positions, head size / 2]`, or `[batch, positions, head size / 2]`, with at
+//! least as many positions as there are tokens. They may be f32 whatever the input is. In the plain
+//! functions a pair is two channels half a head apart; in the `_i` ones it is two neighbours.
+
+use candle_core::{D, Result, Tensor};
+use candle_fsdp_kernels::rope::Rope;
+
+use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like};
+use crate::autograd::record;
+use crate::error::refuse;
+use crate::host;
+
+/// Rotates `[batch, heads, tokens, head size]`.
+pub fn rope(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    let (batch, heads, tokens, size) = xs.dims4()?;
+    rotate(xs, cos, sin, [batch, heads, tokens, 1, size], false)
+}
+
+/// [`rope`] with interleaved pairs.
+pub fn rope_i(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    let (batch, heads, tokens, size) = xs.dims4()?;
+    rotate(xs, cos, sin, [batch, heads, tokens, 1, size], true)
+}
+
+/// Rotates `[batch, tokens, heads, head size]` or `[batch, tokens, heads · head size]`.
+pub fn rope_thd(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    rotate(xs, cos, sin, tokens_first(xs, cos)?, false)
+}
+
+/// [`rope_thd`] with interleaved pairs.
+pub fn rope_i_thd(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    rotate(xs, cos, sin, tokens_first(xs, cos)?, true)
+}
+
+fn tokens_first(x: &Tensor, cos: &Tensor) -> Result<[usize; 5]> {
+    let size = 2 * cos.dim(D::Minus1)?;
+    match *x.dims() {
+        [batch, tokens, heads, size] => Ok([batch, 1, tokens, heads, size]),
+        [batch, tokens, width] if size > 0 && width.is_multiple_of(size) => {
+            Ok([batch, 1, tokens, width / size, size])
+        }
+        _ => refuse!("rope cannot split {:?} into heads of {size}", x.shape()),
+    }
+}
+
+fn rotate(
+    x: &Tensor,
+    cos: &Tensor,
+    sin: &Tensor,
+    dims: [usize; 5],
+    interleaved: bool,
+) -> Result<Tensor> {
+    check_same_shape("rope's cos and sin", cos, sin)?;
+    let [batch, outer_heads, tokens, inner_heads, head_size] = dims;
+    let table_stride = match *cos.dims() {
+        [positions, half] if positions >= tokens && 2 * half == head_size => 0,
+        [samples, positions, half]
+            if samples == batch && positions >= tokens && 2 * half == head_size =>
+        {
+            positions * half
+        }
+        _ => refuse!("rope of {:?} cannot use tables of {:?}", x.shape(), cos.shape()),
+    };
+    // The kernel gives the tables no gradient.
+    let fixed_tables = !cos.track_op() && !sin.track_op();
+    let Some([x, cos, sin]) = for_kernel([x, cos, sin])?.filter(|_| fixed_tables) else {
+        return in_full_precision([x, cos, sin], |[x, cos, sin]| {
+            plain(&x, &cos, &sin, dims, interleaved)
+        });
+    };
+    let rope = Rope { outer_heads, tokens, inner_heads, head_size, interleaved, table_stride };
+    let y = {
+        let (values, cos, sin) = (host::read(&x)?, host::read(&cos)?, host::read(&sin)?);
+        output_like(&x, |y| rope.rotate(values.values(), &cos.floats(), &sin.floats(), false, y))?
+    };
+    record([&x], y, x.shape(), move |dy, sinks| {
+        rope.rotate(
+            dy.values(),
+            &host::read(&cos)?.floats(),
+            &host::read(&sin)?.floats(),
+            true,
+            sinks.term(0).target(),
+        );
+        Ok(())
+    })
+}
+
+fn plain(
+    x: &Tensor,
+    cos: &Tensor,
+    sin: &Tensor,
+    dims: [usize; 5],
+    interleaved: bool,
+) -> Result<Tensor> {
+    let [batch, outer_heads, tokens, inner_heads, head_size] = dims;
+    let (half, pair_dim) = (head_size / 2, if interleaved { 5 } else { 4 });
+    let split = if interleaved { [half, 2] } else { [2, half] };
+    let pairs = x.reshape([&[batch, outer_heads, tokens, inner_heads][..], &split].concat())?;
+    let member = |at| pairs.narrow(pair_dim, at, 1)?.squeeze(pair_dim);
+    let table =
+        |table: &Tensor| table.narrow(D::Minus2, 0, tokens)?.reshape(((), 1, tokens, 1, half));
+    let (a, b, cos, sin) = (member(0)?, member(1)?, table(cos)?, table(sin)?);
+    let turned = [
+        (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?,
+        (a.broadcast_mul(&sin)? + b.broadcast_mul(&cos)?)?,
+    ];
+    Tensor::stack(&turned, pair_dim)?.reshape(x.shape())
+}

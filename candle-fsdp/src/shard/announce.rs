@@ -1,0 +1,110 @@
+//! Ranks telling each other which unit they enter or leave.
+//!
+//! An announcement is a tiny all-gather in the rank's queue. A rank that runs the model does not
+//! wait for it. A rank with no data does, and so learns what to serve without knowing the model's
+//! control flow. Ranks that run different units find out here, by name.
+
+use super::engine::Engine;
+use crate::comm::Pending;
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Intent {
+    /// `tracked` says whether an input needs a gradient.
+    Enter {
+        unit: usize,
+        grad: bool,
+        tracked: bool,
+    },
+    Skip {
+        unit: usize,
+        grad: bool,
+    },
+    Leave,
+    /// Whatever the others do next.
+    Follow,
+}
+
+impl Intent {
+    fn encode(self) -> [u32; 4] {
+        match self {
+            Self::Enter { unit, grad, tracked } => [0, unit as u32, grad.into(), tracked.into()],
+            Self::Skip { unit, grad } => [1, unit as u32, grad.into(), 0],
+            Self::Leave => [2, 0, 0, 0],
+            Self::Follow => [3, 0, 0, 0],
+        }
+    }
+
+    fn decode([kind, unit, grad, tracked]: [u32; 4]) -> Self {
+        let (unit, grad, tracked) = (unit as usize, grad != 0, tracked != 0);
+        match kind {
+            0 => Self::Enter { unit, grad, tracked },
+            1 => Self::Skip { unit, grad },
+            2 => Self::Leave,
+            _ => Self::Follow,
+        }
+    }
+
+    fn call(self) -> Option<(usize, bool)> {
+        match self {
+            Self::Enter { unit, grad, .. } | Self::Skip { unit, grad } => Some((unit, grad)),
+            Self::Leave | Self::Follow => None,
+        }
+    }
+
+    /// What two ranks do together, unless they disagree.
+    fn join(self, other: Self) -> Option<Self> {
+        match (self, other) {
+            (Self::Follow, lead) | (lead, Self::Follow) => Some(lead),
+            _ if self.call() != other.call() => None,
+            (Self::Enter { tracked: true, .. }, _) | (_, Self::Skip { .. }) => Some(self),
+            _ => Some(other),
+        }
+    }
+
+    fn describe(self, names: &[String]) -> String {
+        match self.call() {
+            Some((unit, true)) => format!("the call of unit `{}`", names[unit]),
+            Some((unit, false)) => format!("the call of unit `{}` without gradients", names[unit]),
+            None => "the end of a unit".into(),
+        }
+    }
+}
+
+impl Engine {
+    /// The result is what the ranks do together.
+    pub fn announce(&self, intent: Intent) -> Pending<Intent> {
+        let all = self.mesh.all();
+        if all.size() == 1 {
+            return Pending::ready(intent);
+        }
+        let (names, fingerprint) = (self.unit_names.clone(), self.fingerprint);
+        all.start(move |link, members| {
+            let description =
+                format!("the start or end of a unit's forward pass (model {fingerprint:016x})");
+            let bytes =
+                link.all_gather_bytes(members, description, bytemuck::bytes_of(&intent.encode()))?;
+            let decode = |bytes| Intent::decode(bytemuck::pod_read_unaligned(bytes));
+            agree(bytes.chunks_exact(size_of::<[u32; 4]>()).map(decode), &names)
+        })
+    }
+}
+
+fn agree(intents: impl Iterator<Item = Intent>, names: &[String]) -> Result<Intent> {
+    let (mut leader, mut joint) = (0, Intent::Follow);
+    for (rank, intent) in intents.enumerate() {
+        if joint == Intent::Follow {
+            leader = rank;
+        }
+        joint = joint.join(intent).ok_or_else(|| Error::Mismatch {
+            rank: leader,
+            ours: joint.describe(names),
+            peer: rank,
+            theirs: format!(
+                "{} (a rank with no data for a unit must call its `skip`)",
+                intent.describe(names)
+            ),
+        })?;
+    }
+    Ok(joint)
+}

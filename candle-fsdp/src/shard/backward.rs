@@ -1,0 +1,176 @@
+//! The backward pass of a unit, and the end of the model's.
+
+use std::sync::Arc;
+
+use candle_core::backprop::GradStore;
+use candle_core::{Result, Tensor};
+
+use super::call::Replay;
+use super::engine::Engine;
+use super::residency::Pass;
+use super::trace::{Trace, fingerprint};
+use crate::autograd::{self, Sinks, set_grad};
+use crate::error::refuse;
+use crate::host::Buffer;
+use crate::mesh::Gradient;
+
+/// A call that waits for its backward.
+pub(super) struct Recorded {
+    pub unit: usize,
+    pub outermost: bool,
+    pub still_gathered: bool,
+    /// Which of the body's outputs are outputs of the call's node.
+    pub differentiable: Vec<bool>,
+    pub saved: Saved,
+}
+
+pub(super) enum Saved {
+    Graph(Trace),
+    Inputs { inputs: Vec<Tensor>, tracked: Vec<bool>, replay: Replay, first_run: u64 },
+}
+
+#[derive(Default)]
+pub(super) struct Progress {
+    /// Set from the first unit's backward until the anchor's.
+    unfinished: bool,
+    /// Whether the running backward leaves its gradients where they are.
+    pub accumulating: bool,
+    pub reductions: usize,
+}
+
+impl Progress {
+    pub fn check_not_broken_off(&self) -> Result<()> {
+        if self.unfinished {
+            refuse!(
+                "an earlier backward pass failed part of the way, so the gradients are incomplete"
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Engine {
+    pub fn backward(
+        &self,
+        call: Recorded,
+        gradients: Vec<Option<Buffer>>,
+        sinks: &Sinks,
+    ) -> Result<()> {
+        let Recorded { unit, outermost, still_gathered, differentiable, saved } = call;
+        self.progress.lock().unfinished = self.anchor.get().is_some();
+        let work = || {
+            if !still_gathered {
+                self.unshard(unit)?;
+            }
+            let trace = self.graph_of(unit, saved)?;
+            self.usage.lock().note_call(unit, trace.reach);
+            let mut gradients = gradients.into_iter();
+            let by_output = differentiable
+                .iter()
+                .map(|&has_one| has_one.then(|| gradients.next()).flatten().flatten());
+            let (of_inputs, store) = trace
+                .backpropagate(by_output.collect())
+                .map_err(|error| self.blame(unit, error))?;
+            for (input, gradient) in of_inputs.into_iter().enumerate() {
+                gradient.into_iter().for_each(|gradient| sinks.add(input, gradient));
+            }
+            self.collect(store)?;
+            self.reshard(unit)?;
+            self.start_reduce(unit);
+            Ok(())
+        };
+        self.ending_job_on_error(|| self.in_pass(outermost.then_some(Pass::Backward(unit)), work))
+    }
+
+    fn graph_of(&self, unit: usize, saved: Saved) -> Result<Trace> {
+        let (inputs, tracked, replay, first_run) = match saved {
+            Saved::Graph(trace) => return Ok(trace),
+            Saved::Inputs { inputs, tracked, replay, first_run } => {
+                (inputs, tracked, replay, first_run)
+            }
+        };
+        let _recording = set_grad(true);
+        let (outputs, trace) = self.trace(unit, inputs, &tracked, replay, true)?;
+        if fingerprint(&outputs)? != first_run {
+            refuse!(
+                "checkpointed unit `{}` gave other outputs when it was run again, so its gradients would be \
+                 wrong; it must not draw random numbers (dropout), and nothing that it reads may change \
+                 between forward and backward",
+                self.units[unit].name
+            );
+        }
+        Ok(trace)
+    }
+
+    /// Adds the weight gradients of candle's own ops to those that ours wrote directly.
+    fn collect(&self, store: GradStore) -> Result<()> {
+        for id in store.get_ids() {
+            let sums =
+                self.param_by_id.get(id).and_then(|param| self.params[*param].gradient.as_ref());
+            if let Some((sums, gradient)) = sums.zip(store.get_id(*id)) {
+                sums.whole.add(autograd::take_gradient(gradient)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Every trainable weight of the unit takes part, so the layout is the same on every rank.
+    fn start_reduce(&self, unit: usize) {
+        let mut gradients = Vec::new();
+        for &param in &self.units[unit].params {
+            let Some(sums) = &self.params[param].gradient else { continue };
+            let whole = sums.whole.take();
+            if whole.is_some() {
+                self.usage.lock().note_gradient(param);
+            }
+            gradients.push(Gradient { whole, shard: sums.shard.clone() });
+        }
+        if !gradients.is_empty() {
+            self.progress.lock().reductions += 1;
+            self.mesh.start_reduce(
+                format!("unit `{}`", self.units[unit].name),
+                self.wire,
+                gradients,
+            );
+        }
+    }
+
+    /// A core that taps every shard. Its backward waits for the reductions, and the taps then put the
+    /// shards' gradients in the caller's `GradStore`. It holds the engine weakly, since the engine holds it.
+    pub fn make_anchor(self: &Arc<Self>) -> Result<Tensor> {
+        let trainable = self.params.iter().enumerate().filter(|(_, param)| param.is_trainable());
+        let taps = trainable.map(|(at, param)| {
+            let engine = Arc::downgrade(self);
+            autograd::tap(&param.shard, move || {
+                engine
+                    .upgrade()
+                    .filter(|engine| !engine.progress.lock().accumulating)?
+                    .take_gradient(at)
+            })
+        });
+        let engine = Arc::downgrade(self);
+        autograd::core_after(&taps.collect::<Result<Vec<_>>>()?, move || match engine.upgrade() {
+            Some(engine) => engine.ending_job_on_error(|| engine.finish_backward()),
+            None => refuse!("the sharded model was dropped before its backward pass"),
+        })
+    }
+
+    fn finish_backward(&self) -> Result<()> {
+        let own = self.usage.lock().take_report();
+        let description = format!("the end of a backward pass (model {:016x})", self.fingerprint);
+        // It is queued behind the reductions, so they have ended when it has.
+        let reports = self
+            .mesh
+            .all()
+            .start(move |link, members| link.all_gather_bytes(members, description, &own))
+            .wait()?;
+        self.progress.lock().unfinished = false;
+        self.usage.lock().settle(&reports, &self.params, &self.units)
+    }
+
+    /// What has accumulated for a shard; `None`, not zeros, if no rank has used the weight.
+    pub fn take_gradient(&self, param: usize) -> Option<Buffer> {
+        let sum = self.params[param].gradient.as_ref()?.shard.take();
+        sum.filter(|_| self.usage.lock().take_used(param))
+    }
+}

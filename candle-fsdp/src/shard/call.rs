@@ -1,0 +1,213 @@
+//! The forward pass of a unit: gather, run the body, reshard, and leave one node in the caller's graph.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Result, Tensor};
+
+use super::announce::Intent;
+use super::backward::{Recorded, Saved};
+use super::engine::Engine;
+use super::residency::Pass;
+use super::trace::fingerprint;
+use crate::autograd::{self, Node, grad_enabled, is_tracked, no_grad, set_grad};
+use crate::error::refuse;
+use crate::host::{Buffer, Float};
+
+pub(super) type Body<'a> = Box<dyn FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>> + 'a>;
+/// A second run of a body, for the backward pass.
+pub(super) type Replay = Box<dyn FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>> + Send>;
+
+/// A body that is running.
+pub(super) struct Scope {
+    /// The core of the last call that the body made. Each call depends on the one before, and the
+    /// body's backward on the last, so backward visits every call, in reverse, on every rank:
+    /// whether or not its outputs were used, and however candle walks the rest of the graph.
+    pub last: Tensor,
+    /// Whether this is a second run, whose calls stay gathered for their imminent backward.
+    pub replaying: bool,
+}
+
+impl Engine {
+    pub fn call(
+        self: &Arc<Self>,
+        unit: usize,
+        inputs: Vec<Tensor>,
+        body: Body,
+        replay: Option<Replay>,
+    ) -> Result<Vec<Tensor>> {
+        self.ending_job_on_error(|| {
+            let grad = grad_enabled();
+            let joint =
+                self.announce(Intent::Enter { unit, grad, tracked: inputs.iter().any(is_tracked) });
+            // Whether a frozen unit needs a backward depends on its inputs, on any rank.
+            let recorded = grad
+                && (self.units[unit].trains
+                    || matches!(joint.wait()?, Intent::Enter { tracked: true, .. }));
+            let body = Box::new(|inputs| self.lead(unit, || body(inputs)));
+            let replay = replay.map(|replay| -> Replay {
+                let engine = self.clone();
+                Box::new(move |inputs| engine.lead(unit, || replay(inputs)))
+            });
+            Ok(self.run(unit, recorded, inputs, body, replay)?.0)
+        })
+    }
+
+    fn lead(&self, unit: usize, body: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
+        let outputs = body().map_err(|error| self.blame(unit, error))?;
+        self.announce(Intent::Leave);
+        Ok(outputs)
+    }
+
+    pub fn skip(self: &Arc<Self>, unit: usize) -> Result<Tensor> {
+        self.ending_job_on_error(|| {
+            let grad = grad_enabled();
+            let core = self.serve(self.announce(Intent::Skip { unit, grad }).wait()?)?;
+            // If every rank skips the model, backward must still hand out what has accumulated.
+            let outermost = self.scopes.lock().is_empty();
+            match core.or_else(|| self.anchor.get().filter(|_| grad && outermost).cloned()) {
+                Some(core) => core.sum_all(),
+                None => Tensor::zeros((), DType::F32, &Device::Cpu),
+            }
+        })
+    }
+
+    /// Takes part in what the other ranks do, as a call with no inputs and no outputs.
+    fn serve(self: &Arc<Self>, joint: Intent) -> Result<Option<Tensor>> {
+        match joint {
+            Intent::Enter { unit, grad, tracked } => {
+                let follow = || -> Replay {
+                    let engine = self.clone();
+                    Box::new(move |_| engine.follow().map(|()| Vec::new()))
+                };
+                let recorded = grad && (self.units[unit].trains || tracked);
+                return Ok(self.run(unit, recorded, Vec::new(), follow(), Some(follow()))?.1);
+            }
+            Intent::Skip { unit, grad: true } => self.usage.lock().excuse(&self.units[unit]),
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    fn follow(self: &Arc<Self>) -> Result<()> {
+        loop {
+            match self.announce(Intent::Follow).wait()? {
+                Intent::Leave | Intent::Follow => return Ok(()),
+                joint => self.serve(joint)?,
+            };
+        }
+    }
+
+    /// Returns the outputs and, if the call is `recorded` for a backward pass, its core.
+    fn run(
+        self: &Arc<Self>,
+        unit: usize,
+        recorded: bool,
+        inputs: Vec<Tensor>,
+        body: Body,
+        replay: Option<Replay>,
+    ) -> Result<(Vec<Tensor>, Option<Tensor>)> {
+        let outermost = self.scopes.lock().is_empty();
+        if outermost {
+            self.progress.lock().check_not_broken_off()?;
+        }
+        self.in_pass(outermost.then_some(Pass::Forward(unit)), || {
+            self.unshard(unit)?;
+            if recorded {
+                return self
+                    .record(unit, inputs, body, replay)
+                    .map(|(outputs, core)| (outputs, Some(core)));
+            }
+            let outputs = self
+                .evaluate(&inputs, body)?
+                .iter()
+                .map(|output| self.outlive(unit, output))
+                .collect::<Result<_>>()?;
+            self.reshard(unit)?;
+            Ok((outputs, None))
+        })
+    }
+
+    fn record(
+        self: &Arc<Self>,
+        unit: usize,
+        inputs: Vec<Tensor>,
+        body: Body,
+        replay: Option<Replay>,
+    ) -> Result<(Vec<Tensor>, Tensor)> {
+        let _recording = set_grad(true);
+        let (plan, tracked) =
+            (&self.units[unit], inputs.iter().map(is_tracked).collect::<Vec<_>>());
+        let caller = self.scopes.lock().last().map(|scope| (scope.last.clone(), scope.replaying));
+        let (outermost, replaying) = (caller.is_none(), matches!(caller, Some((_, true))));
+        let earlier = caller.map(|(last, _)| last).or_else(|| self.anchor.get().cloned());
+        // Without an anchor, a rank whose inputs need no gradient would have no node.
+        let earlier = earlier.or_else(|| (!tracked.contains(&true)).then(autograd::fresh_core));
+        let mut node = Node::new(&inputs, earlier)?;
+
+        let inputs: Vec<Tensor> = inputs.iter().map(Tensor::detach).collect();
+        let (mut outputs, differentiable, saved): (_, Vec<bool>, _) = if plan.checkpointed {
+            let Some(replay) = replay else {
+                refuse!(
+                    "unit `{}` is checkpointed, so it must be called with call_replayable or forward",
+                    plan.name
+                );
+            };
+            let outputs = self.evaluate(&inputs, body)?;
+            let floats = outputs.iter().map(|output| Float::of(output.dtype()).is_ok()).collect();
+            let first_run = fingerprint(&outputs)?;
+            (outputs, floats, Saved::Inputs { inputs, tracked, replay, first_run })
+        } else {
+            let (outputs, trace) = self.trace(unit, inputs, &tracked, body, replaying)?;
+            let tracked = outputs.iter().map(is_tracked).collect();
+            (outputs, tracked, Saved::Graph(trace))
+        };
+        for (output, &differentiable) in outputs.iter_mut().zip(&differentiable) {
+            *output = match differentiable {
+                true => node.output(Buffer::copy_of(&output.detach())?, output.shape())?,
+                false => self.outlive(unit, output)?,
+            };
+        }
+        if !replaying {
+            self.reshard(unit)?;
+        }
+        let core = node.core().clone();
+        if let Some(scope) = self.scopes.lock().last_mut() {
+            scope.last = core.clone();
+        }
+        let (engine, call) = (
+            self.clone(),
+            Recorded { unit, outermost, still_gathered: replaying, differentiable, saved },
+        );
+        node.on_backward(move |gradients, sinks| engine.backward(call, gradients, sinks));
+        Ok((outputs, core))
+    }
+
+    fn evaluate(&self, inputs: &[Tensor], body: Body) -> Result<Vec<Tensor>> {
+        let _not_recording = no_grad();
+        let scope = Scope { last: autograd::fresh_core(), replaying: false };
+        Ok(self.in_scope(scope, || body(inputs.iter().map(Tensor::detach).collect()))?.0)
+    }
+
+    pub fn in_scope(
+        &self,
+        scope: Scope,
+        body: impl FnOnce() -> Result<Vec<Tensor>>,
+    ) -> Result<(Vec<Tensor>, Scope)> {
+        self.scopes.lock().push(scope);
+        let outputs = body();
+        let scope = self.scopes.lock().pop().ok_or(candle_core::Error::UnwrapNone)?;
+        Ok((outputs?, scope))
+    }
+
+    /// `output` without its graph, and copied if it is a view of a weight that is about to be freed.
+    fn outlive(&self, unit: usize, output: &Tensor) -> Result<Tensor> {
+        match self.units[unit]
+            .params
+            .iter()
+            .any(|param| self.params[*param].shares_memory_with(output))
+        {
+            true => output.detach().force_contiguous(),
+            false => Ok(output.detach()),
+        }
+    }
+}

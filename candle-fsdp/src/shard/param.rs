@@ -1,0 +1,99 @@
+//! One sharded weight.
+
+use std::sync::Arc;
+
+use candle_core::{CpuStorage, DType, Device, Result, Shape, Tensor, Var};
+
+use crate::accumulator::Accumulator;
+use crate::autograd::{Edge, Registration, tap};
+use crate::comm::Sharding;
+use crate::host::{self, Buffer, Float};
+
+/// What a weight holds while it is not gathered. candle computes nothing on this dtype, so a stray
+/// use is an error, where an empty f32 storage would be read out of bounds.
+fn hollow() -> CpuStorage {
+    CpuStorage::F4(Vec::new())
+}
+
+/// Whether `error` comes from using a weight that was not gathered.
+pub(super) fn is_about_a_hollow_weight(error: &candle_core::Error) -> bool {
+    let message = error.to_string();
+    message
+        .split(|c: char| !c.is_alphanumeric())
+        .any(|word| word.eq_ignore_ascii_case(DType::F4.as_str()))
+}
+
+pub(crate) struct Param {
+    pub name: String,
+    /// What the model holds: the full shape in the compute dtype, with data only while gathered.
+    pub whole: Tensor,
+    pub float: Float,
+    /// The dtype of the file that it came from.
+    pub stored: Float,
+    pub sharding: Sharding,
+    /// This rank's share of the f32 master weight.
+    pub shard: Var,
+    /// `None` if frozen.
+    pub(super) gradient: Option<Gradients>,
+}
+
+/// Both in f32.
+pub(super) struct Gradients {
+    /// This rank's own, from the backward of a unit until its reduce-scatter.
+    pub whole: Arc<Accumulator>,
+    /// This rank's share of the mean over ranks, summed over micro-batches.
+    pub shard: Arc<Accumulator>,
+    /// Lets the layers of `nn` write straight into `whole`.
+    _edge: Registration,
+}
+
+impl Param {
+    pub(super) fn new(
+        name: &str,
+        shape: Shape,
+        float: Float,
+        stored: Float,
+        shards: usize,
+        trainable: bool,
+    ) -> Result<Self> {
+        let sharding = Sharding::new(shape.elem_count(), shards);
+        // A tensor takes its dtype from its first storage, and keeps it.
+        let whole = host::leaf(Buffer::unfilled(float, 0).into_storage(), shape, trainable);
+        host::with_storage(&whole, |storage| *storage = hollow())?;
+        let gradient = trainable.then(|| {
+            let [sum, shard] = [sharding.len, sharding.shard_len]
+                .map(|len| Arc::new(Accumulator::new(Float::F32, len)));
+            let edge = Edge { core: tap(&whole, || None)?, sum: sum.clone() };
+            Result::Ok(Gradients { whole: sum, shard, _edge: edge.register(&whole) })
+        });
+        let shard = Var::zeros(sharding.shard_len, DType::F32, &Device::Cpu)?;
+        Ok(Self {
+            name: name.into(),
+            whole,
+            float,
+            stored,
+            sharding,
+            shard,
+            gradient: gradient.transpose()?,
+        })
+    }
+
+    pub fn is_trainable(&self) -> bool {
+        self.gradient.is_some()
+    }
+
+    pub(super) fn whole_bytes(&self) -> usize {
+        self.sharding.len * self.float.size()
+    }
+
+    /// Every view of the weight, and every edge of a graph that holds it, sees the change.
+    pub(super) fn set_whole(&self, values: Option<Buffer>) -> Result<()> {
+        host::with_storage(&self.whole, |storage| {
+            *storage = values.map_or_else(hollow, Buffer::into_storage)
+        })
+    }
+
+    pub(super) fn shares_memory_with(&self, tensor: &Tensor) -> bool {
+        std::ptr::eq(&*self.whole.storage_and_layout().0, &*tensor.storage_and_layout().0)
+    }
+}

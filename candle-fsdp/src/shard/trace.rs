@@ -1,0 +1,113 @@
+//! The graph inside one call of a unit, cut off from its caller's.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use candle_core::backprop::GradStore;
+use candle_core::{Result, Tensor, TensorId};
+
+use super::call::{Body, Scope};
+use super::engine::Engine;
+use super::usage::Reach;
+use crate::accumulator::Accumulator;
+use crate::autograd::{self, Edge};
+use crate::error::refuse;
+use crate::host::{self, Buffer, Float};
+
+pub(super) struct Trace {
+    inputs: Vec<Option<Arc<Accumulator>>>,
+    outputs: Vec<Option<Edge>>,
+    last_call: Tensor,
+    pub reach: Reach,
+}
+
+impl Engine {
+    /// Runs `body` on copies of the `tracked` inputs. A tensor cannot share memory with another
+    /// while having a graph of its own; but the caller's graph does not hold the original.
+    pub fn trace(
+        &self,
+        unit: usize,
+        mut inputs: Vec<Tensor>,
+        tracked: &[bool],
+        body: Body,
+        replaying: bool,
+    ) -> Result<(Vec<Tensor>, Trace)> {
+        let mut entries = Vec::new();
+        for (input, &tracked) in inputs.iter_mut().zip(tracked) {
+            entries.push(if tracked {
+                let core = autograd::fresh_core();
+                let (copy, sum) =
+                    Edge::hang(&core, Buffer::copy_of(input)?, input.shape().clone())?;
+                *input = copy;
+                Some((core.id(), sum))
+            } else {
+                None
+            });
+        }
+        let start = autograd::fresh_core();
+        let (outputs, scope) =
+            self.in_scope(Scope { last: start.clone(), replaying }, || body(inputs))?;
+        let edges = outputs.iter().map(Edge::to).collect::<Result<Vec<_>>>()?;
+
+        let root = join(edges.iter().flatten(), &scope.last)?;
+        let mut leaves: HashSet<TensorId> = root
+            .sorted_nodes()
+            .into_iter()
+            .filter(|node| node.is_variable())
+            .map(Tensor::id)
+            .collect();
+        let reach = Reach::of(
+            entries.iter().map(|entry| entry.as_ref().map(|(core, _)| leaves.remove(core))),
+        );
+        if leaves.iter().any(|leaf| {
+            *leaf != start.id()
+                && !self.param_by_id.contains_key(leaf)
+                && !self.buffer_ids.contains(leaf)
+        }) {
+            refuse!(
+                "unit `{}` uses a tensor that needs a gradient but is neither its input nor a weight of this \
+                 model, so that gradient would be lost; pass the tensor as an input, or detach it",
+                self.units[unit].name
+            );
+        }
+        let inputs = entries.into_iter().map(|entry| entry.map(|(_, sum)| sum)).collect();
+        Ok((outputs, Trace { inputs, outputs: edges, last_call: scope.last, reach }))
+    }
+}
+
+fn join<'a>(edges: impl Iterator<Item = &'a Edge>, last_call: &'a Tensor) -> Result<Tensor> {
+    Tensor::cat(&edges.map(|edge| &edge.core).chain([last_call]).collect::<Vec<_>>(), 0)
+}
+
+impl Trace {
+    /// Returns the gradient of each input, and what candle's own ops left for the weights.
+    pub fn backpropagate(
+        self,
+        gradients: Vec<Option<Buffer>>,
+    ) -> Result<(Vec<Option<Buffer>>, GradStore)> {
+        let mut seeded = Vec::new();
+        for (edge, gradient) in self.outputs.into_iter().zip(gradients) {
+            if let Some((edge, gradient)) = edge.zip(gradient) {
+                edge.sum.add(gradient);
+                seeded.push(edge);
+            }
+        }
+        let store = join(seeded.iter(), &self.last_call)?.backward()?;
+        Ok((self.inputs.iter().map(|sum| sum.as_ref()?.take()).collect(), store))
+    }
+}
+
+/// Tells whether two runs of a body gave the same floats.
+pub(super) fn fingerprint(outputs: &[Tensor]) -> Result<u64> {
+    let mut hash = 0u64;
+    for output in outputs.iter().filter(|output| Float::of(output.dtype()).is_ok()) {
+        let output = output.detach().contiguous()?;
+        for block in host::read(&output)?.values().bytes().chunks(256) {
+            let (words, rest) = block.as_chunks();
+            let sum =
+                words.iter().fold(0, |sum: u64, word| sum.wrapping_add(u64::from_ne_bytes(*word)));
+            hash = hash.wrapping_mul(31) ^ sum ^ crate::hash::stable_hash(rest.iter().copied());
+        }
+    }
+    Ok(hash)
+}

@@ -1,0 +1,147 @@
+//! The boundary that a model draws round a module.
+
+use std::sync::{Arc, OnceLock};
+
+use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_nn::VarBuilder;
+
+use super::blueprint::{Requests, Span};
+use super::call::Replay;
+use super::engine::Engine;
+use super::tensors::{Tensors, flatten, refill};
+use crate::error::refuse;
+
+/// A module that can be sharded: its weights then exist only during its calls.
+///
+/// In a model built from a plain `VarBuilder`, or if [`crate::FullyShard`] leaves it out, a call is
+/// just a call.
+///
+/// Every rank must call the same sharded units in the same order, or [`skip`](Self::skip) them.
+/// Tensors that need a gradient must go in as inputs; a body may capture any others. An error in a
+/// call ends the job on every rank.
+pub struct Unit<M> {
+    module: Arc<M>,
+    name: String,
+    pub(super) span: Option<Span>,
+    pub(super) binding: Arc<OnceLock<Binding>>,
+}
+
+pub(super) struct Binding {
+    pub engine: Arc<Engine>,
+    pub unit: usize,
+}
+
+impl<M> Unit<M> {
+    /// Builds the module, and notes which weights it asks for. The unit is named by `vb`'s prefix.
+    pub fn new<'a>(
+        vb: VarBuilder<'a>,
+        build: impl FnOnce(VarBuilder<'a>) -> Result<M>,
+    ) -> Result<Self> {
+        let name = vb.prefix();
+        let (module, span) = Requests::during(|| build(vb));
+        Ok(Self { span, ..Self::around(module?, name) })
+    }
+
+    pub(super) fn around(module: M, name: String) -> Self {
+        Self { module: Arc::new(module), name, span: None, binding: Arc::default() }
+    }
+
+    /// The prefix of its weights.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The module, to reach its settings and inner units. Its sharded weights have no data here.
+    pub fn module(&self) -> &M {
+        &self.module
+    }
+
+    /// Runs `body` with the weights gathered.
+    pub fn call<I: Tensors, O: Tensors>(
+        &self,
+        inputs: I,
+        body: impl FnOnce(&M, I) -> Result<O>,
+    ) -> Result<O> {
+        through(self.binding.get(), inputs, |inputs| body(&self.module, inputs), None)
+    }
+
+    /// [`call`](Self::call) for a method that takes `&mut self`.
+    pub fn call_mut<I: Tensors, O: Tensors>(
+        &mut self,
+        inputs: I,
+        body: impl FnOnce(&mut M, I) -> Result<O>,
+    ) -> Result<O> {
+        let Some(module) = Arc::get_mut(&mut self.module) else {
+            refuse!(
+                "unit `{}` cannot be changed while a call of it waits to be run again in backward",
+                self.name
+            );
+        };
+        through(self.binding.get(), inputs, |inputs| body(module, inputs), None)
+    }
+
+    /// [`call`](Self::call) for a unit that may be checkpointed: `body` owns what it needs, so that
+    /// the backward pass can run it again. It must give the same outputs both times.
+    pub fn call_replayable<I, O>(
+        &self,
+        inputs: I,
+        body: impl Fn(&M, I) -> Result<O> + Send + Sync + 'static,
+    ) -> Result<O>
+    where
+        M: Send + Sync + 'static,
+        I: Tensors + Clone + Send + 'static,
+        O: Tensors,
+    {
+        let (binding, body) = (self.binding.get(), Arc::new(body));
+        let replay = binding.filter(|binding| binding.engine.units[binding.unit].checkpointed).map(
+            |_| -> Replay {
+                let (module, body, mut form) = (self.module.clone(), body.clone(), inputs.clone());
+                form.visit(&mut |tensor| *tensor = tensor.detach());
+                Box::new(move |inputs| Ok(flatten(&mut body(&module, refill(form, inputs))?)))
+            },
+        );
+        through(binding, inputs, |inputs| body(&self.module, inputs), replay)
+    }
+
+    /// Stands in for a call that other ranks may be making, on a rank that has no data for it. The
+    /// rank serves its shards to whatever they do inside, and adds nothing to the gradients.
+    ///
+    /// Returns a loss of zero. Where the skipped call is the whole model's, call `backward` on that
+    /// loss, as the other ranks do on theirs. Inside another unit it can be dropped.
+    pub fn skip(&self) -> Result<Tensor> {
+        match self.binding.get() {
+            Some(binding) => binding.engine.skip(binding.unit),
+            None => Tensor::zeros((), DType::F32, &Device::Cpu),
+        }
+    }
+}
+
+fn through<I: Tensors, O: Tensors>(
+    binding: Option<&Binding>,
+    mut inputs: I,
+    body: impl FnOnce(I) -> Result<O>,
+    replay: Option<Replay>,
+) -> Result<O> {
+    let Some(Binding { engine, unit }) = binding else {
+        return body(inputs);
+    };
+    let (flat_inputs, mut outputs) = (flatten(&mut inputs), None);
+    let flat_body = Box::new(|flat| Ok(flatten(outputs.insert(body(refill(inputs, flat))?))));
+    let flat_outputs = engine.call(*unit, flat_inputs, flat_body, replay)?;
+    Ok(refill(outputs.ok_or(candle_core::Error::UnwrapNone)?, flat_outputs))
+}
+
+impl<M: Module + Send + Sync + 'static> Module for Unit<M> {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.call_replayable(x.clone(), |module, x| module.forward(&x))
+    }
+}
+
+impl<M> std::fmt::Debug for Unit<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Unit")
+            .field("name", &self.name)
+            .field("sharded", &self.binding.get().is_some())
+            .finish()
+    }
+}
