@@ -1,0 +1,43 @@
+//! Fine-tunes a Wan video transformer or a Llama, fully sharded.
+
+mod args;
+mod batches;
+mod clips;
+mod report;
+mod text;
+mod tokens;
+mod train;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use candle_fsdp::{ReusingAllocator, World};
+use candle_fsdp_examples::{Architecture, show_warnings};
+use clap::Parser;
+
+use self::args::Args;
+use self::clips::Clips;
+use self::tokens::Tokens;
+use self::train::train;
+
+#[global_allocator]
+static ALLOCATOR: ReusingAllocator = ReusingAllocator::new();
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    show_warnings();
+    candle_fsdp::run(args.ranks.nproc, |world| finetune(&args, world))
+}
+
+fn finetune(args: &Args, world: &World) -> Result<()> {
+    let mesh = args.ranks.mesh(world)?;
+    let (files, architecture) = args.model.open(world)?;
+    match architecture {
+        Architecture::Llama(config) => {
+            train(&Tokens::open(&args.data, *config, &files, world)?, args, &files, &mesh)
+        }
+        Architecture::Wan(config) => {
+            train(&Clips::open(&args.data, *config, world)?, args, &files, &mesh)
+        }
+    }
+}

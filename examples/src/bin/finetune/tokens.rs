@@ -1,0 +1,149 @@
+//! Next-token prediction on rows of token ids.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use candle_core::{DType, Device, Tensor};
+use candle_fsdp::nn::loss::IGNORED;
+use candle_fsdp::{ModelFiles, Sharded, World};
+use candle_fsdp_examples::tokenizer;
+use candle_fsdp_models::llama::{Llama, LlamaConfig};
+use candle_nn::VarBuilder;
+
+use crate::args::DataArgs;
+use crate::batches::Draw;
+use crate::text::tokenize;
+use crate::train::Task;
+
+const DEFAULT_SEQ_LEN: usize = 512;
+
+pub struct Tokens {
+    config: LlamaConfig,
+    /// Both `[rows, tokens]`.
+    ids: Tensor,
+    labels: Tensor,
+    counted: Vec<usize>,
+}
+
+impl Tokens {
+    /// Rank 0 reads the data, and the other ranks get it from there.
+    pub fn open(
+        args: &DataArgs,
+        config: LlamaConfig,
+        files: &ModelFiles,
+        world: &World,
+    ) -> Result<Self> {
+        let path = &args.path;
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let tokenizer_json = match &*extension {
+            "txt" | "jsonl" => Some(files.read("tokenizer.json")?),
+            "safetensors" if args.seq_len.is_some() => {
+                bail!("--seq-len packs text, but {} has its rows already", path.display())
+            }
+            "safetensors" => None,
+            _ => bail!(
+                "a language model trains on a .txt, .jsonl or .safetensors file, not on {}",
+                path.display()
+            ),
+        };
+        let mut rows = None;
+        let counted = world.share(|| {
+            let mut read = || {
+                let (ids, labels) = match &tokenizer_json {
+                    Some(json) => {
+                        let tokens = tokenize(
+                            path,
+                            extension == "jsonl",
+                            &tokenizer(json)?,
+                            config.eos_token_id(),
+                        )?;
+                        let default = DEFAULT_SEQ_LEN.min(config.max_position_embeddings()).max(2);
+                        pack(&tokens, args.seq_len.map_or(default, |len| len as usize))?
+                    }
+                    None => read_rows(path)?,
+                };
+                let counted = count_labels(&ids, &labels, config.vocab_size());
+                rows = Some((ids, labels));
+                counted
+            };
+            read().with_context(|| format!("cannot train on {}", path.display()))
+        })?;
+        let (ids, labels) = rows.unzip();
+        Ok(Self {
+            config,
+            ids: world.broadcast(ids.as_ref(), 0)?,
+            labels: world.broadcast(labels.as_ref(), 0)?,
+            counted,
+        })
+    }
+}
+
+/// The last row is filled up with tokens that count for nothing.
+fn pack(tokens: &[u32], seq_len: usize) -> Result<(Tensor, Tensor)> {
+    let rows = |filler: i64| {
+        let mut values: Vec<i64> = tokens.iter().map(|token| i64::from(*token)).collect();
+        values.resize(tokens.len().next_multiple_of(seq_len), filler);
+        Tensor::from_vec(values, (tokens.len().div_ceil(seq_len), seq_len), &Device::Cpu)
+    };
+    Ok((rows(0)?, rows(IGNORED)?))
+}
+
+fn read_rows(path: &Path) -> Result<(Tensor, Tensor)> {
+    let mut tensors = candle_core::safetensors::load(path, &Device::Cpu)?;
+    let ids = tensors.remove("input_ids").context("it has no `input_ids`")?;
+    let labels = tensors.remove("labels").unwrap_or(ids.clone());
+    let is_usable = |tensor: &Tensor| {
+        tensor.dtype().is_int() && tensor.rank() == 2 && tensor.shape() == ids.shape()
+    };
+    ensure!(
+        is_usable(&ids) && is_usable(&labels),
+        "`input_ids` and `labels` must both be integers of [rows, tokens], not {ids:?} and {labels:?}"
+    );
+    for name in tensors.keys() {
+        tracing::warn!("`{name}` in {} is not used", path.display());
+    }
+    Ok((ids.to_dtype(DType::I64)?, labels.to_dtype(DType::I64)?))
+}
+
+/// Checks every id, and returns how many labels of each row count.
+fn count_labels(ids: &Tensor, labels: &Tensor, vocabulary: usize) -> Result<Vec<usize>> {
+    let is_known = |id: i64| usize::try_from(id).is_ok_and(|id| id < vocabulary);
+    let mut counted = Vec::new();
+    for row in 0..ids.dim(0)? {
+        let (ids, labels) = (ids.get(row)?.to_vec1::<i64>()?, labels.get(row)?.to_vec1::<i64>()?);
+        if let Some(id) = ids
+            .iter()
+            .chain(labels.iter().filter(|label| **label != IGNORED))
+            .find(|id| !is_known(**id))
+        {
+            bail!("row {row} has the token id {id}, but the model's vocabulary has {vocabulary}");
+        }
+        counted.push(labels.iter().skip(1).filter(|label| **label != IGNORED).count());
+    }
+    ensure!(counted.iter().any(|count| *count > 0), "it has no token to predict");
+    Ok(counted)
+}
+
+impl Task for Tokens {
+    type Model = Llama;
+
+    fn build(&self, vb: VarBuilder) -> candle_core::Result<Llama> {
+        Llama::new(&self.config, vb)
+    }
+
+    fn samples(&self) -> usize {
+        self.counted.len()
+    }
+
+    fn size_of(&self, _: usize) -> impl PartialEq {}
+
+    fn terms(&self, sample: usize) -> usize {
+        self.counted[sample]
+    }
+
+    fn loss_sum(&self, model: &Sharded<Llama>, draws: &[Draw]) -> Result<Tensor> {
+        let rows = Tensor::from_iter(draws.iter().map(|draw| draw.sample as i64), &Device::Cpu)?;
+        let (ids, labels) = (self.ids.index_select(&rows, 0)?, self.labels.index_select(&rows, 0)?);
+        Ok(model.run(|llama| llama.loss_sum(&ids, &labels))?)
+    }
+}

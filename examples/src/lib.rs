@@ -1,0 +1,118 @@
+//! What `finetune` and `load-hub` share.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use candle_core::DType;
+use candle_fsdp::{Mesh, ModelFiles, Source, World};
+use candle_fsdp_models::llama::LlamaConfig;
+use candle_fsdp_models::wan::WanConfig;
+use serde_json::Value;
+use tracing_subscriber::EnvFilter;
+
+#[derive(clap::Args, Debug)]
+#[command(next_help_heading = "Model")]
+pub struct ModelArgs {
+    /// A Hub id or a folder with config.json and safetensors; a diffusers pipeline means its transformer
+    #[arg(long, value_name = "ID_OR_DIR")]
+    pub model: PathBuf,
+    /// A branch, tag or commit of a Hub model
+    #[arg(long)]
+    revision: Option<String>,
+    /// The folder within the model that has its config and weights
+    #[arg(long)]
+    subfolder: Option<String>,
+    /// Each rank reads its own slices of the weights, not rank 0 for all
+    #[arg(long)]
+    pub shared_disk: bool,
+    /// The dtype that weights are gathered and computed in; the master copy stays f32
+    #[arg(long, value_enum, default_value_t)]
+    pub param_dtype: Precision,
+}
+
+#[derive(clap::Args, Debug)]
+#[command(next_help_heading = "Ranks")]
+pub struct RankArgs {
+    /// Start this many ranks on this host, each with its share of the cores; under a launcher, the launcher decides
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub nproc: usize,
+    /// Shard over K ranks and replicate over N / K [default: shard over all]
+    #[arg(long, value_name = "K")]
+    shard_size: Option<usize>,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default)]
+pub enum Precision {
+    #[default]
+    F32,
+    Bf16,
+}
+
+impl From<Precision> for DType {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32,
+            Precision::Bf16 => Self::BF16,
+        }
+    }
+}
+
+pub enum Architecture {
+    Llama(Box<LlamaConfig>),
+    Wan(Box<WanConfig>),
+}
+
+impl ModelArgs {
+    pub fn open(&self, world: &World) -> Result<(ModelFiles, Architecture)> {
+        let source = self.revision.iter().fold(Source::new(&self.model), Source::revision);
+        let files = ModelFiles::open(self.subfolder.iter().fold(source, Source::subfolder), world)?;
+        let config: Value = files.config()?;
+        let architecture = match config["_class_name"].as_str().or(config["model_type"].as_str()) {
+            Some("llama") => Architecture::Llama(files.config()?),
+            Some("WanTransformer3DModel") => Architecture::Wan(files.config()?),
+            other => bail!(
+                "{} is a model of kind {}; the kinds that are implemented are `model_type` llama and \
+                 `_class_name` WanTransformer3DModel",
+                self.model.display(),
+                other.unwrap_or("unknown")
+            ),
+        };
+        Ok((files, architecture))
+    }
+}
+
+impl RankArgs {
+    pub fn mesh(&self, world: &World) -> Result<Mesh> {
+        Ok(Mesh::hybrid(world, self.shard_size.unwrap_or(world.size()))?)
+    }
+}
+
+/// Prints warnings, or what `RUST_LOG` asks for.
+pub fn show_warnings() {
+    let filter =
+        EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn,hf_hub=error"));
+    let is_terminal = std::io::IsTerminal::is_terminal(&std::io::stderr());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_ansi(is_terminal)
+        .without_time()
+        .with_target(false)
+        .init();
+}
+
+/// The most memory that this process has had resident, in bytes.
+pub fn peak_memory() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().strip_suffix(" kB")?;
+    Some(kibibytes.parse::<u64>().ok()? << 10)
+}
+
+/// The model's tokenizer, set to return a text whole.
+pub fn tokenizer(json: &[u8]) -> Result<tokenizers::Tokenizer> {
+    let unusable = |cause| anyhow::anyhow!("the model's tokenizer.json cannot be used: {cause}");
+    let mut tokenizer = tokenizers::Tokenizer::from_bytes(json).map_err(unusable)?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(unusable)?;
+    Ok(tokenizer)
+}

@@ -1,0 +1,98 @@
+//! The Llama family, as transformers' `LlamaForCausalLM`.
+
+mod block;
+mod config;
+mod rope;
+
+use candle_core::{DType, Module, Result, Tensor};
+use candle_fsdp::nn::loss::{IGNORED, linear_cross_entropy_sum};
+use candle_fsdp::nn::{self, Embedding, Linear, RmsNorm};
+use candle_fsdp::{FullyShard, Sharder, Unit};
+use candle_nn::VarBuilder;
+pub use config::LlamaConfig;
+
+use self::block::{Block, weight};
+use crate::limits::invalid;
+
+/// A causal language model. As a [`Module`] it maps token ids `[batch, tokens]` to logits
+/// `[batch, tokens, vocabulary]`.
+pub struct Llama {
+    embed_tokens: Unit<Embedding>,
+    layers: Vec<Unit<Block>>,
+    norm: RmsNorm,
+    lm_head: Unit<Linear>,
+    tied: bool,
+    frequencies: Tensor,
+}
+
+impl Llama {
+    /// Asks `vb` for the tensors of a transformers checkpoint.
+    pub fn new(config: &LlamaConfig, vb: VarBuilder) -> Result<Self> {
+        let (json, model) = (&config.json, vb.pp("model"));
+        let table = |vb: VarBuilder| weight(config, json.vocab_size, json.hidden_size, &vb);
+        let layer = |at| Unit::new(model.pp("layers").pp(at), |vb| Block::new(config, vb));
+        let head =
+            if json.tie_word_embeddings { model.pp("embed_tokens") } else { vb.pp("lm_head") };
+        Ok(Self {
+            embed_tokens: Unit::new(model.pp("embed_tokens"), |vb| {
+                Ok(Embedding::new(table(vb)?, json.hidden_size)
+                    .with_padding_id(config.padding_id()))
+            })?,
+            layers: (0..json.num_hidden_layers).map(layer).collect::<Result<_>>()?,
+            norm: nn::rms_norm(json.hidden_size, json.rms_norm_eps, model.pp("norm"))?,
+            lm_head: Unit::new(head, |vb| Ok(Linear::new(table(vb)?, None)))?,
+            tied: json.tie_word_embeddings,
+            frequencies: config.rope.frequencies(config.head_dim, vb.device())?,
+        })
+    }
+
+    /// The summed loss of predicting each label from the tokens before it. `labels` has the shape of
+    /// `ids` and is not shifted; where it is -100 it counts for nothing.
+    pub fn loss_sum(&self, ids: &Tensor, labels: &Tensor) -> Result<Tensor> {
+        let (batch, tokens) = ids.dims2()?;
+        if labels.shape() != ids.shape() || tokens == 0 {
+            return invalid(format!(
+                "ids of {:?} cannot have labels of {:?}",
+                ids.shape(),
+                labels.shape()
+            ));
+        }
+        let padded = Tensor::cat(
+            &[
+                labels.to_dtype(DType::I64)?,
+                Tensor::full(IGNORED, (batch, 1), labels.device())?.contiguous()?,
+            ],
+            1,
+        )?;
+        let targets = padded.narrow(1, 1, tokens)?;
+        self.lm_head.call(self.hidden(ids)?, |head, hidden| {
+            linear_cross_entropy_sum(&hidden, head.weight(), &targets)
+        })
+    }
+
+    fn hidden(&self, ids: &Tensor) -> Result<Tensor> {
+        let tables = rope::tables(&self.frequencies, ids.dims2()?.1)?;
+        let mut x = self.embed_tokens.forward(ids)?;
+        for layer in &self.layers {
+            x = layer.call_replayable((x, tables.clone()), Block::forward)?;
+        }
+        self.norm.forward(&x)
+    }
+}
+
+impl Module for Llama {
+    fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        self.lm_head.forward(&self.hidden(ids)?)
+    }
+}
+
+impl FullyShard for Llama {
+    fn fully_shard(&self, sharder: &mut Sharder) -> Result<()> {
+        // A tied table is left to the root, which gathers and reduces it once, not at both ends.
+        if !self.tied {
+            sharder.shard(&self.embed_tokens)?;
+            sharder.shard(&self.lm_head)?;
+        }
+        self.layers.iter().try_for_each(|layer| sharder.shard(layer))
+    }
+}

@@ -1,0 +1,132 @@
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::limits::{check_sizes, not_implemented};
+
+const CLASS: &str = "WanTransformer3DModel";
+const QK_NORM: &str = "rms_norm_across_heads";
+
+/// The `config.json` of diffusers' `WanTransformer3DModel`. What it leaves out has diffusers' default.
+///
+/// Any other option that is set, such as those of image-to-video, is refused by name.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "Json")]
+pub struct WanConfig(pub(super) Json);
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default)]
+pub(super) struct Json {
+    pub patch_size: [usize; 3],
+    pub num_attention_heads: usize,
+    pub attention_head_dim: usize,
+    pub in_channels: usize,
+    out_channels: Option<usize>,
+    pub text_dim: usize,
+    pub freq_dim: usize,
+    pub ffn_dim: usize,
+    pub num_layers: usize,
+    pub cross_attn_norm: bool,
+    qk_norm: Value,
+    pub eps: f64,
+    pub rope_max_seq_len: usize,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+impl Default for Json {
+    fn default() -> Self {
+        Self {
+            patch_size: [1, 2, 2],
+            num_attention_heads: 40,
+            attention_head_dim: 128,
+            in_channels: 16,
+            out_channels: Some(16),
+            text_dim: 4096,
+            freq_dim: 256,
+            ffn_dim: 13824,
+            num_layers: 40,
+            cross_attn_norm: true,
+            qk_norm: QK_NORM.into(),
+            eps: 1e-6,
+            rope_max_seq_len: 1024,
+            rest: Map::new(),
+        }
+    }
+}
+
+impl WanConfig {
+    /// The channels of the latents that go in.
+    pub fn in_channels(&self) -> usize {
+        self.0.in_channels
+    }
+
+    /// The channels of the prediction.
+    pub fn out_channels(&self) -> usize {
+        self.0.out_channels.filter(|channels| *channels > 0).unwrap_or(self.0.in_channels)
+    }
+
+    /// The width of the text embeddings.
+    pub fn text_dim(&self) -> usize {
+        self.0.text_dim
+    }
+
+    /// The frames, height and width of a patch.
+    pub fn patch_size(&self) -> [usize; 3] {
+        self.0.patch_size
+    }
+
+    /// The patches along each axis of latents of these frames, height and width, if the model takes them.
+    pub fn grid(&self, size: [usize; 3]) -> candle_core::Result<[usize; 3]> {
+        let (patch, limit) = (self.0.patch_size, self.0.rope_max_seq_len);
+        let grid = [0, 1, 2].map(|axis| size[axis] / patch[axis]);
+        if (0..3).any(|axis| {
+            grid[axis] * patch[axis] != size[axis] || !(1..=limit).contains(&grid[axis])
+        }) {
+            return crate::limits::invalid(format!(
+                "latents of {size:?} frames, height and width are not 1 to {limit} whole patches of {patch:?} each way"
+            ));
+        }
+        Ok(grid)
+    }
+
+    pub(super) fn dim(&self) -> usize {
+        self.0.num_attention_heads * self.0.attention_head_dim
+    }
+}
+
+impl TryFrom<Json> for WanConfig {
+    type Error = String;
+
+    fn try_from(json: Json) -> Result<Self, String> {
+        let is_unknown = |(option, value): &(&String, &Value)| match option.as_str() {
+            "_class_name" => *value != CLASS,
+            _ => !option.starts_with('_') && !value.is_null(),
+        };
+        if let Some((option, value)) = json.rest.iter().find(is_unknown) {
+            return Err(not_implemented(option, value));
+        }
+        if json.qk_norm != QK_NORM {
+            return Err(not_implemented("qk_norm", &json.qk_norm));
+        }
+        let config = Self(json);
+        let json = &config.0;
+        let sizes = [
+            ("patch_size", json.patch_size.into_iter().fold(1, usize::saturating_mul)),
+            ("num_attention_heads", json.num_attention_heads),
+            ("attention_head_dim", json.attention_head_dim),
+            ("in_channels", json.in_channels),
+            ("out_channels", config.out_channels()),
+            ("text_dim", json.text_dim),
+            ("freq_dim", json.freq_dim),
+            ("ffn_dim", json.ffn_dim),
+        ];
+        check_sizes(("num_layers", json.num_layers), &sizes)?;
+        if !json.attention_head_dim.is_multiple_of(2) {
+            return Err(format!(
+                "`attention_head_dim` is {}, but rotary embeddings need an even one",
+                json.attention_head_dim
+            ));
+        }
+        Ok(config)
+    }
+}

@@ -1,0 +1,59 @@
+//! Where each token is: cutting a clip into patches, and their rotary tables.
+
+use candle_core::{Device, Result, Tensor};
+
+const THETA: f64 = 10_000.;
+
+/// From `[batch, channels, frames, height, width]` to `[batch, tokens, features]`, with a patch's
+/// features in the order of the convolution's weight: channel first.
+pub(super) fn patchify(
+    latents: &Tensor,
+    [f, h, w]: [usize; 3],
+    [pf, ph, pw]: [usize; 3],
+) -> Result<Tensor> {
+    let (batch, channels) = (latents.dim(0)?, latents.dim(1)?);
+    let split = latents.reshape(vec![batch, channels, f, pf, h, ph, w, pw])?;
+    split.permute([0, 2, 4, 6, 1, 3, 5, 7])?.reshape((batch, f * h * w, channels * pf * ph * pw))
+}
+
+/// The way back, from features that have the channel last.
+pub(super) fn unpatchify(
+    tokens: &Tensor,
+    [f, h, w]: [usize; 3],
+    [pf, ph, pw]: [usize; 3],
+) -> Result<Tensor> {
+    let (batch, channels) = (tokens.dim(0)?, tokens.dim(2)? / (pf * ph * pw));
+    let split = tokens.reshape(vec![batch, f, h, w, pf, ph, pw, channels])?;
+    split.permute([0, 7, 1, 4, 2, 5, 3, 6])?.reshape((batch, channels, f * pf, h * ph, w * pw))
+}
+
+/// Cosines and sines, `[tokens, head_dim / 2]`. Height and width each turn a third of a head's pairs,
+/// and the frame turns the rest.
+pub(super) fn rotary_tables(
+    grid: [usize; 3],
+    head_dim: usize,
+    device: &Device,
+) -> Result<(Tensor, Tensor)> {
+    let spatial = head_dim / 6;
+    let pairs = [head_dim / 2 - 2 * spatial, spatial, spatial];
+    let table = |wave: fn(f64) -> f64| {
+        let [frames, rows, columns] = [0, 1, 2].map(|axis| {
+            let at = |position: usize, pair: usize| {
+                wave(position as f64 / THETA.powf(pair as f64 / pairs[axis] as f64)) as f32
+            };
+            (0..grid[axis])
+                .map(|position| (0..pairs[axis]).map(|pair| at(position, pair)).collect())
+                .collect::<Vec<Vec<_>>>()
+        });
+        let mut values = Vec::new();
+        for frame in &frames {
+            for row in &rows {
+                columns
+                    .iter()
+                    .for_each(|column| values.extend(frame.iter().chain(row).chain(column)));
+            }
+        }
+        Tensor::from_vec::<_, f32>(values, (grid.iter().product::<usize>(), head_dim / 2), device)
+    };
+    Ok((table(f64::cos)?, table(f64::sin)?))
+}
