@@ -1,0 +1,135 @@
+"""`finetune` on PyTorch, for comparison: FSDP2, or with --unsharded one plain process.
+
+It takes the flags of `finetune` that the fixtures and the benchmark use. Clips must hold their
+noise and sigma, and samples are taken in order.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+Sample = dict[str, torch.Tensor]
+IGNORED = -100
+
+
+def options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", required=True)
+    for flag in ("--data", "--metrics"):
+        parser.add_argument(flag, type=Path, required=True)
+    parser.add_argument("--output", type=Path, help="needs --unsharded")
+    for flag, count in (("--nproc", 1), ("--steps", 1), ("--batch-size", 8)):
+        parser.add_argument(flag, type=int, default=count)
+    rates = {"--lr": 2e-5, "--weight-decay": 0.0, "--adam-eps": 1e-8, "--max-grad-norm": 1.0}
+    for flag, value in rates.items():
+        parser.add_argument(flag, type=float, default=value)
+    parser.add_argument("--param-dtype", choices=["f32", "bf16"], default="f32")
+    parser.add_argument("--no-shuffle", action="store_true", required=True)
+    for flag in ("--activation-checkpointing", "--unsharded"):
+        parser.add_argument(flag, action="store_true")
+    args = parser.parse_args()
+    if args.unsharded:
+        args.nproc = 1
+    if args.unsharded and args.param_dtype != "f32":
+        parser.error("mixed precision comes from FSDP2, so --unsharded is f32")
+    if args.output and not args.unsharded:
+        parser.error("--output needs --unsharded")
+    if args.batch_size % args.nproc:
+        parser.error("FSDP2 needs every rank to have a sample: --nproc must divide --batch-size")
+    return args
+
+
+def load(args: argparse.Namespace) -> tuple[Any, list[torch.nn.Module], list[Sample]]:
+    """The model, its units from the inside out, and the samples."""
+    model: Any
+    if args.data.is_dir():
+        from diffusers import WanTransformer3DModel
+
+        model = WanTransformer3DModel.from_pretrained(args.model)
+        if args.activation_checkpointing:
+            model.enable_gradient_checkpointing()
+        units = [unit for b in model.blocks for unit in (b.attn1, b.attn2, b.ffn, b)]
+        return model, units, [load_file(path) for path in sorted(args.data.glob("*.safetensors"))]
+
+    from transformers import LlamaForCausalLM
+
+    model = LlamaForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    if args.activation_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    table = load_file(args.data)
+    table.setdefault("labels", table["input_ids"])
+    rows = [{key: table[key][row] for key in table} for row in range(len(table["labels"]))]
+    return model, list(model.model.layers), rows
+
+
+def terms(sample: Sample) -> int:
+    """How many of the terms that the loss is a mean of are this sample's."""
+    return int(sample["labels"][1:].ne(IGNORED).sum()) if "labels" in sample else 1
+
+
+def summed_loss(model: Any, sample: Sample, dtype: torch.dtype) -> torch.Tensor:
+    if "labels" in sample:
+        logits = model(sample["input_ids"][None], use_cache=False).logits[0, :-1].float()
+        return torch.nn.functional.cross_entropy(logits, sample["labels"][1:], reduction="sum")
+    latents, noise, sigma = sample["latents"], sample["noise"], sample["sigma"]
+    inputs = (latents * (1 - sigma) + noise * sigma)[None].to(dtype)
+    flow = model(inputs, 1000 * sigma, sample["prompt_embeds"][None].to(dtype)).sample[0]
+    return torch.nn.functional.mse_loss(flow.float(), noise - latents)
+
+
+def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
+    torch.set_num_threads(max(len(os.sched_getaffinity(0)) // args.nproc, 1))
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=args.nproc)
+    model, units, samples = load(args)
+    dtype = torch.bfloat16 if args.param_dtype == "bf16" else torch.float32
+    if not args.unsharded:
+        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        for unit in [*units, model]:
+            fully_shard(unit, mp_policy=policy)
+    model.train()
+    optimizer = torch.optim.AdamW(
+        model.parameters(), args.lr, eps=args.adam_eps, weight_decay=args.weight_decay, fused=True
+    )
+    for step in range(args.steps):
+        began, loss = time.perf_counter(), torch.zeros((), dtype=torch.float64)
+        positions = range(step * args.batch_size, (step + 1) * args.batch_size)
+        batch = [samples[position % len(samples)] for position in positions]
+        count = sum(terms(sample) for sample in batch)
+        for sample in batch[rank :: args.nproc]:
+            own = summed_loss(model, sample, dtype)
+            (own * (args.nproc / count)).backward()
+            loss += own.item() / count
+        norm: Any = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        dist.all_reduce(loss)
+        line = {
+            "step": step + 1,
+            "loss": float(loss),
+            "grad_norm": float(norm if args.unsharded else norm.full_tensor()),
+            "seconds": time.perf_counter() - began,
+        }
+        if rank == 0:
+            with args.metrics.open("a") as metrics:
+                metrics.write(json.dumps(line) + "\n")
+    if args.output:
+        model.save_pretrained(args.output)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    parsed = options()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(
+            run_rank, (parsed, f"{folder}/store"), parsed.nproc, start_method="fork"
+        )

@@ -1,0 +1,202 @@
+//! What `finetune` says about input that it cannot use: one message, with the cause, before it trains.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use candle_core::{Device, Tensor};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::*;
+
+/// A copy of a fixture that a test can damage.
+struct Job {
+    folder: TempDir,
+    data: PathBuf,
+}
+
+impl Job {
+    fn llama() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        llama_with_tokenizer(&folder.path().join("model"));
+        Self { folder, data: fixture("llama-indexed/rows.safetensors") }
+    }
+
+    fn wan() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        ["model", "clips"]
+            .iter()
+            .for_each(|part| copy_folder(&fixture("wan").join(part), &folder.path().join(part)));
+        Self { folder, data: "clips".into() }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn with_file(self, name: &str, change: impl FnOnce(&Path)) -> Self {
+        change(&self.path(name));
+        self
+    }
+
+    fn with_json(self, name: &str, change: impl FnOnce(&mut Value)) -> Self {
+        self.with_file(name, |path| {
+            let mut json = read_json(path);
+            change(&mut json);
+            std::fs::write(path, json.to_string()).unwrap();
+        })
+    }
+
+    fn with_data(self, name: &str, write: impl FnOnce(&Path)) -> Self {
+        Self { data: name.into(), ..self.with_file(name, write) }
+    }
+
+    fn command(&self, flags: &str) -> Command {
+        let mut command = program("finetune");
+        command
+            .current_dir(self.folder.path())
+            .args(["--nproc", "2", "--model", "model", "--data"])
+            .arg(&self.data)
+            .args(flags.split_whitespace());
+        command
+    }
+
+    #[track_caller]
+    fn is_refused(&self, flags: &str, parts: &[&str]) {
+        let output = fails(&mut self.command(flags));
+        assert_says(&output, parts);
+        assert!(
+            output.lines().filter(|line| line.starts_with("error")).count() == 1
+                && !output.contains("panicked")
+                && !output.contains("step 1"),
+            "{output}"
+        );
+    }
+}
+
+fn truncate(path: &Path) {
+    let bytes = std::fs::read(path).unwrap();
+    std::fs::write(path, &bytes[..bytes.len() - 1]).unwrap();
+}
+
+#[test]
+fn a_config_option_that_is_not_implemented_is_refused_by_name() {
+    let llama_options = [
+        ("hidden_act", json!("gelu"), "hidden_act"),
+        ("attention_dropout", json!(0.1), "attention_dropout"),
+        ("sliding_window", json!(8), "sliding_window"),
+        ("rope_scaling", json!({"type": "yarn", "factor": 2}), "yarn"),
+        ("model_type", json!("gpt2"), "gpt2"),
+        ("num_key_value_heads", json!(5), "num_key_value_heads"),
+        ("num_hidden_layers", json!(1_000_000_000), "num_hidden_layers"),
+        ("intermediate_size", json!(8), "mlp.gate_proj.weight"),
+    ];
+    for (option, value, named) in llama_options {
+        Job::llama()
+            .with_json("model/config.json", |config| config[option] = value)
+            .is_refused("", &[named]);
+    }
+    for (option, value) in [
+        ("image_dim", json!(1280)),
+        ("qk_norm", json!("layer_norm")),
+        ("vace_layers", json!([0])),
+        ("patch_size", json!([0, 2, 2])),
+    ] {
+        Job::wan()
+            .with_json("model/config.json", |config| config[option] = value)
+            .is_refused("", &[option]);
+    }
+}
+
+#[test]
+fn an_extra_tensor_is_one_warning() {
+    let job = Job::llama()
+        .with_json("model/config.json", |config| config["tie_word_embeddings"] = true.into());
+    assert_eq!(
+        succeeds(&mut job.command("--steps 1")).matches("does not use: lm_head.weight").count(),
+        1
+    );
+}
+
+#[test]
+fn damaged_model_files_are_named() {
+    const WEIGHTS: &str = "model/diffusion_pytorch_model.safetensors";
+    const INDEX: &str = "model/model.safetensors.index.json";
+    Job::wan().with_file(WEIGHTS, truncate).is_refused("", &[WEIGHTS, "its header describes"]);
+    Job::wan()
+        .with_file(WEIGHTS, |path| std::fs::write(path, "version of a pointer file").unwrap())
+        .is_refused("", &[WEIGHTS, "not a whole"]);
+    Job::wan()
+        .with_file(WEIGHTS, |path| std::fs::remove_file(path).unwrap())
+        .is_refused("", &["has no model.safetensors"]);
+    Job::wan()
+        .with_file("model/config.json", |path| std::fs::write(path, "{").unwrap())
+        .is_refused("", &["config.json", "line 1"]);
+    for (file, cause) in [
+        ("../x.safetensors", "outside the model's folder"),
+        ("x.safetensors", "has no x.safetensors"),
+    ] {
+        Job::llama()
+            .with_json(INDEX, |index| index["weight_map"]["lm_head.weight"] = file.into())
+            .is_refused("", &[cause]);
+    }
+    Job::llama().is_refused("--model ./nowhere", &["no folder ./nowhere"]);
+}
+
+#[test]
+fn unusable_data_is_named() {
+    let rows = |path: &Path| {
+        Tensor::new(&[[1u32, 2], [3, 999]], &Device::Cpu)
+            .unwrap()
+            .save_safetensors("input_ids", path)
+            .unwrap()
+    };
+    let text = |content: &'static [u8]| move |path: &Path| std::fs::write(path, content).unwrap();
+    Job::llama().with_data("rows.safetensors", rows).is_refused("", &["row 1", "token id 999"]);
+    Job::llama().with_data("a.txt", text(b" \n")).is_refused("", &["a.txt", "no token to predict"]);
+    Job::llama().with_data("a.txt", text(b"\xff\xfea\0")).is_refused("", &["a.txt", "UTF-8"]);
+    Job::llama()
+        .with_data("a.jsonl", text(b"{\"text\": \"a\"}\n\n{\"txt\": \"b\"}"))
+        .is_refused("", &["a.jsonl", "line 3"]);
+    Job::llama().with_data("a.csv", text(b"a")).is_refused("", &["a.csv", ".jsonl"]);
+    Job::llama().with_data("absent.txt", |_| ()).is_refused("", &["absent.txt"]);
+
+    let clip = |path: &Path| {
+        candle_core::safetensors::save(
+            &[("latents", noise((3, 1, 3, 4), 0)), ("prompt_embeds", noise((2, 10), 0))].into(),
+            path,
+        )
+        .unwrap()
+    };
+    Job::wan()
+        .with_file("clips/9.safetensors", clip)
+        .is_refused("", &["9.safetensors", "[1, 3, 4]", "whole patches"]);
+    Job::wan()
+        .with_file("clips/4.safetensors", truncate)
+        .is_refused("", &["4.safetensors", "cut short"]);
+    Job::wan()
+        .with_data("empty", |path| std::fs::create_dir(path).unwrap())
+        .is_refused("", &["no .safetensors files"]);
+}
+
+#[test]
+fn flags_that_cannot_work_are_refused() {
+    let job = Job::llama();
+    job.is_refused("--output model/../model", &["overwrite the original"]);
+    job.is_refused("--output model/config.json", &["is a file"]);
+    job.is_refused("--metrics model", &["cannot write metrics"]);
+    job.is_refused("--shard-size 3", &["shard size of 3", "2 rank(s)"]);
+    job.is_refused("--seq-len 8", &["--seq-len"]);
+    job.is_refused("--lr -1", &["--lr"]);
+    job.is_refused("--batch-size 0", &["--batch-size"]);
+}
+
+#[test]
+fn a_run_that_diverges_stops_and_saves_nothing() {
+    let job = Job::llama();
+    assert_says(
+        &fails(&mut job.command("--lr 1e38 --steps 5 --output out")),
+        &["gradient norm is"],
+    );
+    assert_eq!(job.path("out").read_dir().unwrap().count(), 0);
+}

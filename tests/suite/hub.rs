@@ -1,0 +1,122 @@
+//! Downloads, from a Hub of our own on the loopback interface.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+
+use crate::support::*;
+
+const TOKEN: &str = "made-up-token";
+
+/// Serves `folder/<revision>/` as the model `owner/model`, to requests that have the token.
+struct Hub {
+    address: String,
+    downloads: Arc<Mutex<Vec<String>>>,
+}
+
+impl Hub {
+    fn start(folder: PathBuf) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let hub = Self {
+            address: format!("http://{}", listener.local_addr().unwrap()),
+            downloads: Arc::default(),
+        };
+        let downloads = hub.downloads.clone();
+        std::thread::spawn(move || {
+            listener
+                .incoming()
+                .take(200)
+                .for_each(|stream| answer(&stream.unwrap(), &folder, &downloads))
+        });
+        hub
+    }
+
+    fn load(&self, home: &Path, flags: &[&str]) -> Command {
+        let mut command = program("load-hub");
+        command
+            .env_clear()
+            .env("HF_ENDPOINT", &self.address)
+            .env("HF_HOME", home)
+            .env("HF_TOKEN", TOKEN);
+        command.args(["--model", "owner/model", "--nproc", "3"]).args(flags);
+        command
+    }
+}
+
+fn answer(mut stream: &TcpStream, folder: &Path, downloads: &Mutex<Vec<String>>) {
+    let request: Vec<String> = BufReader::new(stream)
+        .lines()
+        .map(Result::unwrap)
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let [method, path, _] = request[0].split(' ').collect::<Vec<_>>()[..] else {
+        panic!("{request:?}")
+    };
+    let file = path.strip_prefix("/owner/model/resolve/").unwrap_or("unknown/");
+    let (status, body) = match std::fs::read(folder.join(file)) {
+        _ if !request.iter().any(|line| line.ends_with(TOKEN)) => ("401 Unauthorized", Vec::new()),
+        Ok(body) => ("200 OK", body),
+        Err(_) => ("404 Not Found", Vec::new()),
+    };
+    let [etag, commit] = [file, file.split('/').next().unwrap()].map(|name| {
+        let mut hasher = DefaultHasher::new();
+        name.hash(&mut hasher);
+        format!("{:040x}", hasher.finish())
+    });
+    let head = format!(
+        "HTTP/1.1 {status}\r\nETag: \"{etag}\"\r\nX-Repo-Commit: {commit}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    stream.write_all(head.as_bytes()).unwrap();
+    if method == "GET" {
+        downloads.lock().unwrap().push(file.into());
+        stream.write_all(&body).unwrap();
+    }
+}
+
+#[test]
+fn rank_0_alone_downloads_once_and_the_cache_serves_offline() {
+    let (served, home) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    llama_with_tokenizer(&served.path().join("main"));
+    let hub = Hub::start(served.path().into());
+    let load = || hub.load(home.path(), &["--prompt", "a cat"]);
+    assert_says(
+        &fails(load().env("HF_HUB_OFFLINE", "1")),
+        &["has no config.json", "HF_HUB_OFFLINE"],
+    );
+
+    let online = succeeds(&mut load());
+    assert_says(&online, &["rank 1 holds", "read 0 B", "a cat"]);
+    let mut downloads = std::mem::take(&mut *hub.downloads.lock().unwrap());
+    let count = downloads.len();
+    downloads.sort();
+    downloads.dedup();
+    assert!(
+        count == downloads.len()
+            && downloads.iter().filter(|file| file.ends_with(".safetensors")).count() > 1,
+        "{downloads:?}"
+    );
+
+    std::fs::remove_dir_all(served.path().join("main")).unwrap();
+    assert_eq!(succeeds(load().env("HF_HUB_OFFLINE", "1")).lines().last(), online.lines().last());
+}
+
+#[test]
+fn revision_subfolder_and_token_reach_the_hub() {
+    let (served, home) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    copy_folder(&fixture("wan/model"), &served.path().join("v2/transformer_2"));
+    let hub = Hub::start(served.path().into());
+    let flags = ["--revision", "v2", "--subfolder", "transformer_2"];
+    assert_says(
+        &fails(hub.load(home.path(), &flags).env_remove("HF_TOKEN")),
+        &["owner/model", "HF_TOKEN"],
+    );
+    assert_says(
+        &fails(&mut hub.load(home.path(), &flags[2..])),
+        &["owner/model/transformer_2 has no config.json", "revision"],
+    );
+    assert_says(&succeeds(&mut hub.load(home.path(), &flags)), &["predicted [1, 3, "]);
+}

@@ -1,0 +1,15 @@
+//! The project's tests, as one program so that they link once.
+
+mod bad_input;
+mod collectives;
+mod examples;
+mod guards;
+mod hub;
+mod layers;
+mod loading;
+mod optimizer;
+mod parity;
+mod processes;
+mod random_models;
+mod sharding;
+mod support;

@@ -1,0 +1,78 @@
+use anyhow::Result;
+use candle_core::backprop::GradStore;
+use candle_core::{Module, Tensor, Var};
+use candle_fsdp::ShardConfig;
+use candle_fsdp::optim::{AdamW, clip_grad_norm, grad_norm};
+use candle_nn::{Optimizer, ParamsAdamW};
+
+use crate::support::*;
+
+const NAMES: [&str; 4] = ["0.weight", "0.bias", "1.weight", "1.bias"];
+
+#[test]
+fn our_adamw_equals_candles_on_shards_with_clipping() -> Result<()> {
+    let params = ParamsAdamW { lr: 0.01, beta1: 0.8, beta2: 0.95, eps: 1e-6, weight_decay: 0.3 };
+    on_mesh(6, 3, |mesh| {
+        let [ours, theirs] =
+            [(); 2].map(|()| seeded(mesh, ShardConfig::new(), linears(2)).unwrap());
+        let (mut fused, mut stock) = (
+            AdamW::new(ours.vars(), params.clone())?,
+            candle_nn::AdamW::new(theirs.vars(), params.clone())?,
+        );
+        for step in 0..5 {
+            let x = noise((3, 4), (10 * step + mesh.all().rank()) as u64);
+            let norm =
+                fused.step_clipped(&ours.forward(&x)?.sqr()?.sum_all()?.backward()?, mesh, 0.5)?;
+
+            let mut gradients = theirs.forward(&x)?.sqr()?.sum_all()?.backward()?;
+            let wholes = NAMES
+                .iter()
+                .map(|name| Ok(values(&whole_gradient(&theirs, &gradients, name)?.unwrap())))
+                .collect::<Result<Vec<_>>>()?;
+            let want = wholes.concat().iter().map(|value| value * value).sum::<f64>().sqrt();
+            assert!(want > 1. && (norm / want - 1.).abs() < 1e-5, "a norm of {norm}, not {want}");
+            clip_grad_norm(&mut gradients, &theirs.vars(), mesh, 0.5)?;
+            assert!((grad_norm(&gradients, &theirs.vars(), mesh)? - 0.5).abs() < 1e-5);
+            stock.step(&gradients)?;
+        }
+        for name in NAMES {
+            assert_close(&ours.full_tensor(name)?, &theirs.full_tensor(name)?, 1e-6, name);
+        }
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
+fn a_nan_in_one_shard_stops_every_rank_and_changes_no_weight() -> Result<()> {
+    on_mesh(3, 3, |mesh| {
+        let (var, mut gradients) = (Var::from_tensor(&noise(4, 0))?, GradStore::default());
+        gradients.insert(&var, (noise(4, 1) * if mesh.all().rank() == 1 { f64::NAN } else { 1. })?);
+        assert_fails(
+            AdamW::new(vec![var.clone()], ParamsAdamW::default())?
+                .step_clipped(&gradients, mesh, 1.),
+            &["norm is NaN"],
+        );
+        assert_eq!(values(&var), values(&noise(4, 0)));
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
+fn a_variable_without_a_gradient_is_not_stepped_and_keeps_its_own_count() -> Result<()> {
+    let (var, mut gradients) = (Var::from_tensor(&noise(4, 0))?, GradStore::default());
+    let mut optimizer = AdamW::new(
+        vec![var.clone()],
+        ParamsAdamW { lr: 0.1, weight_decay: 0.5, ..Default::default() },
+    )?;
+    optimizer.step(&gradients)?;
+    gradients.insert(&var, Tensor::ones_like(&var)?);
+    optimizer.step(&gradients)?;
+    assert_close(&var, &noise(4, 0).affine(0.95, -0.1)?, 1e-6, "one first step");
+    assert_fails(
+        AdamW::new(vec![], ParamsAdamW { eps: 0., ..Default::default() }),
+        &["positive eps"],
+    );
+    Ok(())
+}

@@ -1,0 +1,84 @@
+//! `finetune` against runs recorded from unsharded PyTorch by `fixtures/record.py`.
+
+use crate::support::*;
+
+/// Relative errors of the loss, the gradient norm, and how far each weight moved.
+const F32_LIMITS: [f64; 3] = [2e-6, 2e-5, 1e-3];
+const BF16_LIMITS: [f64; 3] = [2e-3, 1e-2, 0.2];
+
+const RUNS: [&str; 7] = [
+    "--nproc 1",
+    "--nproc 2 --micro-batch-size 2",
+    "--nproc 3 --shared-disk",
+    "--nproc 7",
+    "--nproc 4 --shard-size 2",
+    "--nproc 2 --activation-checkpointing",
+    "--nproc 4 --param-dtype bf16 --reduce-dtype bf16 --activation-checkpointing",
+];
+
+fn check(case: &str) {
+    let (case, folder) = (fixture(case), tempfile::tempdir().unwrap());
+    let (before, want) = (read_weights(&case.join("model")), read_weights(&case.join("trained")));
+    let (flags, want_steps) = (
+        std::fs::read_to_string(fixture("flags.txt")).unwrap(),
+        read_lines(&case.join("metrics.jsonl")),
+    );
+    let data = [case.join("clips"), case.join("rows.safetensors")]
+        .into_iter()
+        .find(|path| path.exists())
+        .unwrap();
+    for (at, run) in RUNS.iter().enumerate() {
+        let (output, metrics) =
+            (folder.path().join(at.to_string()), folder.path().join(format!("{at}.jsonl")));
+        let mut command = program("finetune");
+        command.args(flags.split_whitespace()).args(run.split(' ')).args(["--save-dtype", "f32"]);
+        succeeds(
+            command
+                .arg("--model")
+                .arg(case.join("model"))
+                .arg("--data")
+                .arg(&data)
+                .arg("--output")
+                .arg(&output)
+                .arg("--metrics")
+                .arg(&metrics),
+        );
+
+        let [loss_limit, norm_limit, update_limit] =
+            if run.contains("bf16") { BF16_LIMITS } else { F32_LIMITS };
+        let steps = read_lines(&metrics);
+        assert_eq!(steps.len(), want_steps.len());
+        for (got, want) in steps.iter().zip(&want_steps) {
+            for (key, limit) in [("step", 0.), ("loss", loss_limit), ("grad_norm", norm_limit)] {
+                let error = (got[key].as_f64().unwrap() / want[key].as_f64().unwrap() - 1.).abs();
+                assert!(error <= limit, "{run}: `{key}` is off by {error:e} in {got}");
+            }
+        }
+        let got = read_weights(&output);
+        assert_eq!(got.len(), want.len());
+        for (name, want) in &want {
+            let error = distance(&got[name], want) / distance(&before[name], want);
+            assert!(error <= update_limit, "{run}: the update of `{name}` is off by {error:e}");
+        }
+    }
+}
+
+#[test]
+fn wan() {
+    check("wan");
+}
+
+#[test]
+fn wan_with_odd_patches_and_no_cross_attention_norm() {
+    check("wan-odd");
+}
+
+#[test]
+fn llama_tied_with_biases_a_padding_id_and_an_old_config() {
+    check("llama-tied");
+}
+
+#[test]
+fn llama_from_indexed_bf16() {
+    check("llama-indexed");
+}

@@ -1,0 +1,168 @@
+//! Ranks as real processes.
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use crate::support::*;
+
+fn rank(scenario: &str, nproc: usize) -> Command {
+    let mut command = program("test-rank");
+    command.args([scenario, &nproc.to_string()]);
+    command
+}
+
+/// A rank of two, as another launcher would start it. `port` only names the job.
+fn by_hand(command: &mut Command, rank: usize, port: usize) -> &mut Command {
+    let job = std::process::id().to_string();
+    command
+        .env("RANK", rank.to_string())
+        .env("WORLD_SIZE", "2")
+        .env("MASTER_PORT", port.to_string())
+        .env("TORCHELASTIC_RUN_ID", job)
+}
+
+#[test]
+fn the_launcher_runs_any_program_with_torchruns_variables() {
+    let script = r#"echo "$RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $MASTER_ADDR ${MASTER_PORT:+port} $1""#;
+    let output = succeeds(program("candle-fsdp-run").args([
+        "--nproc",
+        "2",
+        "sh",
+        "-c",
+        script,
+        "sh",
+        "--nproc; $x",
+    ]));
+    assert_says(
+        &output,
+        &["0/2 0/2 127.0.0.1 port --nproc; $x", "1/2 1/2 127.0.0.1 port --nproc; $x"],
+    );
+
+    let script = r#"[ "$RANK" = 2 ] && exit 3; exec sleep 60"#;
+    assert_says(
+        &fails(program("candle-fsdp-run").args(["-n", "3", "sh", "-c", script])),
+        &["rank 2 ended with exit status: 3"],
+    );
+    assert_says(
+        &fails(program("candle-fsdp-run").args(["-n", "2", "no-such-program"])),
+        &["no-such-program"],
+    );
+    assert_says(&fails(program("candle-fsdp-run").args(["-n", "0", "true"])), &["1 to 256 ranks"]);
+}
+
+#[test]
+fn under_a_launcher_the_launcher_decides_how_many_ranks_there_are() {
+    let output = succeeds(
+        program("candle-fsdp-run")
+            .args(["-n", "3"])
+            .arg(program("test-rank").get_program())
+            .args(["sum", "2"]),
+    );
+    assert_says(&output, &["rank 0 of 3 has 6", "rank 1 of 3 has 6", "rank 2 of 3 has 6"]);
+}
+
+#[test]
+fn a_job_needs_no_room_in_dev_shm_and_leaves_no_file() {
+    if !Command::new("unshare").args(["-rm", "true"]).status().is_ok_and(|status| status.success())
+    {
+        return eprintln!("skipped: this user cannot make a mount namespace");
+    }
+    let temporary = tempfile::tempdir().unwrap();
+    let script = r#"mount -t tmpfs -o size=64k tmpfs /dev/shm && "$1" sum 2 && echo "left: [$(ls -A /dev/shm)]""#;
+    let mut command = Command::new("unshare");
+    command
+        .args(["-rm", "sh", "-c", script, "sh"])
+        .arg(program("test-rank").get_program())
+        .env("TMPDIR", temporary.path());
+    assert_says(&succeeds(&mut command), &["rank 1 of 2 has 3", "left: []"]);
+    assert_eq!(temporary.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_rank_that_dies_ends_the_job_with_its_name_and_cause() {
+    assert_says(&fails(&mut rank("killed", 3)), &["rank 1 ended with signal: 9", "memory"]);
+    assert_eq!(fails(&mut rank("error", 3)), "error on rank 1: the disk is on fire\n");
+    assert_says(
+        &fails(&mut rank("panic", 3)),
+        &["the disk is on fire", "error on rank 1: it panicked"],
+    );
+}
+
+#[test]
+fn a_death_is_noticed_without_a_launcher() {
+    let mut doomed = by_hand(&mut rank("killed", 1), 1, 1).spawn().unwrap();
+    assert_says(
+        &fails(by_hand(&mut rank("killed", 1), 0, 1)),
+        &["rank 1 ended while rank 0 was waiting for it"],
+    );
+    doomed.wait().unwrap();
+}
+
+#[test]
+fn a_stalled_rank_trips_the_timeout_but_a_download_does_not() {
+    assert_says(
+        &fails(rank("stall", 2).env("CANDLE_FSDP_TIMEOUT", "2")),
+        &["rank 0 waited 2 s for rank(s) [1] in a barrier"],
+    );
+    succeeds(rank("slow-download", 2).env("CANDLE_FSDP_TIMEOUT", "2"));
+    assert_says(
+        &fails(by_hand(&mut rank("sum", 1), 0, 2).env("CANDLE_FSDP_TIMEOUT", "0.2")),
+        &["rank(s) [1] did not come"],
+    );
+}
+
+#[test]
+fn killing_the_launcher_kills_the_ranks() {
+    let mut launcher = rank("linger", 2).stdout(Stdio::piped()).spawn().unwrap();
+    let ranks: Vec<String> = BufReader::new(launcher.stdout.take().unwrap())
+        .lines()
+        .take(2)
+        .map(Result::unwrap)
+        .collect();
+    let is_running = |pid: &String| {
+        std::fs::read_to_string(format!("/proc/{pid}/stat"))
+            .is_ok_and(|stat| !stat.contains(") Z "))
+    };
+    assert!(ranks.len() == 2 && ranks.iter().all(is_running));
+    launcher.kill().unwrap();
+    launcher.wait().unwrap();
+    let start = Instant::now();
+    while ranks.iter().any(is_running) {
+        assert!(start.elapsed() < Duration::from_secs(30), "the ranks outlived their launcher");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[test]
+fn a_rank_of_another_user_is_turned_away() {
+    const NOBODY: u32 = 65534;
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("skipped: only root can start a process as another user");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::set_permissions(folder.path(), std::os::unix::fs::PermissionsExt::from_mode(0o755))
+        .unwrap();
+    let copy = folder.path().join("test-rank");
+    // By another process: a file that this one has open for writing may be busy when it is run.
+    succeeds(Command::new("cp").arg(program("test-rank").get_program()).arg(&copy));
+
+    let first = by_hand(&mut rank("sum", 1), 0, 3).stdout(Stdio::piped()).spawn().unwrap();
+    assert_says(
+        &fails(by_hand(Command::new(copy).arg("sum").uid(NOBODY), 1, 3)),
+        &["belongs to another user"],
+    );
+    succeeds(by_hand(&mut rank("sum", 1), 1, 3));
+    assert_eq!(first.wait_with_output().unwrap().stdout, b"rank 0 of 2 has 3\n");
+}
+
+#[test]
+fn a_job_that_cannot_be_joined_is_refused_not_run_as_copies() {
+    assert_says(&fails(rank("sum", 1).env("OMPI_COMM_WORLD_SIZE", "2")), &["one of 2 processes"]);
+    assert_says(
+        &fails(by_hand(&mut rank("sum", 1), 0, 4).env("LOCAL_WORLD_SIZE", "1")),
+        &["between hosts"],
+    );
+    assert_says(&fails(by_hand(&mut rank("sum", 1), 2, 4)), &["RANK is 2"]);
+}

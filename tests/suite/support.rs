@@ -1,0 +1,230 @@
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::OnceLock;
+
+use anyhow::Result;
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Device, Module, Shape, Tensor};
+use candle_fsdp::{
+    FullyShard, Mesh, ShardConfig, Sharded, ShardedVarBuilder, Sharder, Unit, World,
+};
+use candle_nn::VarBuilder;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde_json::{Value, json};
+
+/// Repeatable values in [-1, 1).
+pub fn noise(shape: impl Into<Shape>, seed: u64) -> Tensor {
+    let (shape, mut random) = (shape.into(), ChaCha8Rng::seed_from_u64(seed));
+    let values: Vec<f32> =
+        (0..shape.elem_count()).map(|_| random.random_range(-1.0..1.0)).collect();
+    Tensor::from_vec(values, shape, &Device::Cpu).unwrap()
+}
+
+pub fn values(tensor: &Tensor) -> Vec<f64> {
+    tensor.flatten_all().unwrap().to_dtype(DType::F64).unwrap().to_vec1().unwrap()
+}
+
+pub fn distance(a: &Tensor, b: &Tensor) -> f64 {
+    assert_eq!(a.dims(), b.dims());
+    values(a).iter().zip(values(b)).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt()
+}
+
+/// In L2, relative to `want` or, if that is nearly zero, to 0.01.
+#[track_caller]
+pub fn assert_close(got: &Tensor, want: &Tensor, limit: f64, what: &str) {
+    let error = distance(got, want) / distance(want, &want.zeros_like().unwrap()).max(1e-2);
+    assert!(error <= limit, "{what}: off by {error:e}, limit {limit:e}");
+}
+
+#[track_caller]
+pub fn assert_says(message: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(message.contains(part), "expected {part:?} in: {message}");
+    }
+}
+
+#[track_caller]
+pub fn assert_fails<T, E: std::fmt::Display>(result: Result<T, E>, parts: &[&str]) {
+    match result {
+        Ok(_) => panic!("expected an error that says {parts:?}"),
+        Err(error) => assert_says(&format!("{error:#}"), parts),
+    }
+}
+
+/// Runs `body` on ranks that are threads, on a mesh of `shard_size`.
+pub fn on_mesh<T: Send>(
+    ranks: usize,
+    shard_size: usize,
+    body: impl Fn(&Mesh) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    World::threads(ranks, |world| body(&Mesh::hybrid(world, shard_size)?))
+}
+
+pub fn seeded<M: FullyShard>(
+    mesh: &Mesh,
+    config: ShardConfig,
+    construct: impl FnOnce(VarBuilder) -> candle_core::Result<M>,
+) -> Result<Sharded<M>> {
+    Ok(ShardedVarBuilder::from_seed(7, mesh, config).build(construct)?)
+}
+
+/// The whole gradient of a weight, from its shards'.
+pub fn whole_gradient<M>(
+    model: &Sharded<M>,
+    gradients: &GradStore,
+    name: &str,
+) -> Result<Option<Tensor>> {
+    let (shard, like) =
+        (model.var_map().data().lock().unwrap().get(name).cloned(), model.full_tensor(name)?);
+    let Some(gradient) = shard.and_then(|shard| gradients.get(&shard).cloned()) else {
+        return Ok(None);
+    };
+    let padded = model.mesh().shard_group().all_gather(&gradient)?;
+    Ok(Some(padded.narrow(0, 0, like.elem_count())?.reshape(like.shape())?))
+}
+
+/// A row of units, all sharded, that are called in turn.
+pub struct Chain<M>(pub Vec<Unit<M>>);
+
+impl<M> Chain<M> {
+    pub fn new(
+        len: usize,
+        vb: VarBuilder,
+        link: impl Fn(VarBuilder) -> candle_core::Result<M>,
+    ) -> candle_core::Result<Self> {
+        (0..len).map(|at| Unit::new(vb.pp(at), &link)).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+/// Stock linear layers from 4 to 4.
+pub fn linears(len: usize) -> impl Fn(VarBuilder) -> candle_core::Result<Chain<candle_nn::Linear>> {
+    move |vb| Chain::new(len, vb, |vb| candle_nn::linear(4, 4, vb))
+}
+
+impl<M> FullyShard for Chain<M> {
+    fn fully_shard(&self, sharder: &mut Sharder) -> candle_core::Result<()> {
+        self.0.iter().try_for_each(|unit| sharder.shard(unit))
+    }
+}
+
+impl<M: Module + Send + Sync + 'static> Module for Chain<M> {
+    fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        self.0.iter().try_fold(x.clone(), |x, unit| x.apply(unit))
+    }
+}
+
+/// A model with no units but its root.
+pub struct Whole<M>(pub M);
+
+impl<M> FullyShard for Whole<M> {
+    fn fully_shard(&self, _: &mut Sharder) -> candle_core::Result<()> {
+        Ok(())
+    }
+}
+
+/// One of the workspace's programs, built in the profile of the tests.
+pub fn program(name: &str) -> Command {
+    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+    let folder = FOLDER.get_or_init(|| {
+        // Cargo builds only a package's own programs for its tests.
+        let folder = Path::new(env!("CARGO_BIN_EXE_test-rank")).parent().unwrap();
+        let profile =
+            folder.file_name().filter(|name| *name != "debug").unwrap_or(OsStr::new("dev"));
+        let mut build = Command::new(env!("CARGO"));
+        build
+            .args(["build", "--workspace", "--bins", "--profile"])
+            .arg(profile)
+            .arg("--target-dir")
+            .arg(folder.parent().unwrap());
+        // Some build scripts run again if they see the variables that cargo sets for a test.
+        for (name, _) in std::env::vars().filter(|(name, _)| {
+            name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+        }) {
+            build.env_remove(name);
+        }
+        succeeds(&mut build);
+        folder.into()
+    });
+    let mut command = Command::new(folder.join(name));
+    command.env("RUST_BACKTRACE", "0").env("HF_HUB_OFFLINE", "1");
+    command
+}
+
+fn printed(output: &Output) -> String {
+    format!(
+        "{}{}",
+        String::from_utf8_lossy(&output.stdout),
+        String::from_utf8_lossy(&output.stderr)
+    )
+}
+
+/// Returns what it printed.
+#[track_caller]
+pub fn succeeds(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?} failed: {}", printed(&output));
+    printed(&output)
+}
+
+/// Returns what it printed.
+#[track_caller]
+pub fn fails(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(
+        matches!(output.status.code(), Some(1 | 2)),
+        "{command:?} ended with {}: {}",
+        output.status,
+        printed(&output)
+    );
+    printed(&output)
+}
+
+pub fn fixture(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(path)
+}
+
+pub fn copy_folder(from: &Path, to: &Path) {
+    std::fs::create_dir_all(to).unwrap();
+    for entry in from.read_dir().unwrap().map(Result::unwrap) {
+        std::fs::write(to.join(entry.file_name()), std::fs::read(entry.path()).unwrap()).unwrap();
+    }
+}
+
+pub fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+pub fn read_lines(path: &Path) -> Vec<Value> {
+    std::fs::read_to_string(path)
+        .unwrap()
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
+}
+
+pub fn read_weights(folder: &Path) -> HashMap<String, Tensor> {
+    let files = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let weights =
+        files.filter(|path| path.extension().is_some_and(|extension| extension == "safetensors"));
+    weights.flat_map(|path| candle_core::safetensors::load(path, &Device::Cpu).unwrap()).collect()
+}
+
+/// A copy of the untied Llama fixture, with a tokenizer that has a token for each lower-case letter.
+pub fn llama_with_tokenizer(folder: &Path) {
+    copy_folder(&fixture("llama-indexed/model"), folder);
+    let symbols = ["?", "<", ">", " ", "\n", "."]
+        .map(String::from)
+        .into_iter()
+        .chain(('a'..='z').map(String::from));
+    let vocabulary: serde_json::Map<_, _> =
+        symbols.enumerate().map(|(id, symbol)| (symbol, id.into())).collect();
+    let model = json!({"type": "BPE", "vocab": vocabulary, "merges": [], "unk_token": "?"});
+    std::fs::write(
+        folder.join("tokenizer.json"),
+        json!({"model": model, "decoder": {"type": "Fuse"}}).to_string(),
+    )
+    .unwrap();
+}
