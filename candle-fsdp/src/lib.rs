@@ -24,7 +24,7 @@ mod shard;
 
 pub use autograd::{NoGrad, no_grad};
 pub use candle_fsdp_kernels::memory::ReusingAllocator;
-pub use comm::{Group, Launcher, World, run};
+pub use comm::{Group, Hardware, Launcher, World, run};
 pub use error::{Error, Result};
 pub use load::{Export, ModelFiles, ShardedVarBuilder, Source};
 pub use mesh::Mesh;

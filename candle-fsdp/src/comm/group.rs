@@ -116,7 +116,7 @@ impl Group {
 
     /// Runs `make` on member 0 alone, for however long it takes, and gives every member its value or
     /// its error. This is how ranks without the files learn what is in them.
-    pub fn share<T, E>(&self, make: impl FnOnce() -> Result<T, E>) -> Result<T>
+    pub fn share<T, E>(&self, make: impl FnOnce() -> std::result::Result<T, E>) -> Result<T>
     where
         T: Serialize + DeserializeOwned,
         E: std::fmt::Display,

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use super::World;
 use super::environment::{self, Placement};
+use super::{Hardware, World};
 use crate::{Error, Result};
 
 /// The exit status of a rank that stopped because another one failed.
@@ -25,11 +25,12 @@ const POLL: Duration = Duration::from_millis(20);
 /// same command line as `nproc` ranks. The job's first error is printed once, with its rank.
 pub fn run<E: std::fmt::Display>(
     nproc: usize,
-    body: impl FnOnce(&World) -> Result<(), E>,
+    hardware: Hardware,
+    body: impl FnOnce(&World) -> std::result::Result<(), E>,
 ) -> ExitCode {
     let outcome = Placement::from_env().and_then(|placement| {
         if placement.is_some() || nproc == 1 {
-            return Ok(run_rank(&World::from_env()?, body));
+            return Ok(run_rank(&World::on(hardware)?, body));
         }
         let program = std::env::current_exe().map_err(Error::io("this program"))?;
         match Launcher::new(nproc, program).args(std::env::args_os().skip(1)).first_failure()? {
@@ -48,7 +49,7 @@ pub fn run<E: std::fmt::Display>(
 
 fn run_rank<E: std::fmt::Display>(
     world: &World,
-    body: impl FnOnce(&World) -> Result<(), E>,
+    body: impl FnOnce(&World) -> std::result::Result<(), E>,
 ) -> ExitCode {
     let own_cause = match catch_unwind(AssertUnwindSafe(|| body(world))) {
         Ok(Ok(())) => return ExitCode::SUCCESS,

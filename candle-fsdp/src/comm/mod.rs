@@ -4,6 +4,7 @@
 //! a [`link`]. The link turns each into streams of bytes, which a [`transport`] moves.
 
 mod environment;
+mod gpu;
 mod group;
 mod launch;
 mod link;
@@ -18,4 +19,4 @@ pub use launch::{Launcher, run};
 pub(crate) use link::Members;
 pub(crate) use queue::Pending;
 pub(crate) use shards::{Piece, Sharding, Summand};
-pub use world::World;
+pub use world::{Hardware, World};

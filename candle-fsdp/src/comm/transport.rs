@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Members;
+use crate::hash::stable_hash;
 use crate::{Error, Result};
 
 /// Chunks, and the parts of a stream, start at multiples of this.
@@ -21,6 +22,42 @@ pub(super) struct Call<'a> {
     pub root: Option<usize>,
     /// Whether to wait without a time limit, as for a download.
     pub patient: bool,
+}
+
+/// A call's signature and the start of its description, as ranks exchange them.
+#[allow(dead_code)]
+pub(super) type Header = [u8; 256];
+
+#[allow(dead_code)]
+impl Call<'_> {
+    /// Equal on two ranks only if they mean the same call.
+    pub fn signature(&self) -> u64 {
+        let numbers =
+            self.members.ranks.iter().chain([&self.len]).flat_map(|number| number.to_le_bytes());
+        stable_hash(self.description.bytes().chain(numbers))
+    }
+
+    pub fn header(&self) -> Header {
+        let mut bytes = self.signature().to_le_bytes().into_iter().chain(self.description.bytes());
+        std::array::from_fn(|_| bytes.next().unwrap_or(0))
+    }
+
+    /// Fails unless every member's header, in order, is this call's.
+    pub fn check(&self, headers: &[Header]) -> Result<()> {
+        let (own, ranks) = (self.header(), &self.members.ranks);
+        let Some((peer, header)) = ranks.iter().zip(headers).find(|(_, header)| **header != own)
+        else {
+            return Ok(());
+        };
+        let theirs =
+            String::from_utf8_lossy(&header[size_of::<u64>()..]).trim_end_matches('\0').into();
+        Err(Error::Mismatch {
+            rank: ranks[self.members.me],
+            ours: self.description.clone(),
+            peer: *peer,
+            theirs,
+        })
+    }
 }
 
 /// The two ends of a collective's streams. Members are numbered within their group.

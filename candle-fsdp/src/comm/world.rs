@@ -6,6 +6,17 @@ use super::queue::Queue;
 use super::shm::{self, Invitation};
 use crate::{Error, Result};
 
+/// What ranks compute on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Hardware {
+    /// Each rank has a share of its host's cores.
+    #[default]
+    Cpu,
+    /// Each rank has the GPU of its local rank, and they talk through NCCL. It needs the `cuda` feature.
+    Cuda,
+}
+
 /// All the ranks of a job, as one of them sees it. It dereferences to their [`Group`].
 #[derive(Clone, Debug)]
 pub struct World(Group);
@@ -16,7 +27,16 @@ impl World {
     ///
     /// Unless `RAYON_NUM_THREADS` is set, the ranks of a host share its cores equally.
     pub fn from_env() -> Result<Self> {
-        let Some(placement) = Placement::from_env()? else {
+        Self::on(Hardware::Cpu)
+    }
+
+    /// [`from_env`](Self::from_env), for ranks that compute on `hardware`.
+    pub fn on(hardware: Hardware) -> Result<Self> {
+        let placement = Placement::from_env()?;
+        if hardware == Hardware::Cuda {
+            return super::gpu::join(placement.as_ref(), environment::timeout()?).map(Self);
+        }
+        let Some(placement) = placement else {
             return Self::single();
         };
         if std::env::var_os("RAYON_NUM_THREADS").is_none() {
@@ -38,8 +58,8 @@ impl World {
     /// If ranks fail, the error is that of the one that failed first.
     pub fn threads<T, E>(
         size: usize,
-        body: impl Fn(&World) -> Result<T, E> + Sync,
-    ) -> Result<Vec<T>, E>
+        body: impl Fn(&World) -> std::result::Result<T, E> + Sync,
+    ) -> std::result::Result<Vec<T>, E>
     where
         T: Send,
         E: From<Error> + std::fmt::Display + Send,
@@ -47,7 +67,7 @@ impl World {
         /// As much as a main thread has: walking and dropping candle's graph both recurse.
         const STACK: usize = 8 << 20;
         environment::check_size(size)?;
-        let rank = |invitation| -> Result<T, (bool, E)> {
+        let rank = |invitation| -> std::result::Result<T, (bool, E)> {
             let world = Self::accept(invitation).map_err(|error| (false, error.into()))?;
             body(&world).map_err(|error| {
                 world.abort(&error);

@@ -24,7 +24,7 @@ pub struct ModelFiles {
     /// On rank 0.
     store: Option<Arc<Store>>,
     /// Its text, or the message for whoever asks for a config that is not there.
-    config: Result<String, String>,
+    config: std::result::Result<String, String>,
 }
 
 impl ModelFiles {

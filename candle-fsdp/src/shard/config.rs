@@ -41,6 +41,7 @@ impl Default for MixedPrecision {
 pub struct ShardConfig {
     pub(super) precision: MixedPrecision,
     pub(super) activation_checkpointing: bool,
+    pub(super) no_prefetch: bool,
     pub(super) frozen: Patterns,
     pub(super) kept_f32: Patterns,
     pub(super) buffers: Patterns,
@@ -62,6 +63,11 @@ impl ShardConfig {
     /// the sharded units whose type has `Block` in its name; [`super::Sharder::checkpoint`] picks others.
     pub fn activation_checkpointing(self, enabled: bool) -> Self {
         Self { activation_checkpointing: enabled, ..self }
+    }
+
+    /// Whether the units that came next on the last step are gathered while one runs, as by default.
+    pub fn prefetch(self, enabled: bool) -> Self {
+        Self { no_prefetch: !enabled, ..self }
     }
 
     /// These weights are sharded, but get no gradient and are not among the model's variables.

@@ -63,7 +63,7 @@ impl Engine {
             buffer_ids: buffers.values().map(Tensor::id).collect(),
             anchor: OnceLock::new(),
             scopes: Mutex::default(),
-            residency: Mutex::new(Residency::new(params.len())),
+            residency: Mutex::new(Residency::new(params.len(), !config.no_prefetch)),
             usage: Mutex::new(Usage::new(&params, &units, config)),
             progress: Mutex::default(),
             params,

@@ -33,6 +33,7 @@ pub(super) struct Residency {
     /// What is left of this pass's last order, and the gathers that have been started for its front.
     expected: VecDeque<usize>,
     ahead: VecDeque<Pending<Vec<Buffer>>>,
+    max_ahead: usize,
     seen: Vec<usize>,
     gathered_bytes: usize,
     pub counts: Counts,
@@ -46,8 +47,12 @@ pub(super) struct Counts {
 }
 
 impl Residency {
-    pub fn new(params: usize) -> Self {
-        Self { users: vec![0; params], ..Self::default() }
+    pub fn new(params: usize, prefetch: bool) -> Self {
+        Self {
+            users: vec![0; params],
+            max_ahead: if prefetch { MAX_AHEAD } else { 0 },
+            ..Self::default()
+        }
     }
 }
 
@@ -113,7 +118,7 @@ impl Engine {
         residency.counts.prefetched += usize::from(prefetched.is_some());
         let gather = prefetched.unwrap_or_else(|| self.start_gather(&mut residency.counts, unit));
         let mut bytes = 0;
-        for (at, &next) in residency.expected.iter().enumerate().take(MAX_AHEAD) {
+        for (at, &next) in residency.expected.iter().enumerate().take(residency.max_ahead) {
             if at == residency.ahead.len() {
                 residency.ahead.push_back(self.start_gather(&mut residency.counts, next));
             }

@@ -46,7 +46,7 @@ struct Args {
 fn main() -> ExitCode {
     let args = Args::parse();
     show_warnings();
-    candle_fsdp::run(args.ranks.nproc, |world| -> Result<()> {
+    candle_fsdp::run(args.ranks.nproc, candle_fsdp::Hardware::Cpu, |world| -> Result<()> {
         let (files, architecture) = args.model.open(world)?;
         let config =
             ShardConfig::new().mixed_precision(MixedPrecision::new(args.model.param_dtype.into()));

@@ -19,7 +19,6 @@ pub(super) use rendezvous::rendezvous;
 
 use self::segment::{Message, Port};
 use super::transport::{ALIGNMENT, Alarm, Call, Payload, Transport};
-use crate::hash::stable_hash;
 use crate::{Error, Result};
 
 /// How often a sleeping rank looks whether those it waits for are alive.
@@ -89,11 +88,9 @@ type Awaited = Vec<usize>;
 impl Transport for SharedMemory {
     fn exchange(&mut self, call: &Call, payload: &mut dyn Payload) -> Result<()> {
         let shares = if call.personal { call.members.size() } else { 1 };
-        let numbers =
-            call.members.ranks.iter().chain([&call.len]).flat_map(|number| number.to_le_bytes());
         let plan = Plan {
             call,
-            signature: stable_hash(call.description.bytes().chain(numbers)),
+            signature: call.signature(),
             chunk_len: self.port.slot_len() / shares / ALIGNMENT * ALIGNMENT,
         };
         let chunks = call.len.div_ceil(plan.chunk_len).max(1);

@@ -30,6 +30,9 @@ pub struct Args {
     /// Keep only each block's inputs, and run it again in the backward pass
     #[arg(long)]
     activation_checkpointing: bool,
+    /// Gather a unit only when it is needed: less memory, more waiting
+    #[arg(long)]
+    no_prefetch: bool,
 
     #[command(flatten)]
     pub data: DataArgs,
@@ -142,6 +145,7 @@ impl Args {
         ShardConfig::new()
             .mixed_precision(precision)
             .activation_checkpointing(self.activation_checkpointing)
+            .prefetch(!self.no_prefetch)
     }
 }
 
