@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 Sample = dict[str, torch.Tensor]
@@ -32,6 +33,7 @@ def options() -> argparse.Namespace:
     rates = {"--lr": 2e-5, "--weight-decay": 0.0, "--adam-eps": 1e-8, "--max-grad-norm": 1.0}
     for flag, value in rates.items():
         parser.add_argument(flag, type=float, default=value)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--param-dtype", choices=["f32", "bf16"], default="f32")
     parser.add_argument("--no-shuffle", action="store_true", required=True)
     for flag in ("--activation-checkpointing", "--unsharded"):
@@ -88,26 +90,32 @@ def summed_loss(model: Any, sample: Sample, dtype: torch.dtype) -> torch.Tensor:
 
 def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // args.nproc, 1))
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=args.nproc)
+    if args.device == "cuda":
+        torch.cuda.set_device(rank)
+    backend = {"cpu": "gloo", "cuda": "nccl"}[args.device]
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=args.nproc)
     model, units, samples = load(args)
     dtype = torch.bfloat16 if args.param_dtype == "bf16" else torch.float32
-    if not args.unsharded:
+    if args.unsharded:
+        model.to(args.device)
+    else:
+        mesh = init_device_mesh(args.device, (args.nproc,))
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         for unit in [*units, model]:
-            fully_shard(unit, mp_policy=policy)
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
     model.train()
     optimizer = torch.optim.AdamW(
         model.parameters(), args.lr, eps=args.adam_eps, weight_decay=args.weight_decay, fused=True
     )
     for step in range(args.steps):
-        began, loss = time.perf_counter(), torch.zeros((), dtype=torch.float64)
+        began, loss = time.perf_counter(), torch.zeros((), dtype=torch.float64, device=args.device)
         positions = range(step * args.batch_size, (step + 1) * args.batch_size)
         batch = [samples[position % len(samples)] for position in positions]
         count = sum(terms(sample) for sample in batch)
         for sample in batch[rank :: args.nproc]:
-            own = summed_loss(model, sample, dtype)
+            own = summed_loss(model, {k: v.to(args.device) for k, v in sample.items()}, dtype)
             (own * (args.nproc / count)).backward()
-            loss += own.item() / count
+            loss += own.detach().double() / count
         norm: Any = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,3 +52,16 @@ def watch(command: Sequence[str | Path]) -> Peaks:
     if process.returncode:
         sys.exit(f"{command[0]} ended with status {process.returncode}")
     return peaks
+
+
+def watch_gpus(command: Sequence[str | Path]) -> int:
+    """The most memory, in bytes, that the driver reports in use on any one GPU."""
+    query = ["--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=200"]
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(["nvidia-smi", *query], stdout=log) as sampler:
+            try:
+                watch(command)
+            finally:
+                sampler.terminate()
+        log.seek(0)
+        return max(int(line) for line in log) << 20

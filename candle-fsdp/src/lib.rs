@@ -17,13 +17,17 @@ mod autograd;
 mod comm;
 mod error;
 mod hash;
-mod host;
+
 mod load;
+mod memory;
 mod mesh;
 mod shard;
 
 pub use autograd::{NoGrad, no_grad};
 pub use candle_fsdp_kernels::memory::ReusingAllocator;
+#[cfg(feature = "emulation")]
+#[doc(hidden)]
+pub use comm::on_emulated_gpus;
 pub use comm::{Group, Hardware, Launcher, World, run};
 pub use error::{Error, Result};
 pub use load::{Export, ModelFiles, ShardedVarBuilder, Source};

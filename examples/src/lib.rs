@@ -1,10 +1,11 @@
 //! What `finetune` and `load-hub` share.
 
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use candle_core::DType;
-use candle_fsdp::{Mesh, ModelFiles, Source, World};
+use candle_fsdp::{Hardware, Mesh, ModelFiles, Source, World};
 use candle_fsdp_models::llama::LlamaConfig;
 use candle_fsdp_models::wan::WanConfig;
 use serde_json::Value;
@@ -25,9 +26,9 @@ pub struct ModelArgs {
     /// Each rank reads its own slices of the weights, not rank 0 for all
     #[arg(long)]
     pub shared_disk: bool,
-    /// The dtype that weights are gathered and computed in; the master copy stays f32
-    #[arg(long, value_enum, default_value_t)]
-    pub param_dtype: Precision,
+    /// The dtype that weights are gathered and computed in; the master copy stays f32 [default: f32 on a CPU, bf16 on a GPU]
+    #[arg(long, value_enum)]
+    param_dtype: Option<Precision>,
 }
 
 #[derive(clap::Args, Debug)]
@@ -35,10 +36,20 @@ pub struct ModelArgs {
 pub struct RankArgs {
     /// Start this many ranks on this host, each with its share of the cores; under a launcher, the launcher decides
     #[arg(long, value_name = "N", default_value_t = 1)]
-    pub nproc: usize,
+    nproc: usize,
     /// Shard over K ranks and replicate over N / K [default: shard over all]
     #[arg(long, value_name = "K")]
     shard_size: Option<usize>,
+    /// What each rank computes on; with cuda, each has a GPU of its own
+    #[arg(long, value_enum, default_value_t)]
+    device: DeviceKind,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default)]
+enum DeviceKind {
+    #[default]
+    Cpu,
+    Cuda,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default)]
@@ -63,6 +74,13 @@ pub enum Architecture {
 }
 
 impl ModelArgs {
+    pub fn compute_dtype(&self, mesh: &Mesh) -> DType {
+        self.param_dtype.map_or(
+            if mesh.all().device().is_cpu() { DType::F32 } else { DType::BF16 },
+            DType::from,
+        )
+    }
+
     pub fn open(&self, world: &World) -> Result<(ModelFiles, Architecture)> {
         let source = self.revision.iter().fold(Source::new(&self.model), Source::revision);
         let files = ModelFiles::open(self.subfolder.iter().fold(source, Source::subfolder), world)?;
@@ -82,6 +100,15 @@ impl ModelArgs {
 }
 
 impl RankArgs {
+    /// Runs `body` on each rank.
+    pub fn run(&self, body: impl FnOnce(&World) -> Result<()>) -> ExitCode {
+        let hardware = match self.device {
+            DeviceKind::Cpu => Hardware::Cpu,
+            DeviceKind::Cuda => Hardware::Cuda,
+        };
+        candle_fsdp::run(self.nproc, hardware, body)
+    }
+
     pub fn mesh(&self, world: &World) -> Result<Mesh> {
         Ok(Mesh::hybrid(world, self.shard_size.unwrap_or(world.size()))?)
     }

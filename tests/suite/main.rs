@@ -3,6 +3,7 @@
 mod bad_input;
 mod collectives;
 mod examples;
+mod gpu;
 mod guards;
 mod hub;
 mod layers;

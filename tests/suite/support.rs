@@ -6,22 +6,13 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Module, Shape, Tensor};
+use candle_core::{DType, Device, Module, Tensor};
 use candle_fsdp::{
     FullyShard, Mesh, ShardConfig, Sharded, ShardedVarBuilder, Sharder, Unit, World,
 };
+pub use candle_fsdp_tests::noise;
 use candle_nn::VarBuilder;
-use rand::{Rng, SeedableRng};
-use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
-
-/// Repeatable values in [-1, 1).
-pub fn noise(shape: impl Into<Shape>, seed: u64) -> Tensor {
-    let (shape, mut random) = (shape.into(), ChaCha8Rng::seed_from_u64(seed));
-    let values: Vec<f32> =
-        (0..shape.elem_count()).map(|_| random.random_range(-1.0..1.0)).collect();
-    Tensor::from_vec(values, shape, &Device::Cpu).unwrap()
-}
 
 pub fn values(tensor: &Tensor) -> Vec<f64> {
     tensor.flatten_all().unwrap().to_dtype(DType::F64).unwrap().to_vec1().unwrap()

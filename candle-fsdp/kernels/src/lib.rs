@@ -1,30 +1,21 @@
-//! CPU kernels for candle-fsdp: slices in, slices out.
+//! The compute kernels of candle-fsdp, for CPUs and GPUs: slices in, slices out.
 //!
-//! Every kernel reads f32, bf16 or f16 ([`Values`]), computes in f32, and sets or adds to its
-//! output ([`Target`]). Work is cut into pieces that do not depend on the number of threads, so
-//! neither do the results.
+//! The functions at the top of this crate take an [`Input`] or [`Output`] in either kind of memory, and
+//! run the kernel of [`cpu`] or [`gpu`]. Every kernel reads f32, bf16 or f16, computes in f32, and sets
+//! or adds to its output. Sums are taken in a fixed order, so results repeat bit for bit.
 //!
 //! This crate is an implementation detail of `candle-fsdp`, which checks shapes before calling it.
 //! A kernel panics on lengths that contradict each other.
 
-pub mod adamw;
-pub mod attention;
-pub mod matmul;
+pub mod cpu;
+pub mod gpu;
 pub mod memory;
-pub mod norm;
-pub mod pointwise;
-pub mod reduce;
-pub mod rope;
-pub mod softmax;
 
-mod isa;
-mod math;
-mod parallel;
-mod values;
+mod dispatch;
+mod settings;
 
-pub use isa::Isa;
-pub use parallel::Rows;
-pub use values::{Target, Values, ValuesMut};
+pub use dispatch::*;
+pub use settings::{AdamWStep, Attention, Float, Norm, Product, Rope, Rows};
 
 #[cfg(test)]
 mod testing;

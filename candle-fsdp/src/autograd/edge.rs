@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::ops::{hang, take_gradient, tap};
 use crate::accumulator::Accumulator;
-use crate::host::{Buffer, Float};
+use crate::memory::{Buffer, Place, float_of};
 
 /// Whoever depends on `core` runs its backward in time to add to `sum`.
 #[derive(Clone)]
@@ -44,7 +44,11 @@ impl Edge {
         if let Some(edge) = EDGES.lock().get(&tensor.id()) {
             return Ok(Some(edge.clone()));
         }
-        let sum = Arc::new(Accumulator::new(Float::of(tensor.dtype())?, tensor.elem_count()));
+        let sum = Arc::new(Accumulator::new(
+            &Place::of(tensor.device())?,
+            float_of(tensor.dtype())?,
+            tensor.elem_count(),
+        ));
         let source = sum.clone();
         Ok(Some(Self { core: tap(tensor, move || source.take())?, sum }))
     }
@@ -56,13 +60,13 @@ impl Edge {
 
     /// A tensor of `values` that hangs from `core`, and the sum that its gradient will be in.
     pub fn hang(core: &Tensor, values: Buffer, shape: Shape) -> Result<(Tensor, Arc<Accumulator>)> {
-        let sum = Arc::new(Accumulator::new(values.float(), shape.elem_count()));
+        let sum = Arc::new(Accumulator::new(values.place(), values.float(), shape.elem_count()));
         let registration = Arc::new(OnceLock::new());
         // The op lives exactly as long as the tensor, so it is what owns the registration.
         let owned = (sum.clone(), registration.clone());
-        let tensor = hang(core, values.into_storage(), shape, move |_, gradient| {
+        let tensor = hang(core, values, shape, move |_, gradient| {
             let (sum, _registration) = &owned;
-            sum.add(take_gradient(gradient)?);
+            sum.add(take_gradient(gradient)?)?;
             Ok(None)
         })?;
         registration

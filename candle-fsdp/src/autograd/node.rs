@@ -3,27 +3,31 @@
 use std::sync::Arc;
 
 use candle_core::{Result, Shape, Tensor};
-use candle_fsdp_kernels::Values;
+use candle_fsdp_kernels::Input;
 use parking_lot::Mutex;
 
 use super::ops::core_after;
 use super::{Edge, grad_enabled};
 use crate::accumulator::{Accumulator, Term};
 use crate::error::refuse;
-use crate::host::Buffer;
+use crate::memory::{Buffer, Place};
 
 type Backward = Box<dyn FnOnce() -> Result<()> + Send>;
 
 /// An operation being recorded: give it its outputs, then its backward.
 pub(crate) struct Node {
-    core: Tensor,
+    core: Option<Tensor>,
     sinks: Sinks,
     outputs: Vec<Arc<Accumulator>>,
     backward: Arc<Mutex<Option<Backward>>>,
 }
 
 /// Where the gradients of a node's inputs go, by position.
-pub(crate) struct Sinks(Vec<(Option<Arc<Accumulator>>, usize)>);
+pub(crate) struct Sinks {
+    place: Place,
+    /// With each input's length.
+    sums: Vec<(Option<Arc<Accumulator>>, usize)>,
+}
 
 impl Node {
     /// A node that depends on `inputs`, and whose backward runs before that of the core `earlier`.
@@ -32,16 +36,16 @@ impl Node {
         inputs: impl IntoIterator<Item = &'a Tensor>,
         earlier: Option<Tensor>,
     ) -> Result<Self> {
-        let (mut cores, mut sinks) = (Vec::from_iter(earlier), Vec::new());
+        let (mut cores, mut sums) = (Vec::from_iter(earlier), Vec::new());
         for input in inputs {
             let edge = if grad_enabled() { Edge::to(input)? } else { None };
             let (core, sum) = edge.map(|edge| (edge.core, edge.sum)).unzip();
             cores.extend(core);
-            sinks.push((sum, input.elem_count()));
+            sums.push((sum, input.elem_count()));
         }
         let backward = Arc::new(Mutex::new(None::<Backward>));
         let pending = backward.clone();
-        let core = core_after(&cores, move || {
+        let run = move || {
             let Some(backward) = pending.lock().take() else {
                 refuse!(
                     "backward has already run through this part of the graph and freed what it needed; \
@@ -49,12 +53,15 @@ impl Node {
                 );
             };
             backward()
-        })?;
-        Ok(Self { core, sinks: Sinks(sinks), outputs: Vec::new(), backward })
+        };
+        let core = (!cores.is_empty()).then(|| core_after(&cores, run)).transpose()?;
+        let place = core.as_ref().map_or(Ok(Place::Cpu), |core| Place::of(core.device()))?;
+        Ok(Self { core, sinks: Sinks { place, sums }, outputs: Vec::new(), backward })
     }
 
-    pub fn core(&self) -> &Tensor {
-        &self.core
+    /// `None` if it records nothing.
+    pub fn core(&self) -> Option<&Tensor> {
+        self.core.as_ref()
     }
 
     pub fn sinks(&self) -> &Sinks {
@@ -62,10 +69,8 @@ impl Node {
     }
 
     pub fn output(&mut self, values: Buffer, shape: impl Into<Shape>) -> Result<Tensor> {
-        if !self.core.track_op() {
-            return Ok(values.into_tensor(shape));
-        }
-        let (tensor, sum) = Edge::hang(&self.core, values, shape.into())?;
+        let Some(core) = &self.core else { return Ok(values.into_tensor(shape)) };
+        let (tensor, sum) = Edge::hang(core, values, shape.into())?;
         self.outputs.push(sum);
         Ok(tensor)
     }
@@ -77,7 +82,8 @@ impl Node {
         backward: impl FnOnce(Vec<Option<Buffer>>, &Sinks) -> Result<()> + Send + 'static,
     ) {
         let Self { sinks, outputs, .. } = self;
-        let run = move || backward(outputs.iter().map(|sum| sum.take()).collect(), &sinks);
+        let run =
+            move || backward(outputs.iter().map(|sum| sum.take()).collect::<Result<_>>()?, &sinks);
         *self.backward.lock() = Some(Box::new(run));
     }
 
@@ -104,7 +110,7 @@ pub(crate) fn record<'a>(
 
 impl Sinks {
     fn sum(&self, input: usize) -> Option<&Accumulator> {
-        self.0.get(input)?.0.as_deref()
+        self.sums.get(input)?.0.as_deref()
     }
 
     pub fn wants(&self, input: usize) -> bool {
@@ -112,19 +118,16 @@ impl Sinks {
     }
 
     /// Where a kernel is to write an input's gradient, wanted or not.
-    pub fn term(&self, input: usize) -> Term<'_> {
-        self.sum(input).map_or_else(|| Term::discarded(self.0[input].1), Accumulator::term)
+    pub fn term(&self, input: usize) -> Result<Term<'_>> {
+        self.sum(input)
+            .map_or_else(|| Term::discarded(&self.place, self.sums[input].1), Accumulator::term)
     }
 
-    pub fn add(&self, input: usize, gradient: Buffer) {
-        if let Some(sum) = self.sum(input) {
-            sum.add(gradient);
-        }
+    pub fn add(&self, input: usize, gradient: Buffer) -> Result<()> {
+        self.sum(input).map_or(Ok(()), |sum| sum.add(gradient))
     }
 
-    pub fn add_values(&self, input: usize, gradient: Values) {
-        if let Some(sum) = self.sum(input) {
-            sum.add_values(gradient);
-        }
+    pub fn add_copy(&self, input: usize, gradient: Input) -> Result<()> {
+        self.sum(input).map_or(Ok(()), |sum| sum.add_copy(gradient))
     }
 }

@@ -6,22 +6,24 @@ use candle_core::{DType, Device, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Summand;
 use super::link::{Link, Members, Route};
 use super::queue::{Pending, Queue};
+use super::shards::Summand;
 use super::transport::Alarm;
-use crate::host::{self, Buffer, Float};
+use crate::memory::{Buffer, Place, float_of, read, to_bytes};
 use crate::{Error, Result};
 
 /// Some or all of a job's ranks.
 ///
 /// Every member must make the same calls in the same order, with the same shapes and dtypes. If
 /// they do not, each gets an error that names two ranks and what they asked for. Results carry no
-/// gradient.
+/// gradient. They are on the device of the tensor that was passed, or on the CPU if none was; a GPU's
+/// tensors go through the host.
 #[derive(Clone)]
 pub struct Group {
     queue: Arc<Queue>,
     members: Members,
+    place: Place,
 }
 
 impl std::fmt::Debug for Group {
@@ -32,7 +34,25 @@ impl std::fmt::Debug for Group {
 
 impl Group {
     pub(super) fn of_all(queue: Queue, rank: usize, size: usize) -> Self {
-        Self { queue: Arc::new(queue), members: Members { ranks: (0..size).collect(), me: rank } }
+        Self {
+            queue: Arc::new(queue),
+            members: Members { ranks: (0..size).collect(), me: rank },
+            place: Place::Cpu,
+        }
+    }
+
+    #[cfg_attr(not(any(feature = "cuda", feature = "emulation")), allow(dead_code))]
+    pub(super) fn at(self, place: Place) -> Self {
+        Self { place, ..self }
+    }
+
+    /// The device that this rank computes on, and that its sharded models live on.
+    pub fn device(&self) -> Device {
+        self.place.device()
+    }
+
+    pub(crate) fn place(&self) -> &Place {
+        &self.place
     }
 
     /// This rank's number within the group.
@@ -54,27 +74,30 @@ impl Group {
     pub fn all_gather(&self, tensor: &Tensor) -> Result<Tensor> {
         let mut dims = if tensor.rank() == 0 { vec![1] } else { tensor.dims().to_vec() };
         dims[0] *= self.size();
-        let input = host::to_bytes(tensor)?;
+        let input = to_bytes(tensor)?;
         let bytes = self.move_bytes(
             describe("an all-gather", tensor),
             Route::default(),
             input.len(),
             input,
         )?;
-        Ok(Tensor::from_raw_buffer(&bytes, tensor.dtype(), &dims, &Device::Cpu)?)
+        Ok(Tensor::from_raw_buffer(&bytes, tensor.dtype(), &dims, tensor.device())?)
     }
 
     /// The sum of every member's tensor, the same to the last bit on each.
     pub fn all_reduce(&self, tensor: &Tensor) -> Result<Tensor> {
-        let Ok(float) = Float::of(tensor.dtype()) else {
+        let Ok(float) = float_of(tensor.dtype()) else {
             return Ok(self.all_gather(&tensor.unsqueeze(0)?)?.sum(0)?);
         };
-        let (name, term) = (describe("an all-reduce", tensor), tensor.detach().contiguous()?);
+        let (name, term) = (
+            describe("an all-reduce", tensor),
+            tensor.detach().to_device(&Device::Cpu)?.contiguous()?,
+        );
         let sum = self.start(move |link, members| {
-            let sums = link.all_reduce(members, &name, float, &[host::read(&term)?.values()])?;
+            let sums = link.all_reduce(members, &name, float, &[read(&term)?.input().on_cpu()?])?;
             Ok(sums.into_iter().next().ok_or(candle_core::Error::UnwrapNone)?)
         });
-        Ok(sum.wait()?.into_tensor(tensor.shape()))
+        Ok(sum.wait()?.into_tensor(tensor.shape()).to_device(tensor.device())?)
     }
 
     /// This member's equal part, along the first dimension, of the sum of every member's tensor.
@@ -89,18 +112,22 @@ impl Group {
                 )));
             }
         }
-        let Ok(float) = Float::of(tensor.dtype()) else {
+        let Ok(float) = float_of(tensor.dtype()) else {
             return Ok(self.all_reduce(tensor)?.narrow(0, self.rank() * dims[0], dims[0])?);
         };
-        let (name, term) = (describe("a tensor", tensor), tensor.detach().contiguous()?);
+        let (name, term) =
+            (describe("a tensor", tensor), tensor.detach().to_device(&Device::Cpu)?.contiguous()?);
         let part = self.start(move |link, members| {
-            let (whole, mut part) =
-                (host::read(&term)?, Buffer::unfilled(float, term.elem_count() / members.size()));
-            let summand = Summand { whole: whole.values(), shard: part.target(false) };
+            let (whole, mut part) = (
+                read(&term)?,
+                Buffer::unfilled(&Place::Cpu, float, term.elem_count() / members.size())?,
+            );
+            let summand =
+                Summand { whole: whole.input().on_cpu()?, shard: part.output(false).on_cpu()? };
             link.reduce_scatter(members, &name, float, 1., &mut [summand])?;
             Ok(part)
         });
-        Ok(part.wait()?.into_tensor(dims))
+        Ok(part.wait()?.into_tensor(dims).to_device(tensor.device())?)
     }
 
     /// The tensor of member `root`. The others pass `None`, and need not know its shape.
@@ -180,7 +207,7 @@ impl Group {
             .share_from(root, what, false, || {
                 let tensor =
                     tensor.ok_or(format!("{what} needs a tensor on its root, member {root}"))?;
-                input = host::to_bytes(tensor).map_err(|error| error.to_string())?;
+                input = to_bytes(tensor).map_err(|error| error.to_string())?;
                 Ok((tensor.dims().to_vec(), tensor.dtype().as_str().to_owned()))
             })?
             .map_err(Error::Invalid)?;
@@ -202,7 +229,12 @@ impl Group {
             len,
             input,
         )?;
-        Ok(Tensor::from_raw_buffer(&bytes, dtype, &dims, &Device::Cpu)?)
+        Ok(Tensor::from_raw_buffer(
+            &bytes,
+            dtype,
+            &dims,
+            tensor.map_or(&Device::Cpu, Tensor::device),
+        )?)
     }
 
     /// `len` bytes from member 0: the same for all or, if `personal`, a part of `input` each.
@@ -239,10 +271,7 @@ impl Group {
     /// The members `first`, `first + step` and so on, `count` in all, among which this rank must be.
     pub(crate) fn strided(&self, first: usize, step: usize, count: usize) -> Self {
         let ranks = (0..count).map(|at| self.members.ranks[first + at * step]).collect();
-        Self {
-            queue: self.queue.clone(),
-            members: Members { ranks, me: (self.rank() - first) / step },
-        }
+        Self { members: Members { ranks, me: (self.rank() - first) / step }, ..self.clone() }
     }
 
     pub(crate) fn members(&self) -> &Members {
@@ -256,6 +285,11 @@ impl Group {
 
     pub(crate) fn check_not_failed(&self) -> Result<()> {
         self.alarm().check()
+    }
+
+    #[cfg(feature = "emulation")]
+    pub(super) fn shared_alarm(&self) -> Arc<dyn Alarm> {
+        self.queue.alarm.clone()
     }
 
     pub(super) fn alarm(&self) -> &dyn Alarm {

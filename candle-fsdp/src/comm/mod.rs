@@ -12,11 +12,15 @@ mod queue;
 mod shards;
 mod shm;
 mod transport;
+mod weights;
 mod world;
 
+#[cfg(feature = "emulation")]
+pub use gpu::emulation::on_emulated_gpus;
 pub use group::Group;
 pub use launch::{Launcher, run};
 pub(crate) use link::Members;
 pub(crate) use queue::Pending;
-pub(crate) use shards::{Piece, Sharding, Summand};
+pub(crate) use shards::Sharding;
+pub(crate) use weights::{Gathering, Gradient, Reduction, Weight};
 pub use world::{Hardware, World};

@@ -3,13 +3,14 @@
 
 use std::ops::Range;
 
-use candle_fsdp_kernels::reduce::sum_in_order;
-use candle_fsdp_kernels::{Target, Values};
+use candle_fsdp_kernels::cpu::{Target, Values, ValuesMut, sum_in_order};
+
+use candle_fsdp_kernels::memory::unfilled;
 
 use super::link::{Link, Members};
 use super::transport::{ALIGNMENT, Call, Payload};
 use crate::Result;
-use crate::host::{Buffer, Float};
+use crate::memory::{Buffer, Float, Place, dtype_of};
 
 /// How `len` elements are cut into equal shards, the last of which are padded with zeros.
 #[derive(Clone, Copy, Debug)]
@@ -91,10 +92,14 @@ impl Link {
     ) -> Result<Vec<Buffer>> {
         let stream = Stream::new(pieces.iter().map(|piece| (piece.shard.len(), piece.float)));
         let call = stream.call(members, format!("the all-gather of {name}"), false);
-        let wholes = pieces.iter().map(|piece| Buffer::unfilled(piece.float, piece.len)).collect();
-        let mut payload = Gather { me: members.me, stream, pieces, wholes };
-        self.0.exchange(&call, &mut payload)?;
-        Ok(payload.wholes)
+        let wholes =
+            pieces.iter().map(|piece| Buffer::unfilled(&Place::Cpu, piece.float, piece.len));
+        let mut wholes = wholes.collect::<candle_core::Result<Vec<_>>>()?;
+        self.0.exchange(
+            &call,
+            &mut Gather { me: members.me, stream, pieces, wholes: targets(&mut wholes)? },
+        )?;
+        Ok(wholes)
     }
 
     /// Writes `factor` times the sum over members, taken in f32 and in rank order.
@@ -107,7 +112,7 @@ impl Link {
         summands: &mut [Summand],
     ) -> Result<()> {
         let stream = Stream::new(summands.iter().map(|summand| (summand.shard.len(), wire)));
-        let what = format!("the reduce-scatter of {name} in {}", wire.dtype().as_str());
+        let what = format!("the reduce-scatter of {name} in {}", dtype_of(wire).as_str());
         let call = stream.call(members, what, true);
         self.0.exchange(&call, &mut Reduce { me: members.me, stream, wire, factor, summands })
     }
@@ -120,48 +125,55 @@ impl Link {
         wire: Float,
         terms: &[Values],
     ) -> Result<Vec<Buffer>> {
-        let shard = |term: &Values| {
-            Buffer::unfilled(Float::F32, Sharding::new(term.len(), members.size()).shard_len)
-        };
-        let mut shards: Vec<Buffer> = terms.iter().map(shard).collect();
+        let shard_len = |term: &Values| Sharding::new(term.len(), members.size()).shard_len;
+        let mut shards: Vec<Vec<f32>> =
+            terms.iter().map(|term| unfilled(shard_len(term))).collect();
         let mut summands: Vec<Summand> = terms
             .iter()
             .zip(&mut shards)
-            .map(|(&whole, shard)| Summand { whole, shard: shard.target(false) })
+            .map(|(&whole, shard)| Summand { whole, shard: Target::set(shard) })
             .collect();
         self.reduce_scatter(members, name, wire, 1., &mut summands)?;
         let pieces: Vec<Piece> = terms
             .iter()
             .zip(&shards)
-            .map(|(term, shard)| Piece { shard: shard.values(), len: term.len(), float: wire })
+            .map(|(term, shard)| Piece { shard: Values::F32(shard), len: term.len(), float: wire })
             .collect();
         self.gather(members, name, &pieces)
     }
+}
+
+fn targets(buffers: &mut [Buffer]) -> candle_core::Result<Vec<Target<'_>>> {
+    buffers.iter_mut().map(|buffer| buffer.output(false).on_cpu()).collect()
+}
+
+fn overwriting(float: Float, bytes: &mut [u8]) -> Target<'_> {
+    Target::new(ValuesMut::from_bytes(float, bytes), false)
 }
 
 struct Gather<'a> {
     me: usize,
     stream: Stream,
     pieces: &'a [Piece<'a>],
-    wholes: Vec<Buffer>,
+    wholes: Vec<Target<'a>>,
 }
 
 impl Payload for Gather<'_> {
     fn write(&mut self, _: usize, start: usize, out: &mut [u8]) {
         for (index, elements, bytes) in self.stream.overlaps(start..start + out.len()) {
             let piece = &self.pieces[index];
-            piece.float.target(&mut out[bytes], false).copy_from(piece.shard.slice(elements));
+            overwriting(piece.float, &mut out[bytes]).copy_from(piece.shard.slice(elements));
         }
     }
 
     fn read(&mut self, range: Range<usize>, streams: &[&[u8]]) {
         for (index, elements, bytes) in self.stream.overlaps(range) {
-            let (piece, mut whole) = (&self.pieces[index], self.wholes[index].target(false));
+            let (piece, whole) = (&self.pieces[index], &mut self.wholes[index]);
             let sharding = Sharding { len: piece.len, shard_len: piece.shard.len() };
             for (member, stream) in streams.iter().enumerate() {
                 let source = match member == self.me {
                     true => piece.shard.slice(elements.clone()),
-                    false => piece.float.values(&stream[bytes.clone()]),
+                    false => Values::from_bytes(piece.float, &stream[bytes.clone()]),
                 };
                 let place = sharding.place(member, elements.clone());
                 whole.slice(place.clone()).copy_from(source.slice(0..place.len()));
@@ -190,7 +202,7 @@ impl Payload for Reduce<'_, '_> {
         for (index, elements, bytes) in self.stream.overlaps(start..start + out.len()) {
             let term = self.summands[index].term_for(to, elements);
             let (values, padding) = out[bytes].split_at_mut(term.len() * self.wire.size());
-            self.wire.target(values, false).copy_from(term);
+            overwriting(self.wire, values).copy_from(term);
             padding.fill(0);
         }
     }
@@ -204,7 +216,7 @@ impl Payload for Reduce<'_, '_> {
                     if member == self.me {
                         own
                     } else {
-                        self.wire.values(&streams[member][bytes.clone()])
+                        Values::from_bytes(self.wire, &streams[member][bytes.clone()])
                     }
                 })
                 .collect();

@@ -25,10 +25,8 @@ pub(super) struct Call<'a> {
 }
 
 /// A call's signature and the start of its description, as ranks exchange them.
-#[allow(dead_code)]
 pub(super) type Header = [u8; 256];
 
-#[allow(dead_code)]
 impl Call<'_> {
     /// Equal on two ranks only if they mean the same call.
     pub fn signature(&self) -> u64 {
@@ -72,6 +70,11 @@ pub(super) trait Payload {
 
 pub(super) trait Transport: Send {
     fn exchange(&mut self, call: &Call, payload: &mut dyn Payload) -> Result<()>;
+
+    /// Itself, if it can also move a GPU's memory.
+    fn on_gpu(&mut self) -> Option<&mut super::gpu::GpuTransport> {
+        None
+    }
 }
 
 /// The first failure of a job, which any thread of any rank can set and see.

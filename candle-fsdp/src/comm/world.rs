@@ -111,6 +111,13 @@ impl World {
     }
 }
 
+#[cfg(feature = "emulation")]
+impl World {
+    pub(super) fn of(group: Group) -> Self {
+        Self(group)
+    }
+}
+
 impl std::ops::Deref for World {
     type Target = Group;
 

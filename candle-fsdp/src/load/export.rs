@@ -14,7 +14,7 @@ use tempfile::NamedTempFile;
 use super::ModelFiles;
 use super::catalog::WEIGHTS;
 use super::files::CONFIG;
-use crate::host::{self, Float};
+use crate::memory::{Float, dtype_of, float_of, to_bytes};
 use crate::shard::Param;
 use crate::{Error, Group, Result, Sharded};
 
@@ -91,7 +91,7 @@ impl Export {
 
     /// Gathers and writes one tensor at a time, a tied one once. Each file appears whole or not at all.
     pub fn save<M>(&self, model: &Sharded<M>) -> Result<()> {
-        let (all, float) = (model.mesh().all(), self.dtype.map(Float::of).transpose()?);
+        let (all, float) = (model.mesh().all(), self.dtype.map(float_of).transpose()?);
         let weights = model
             .params()
             .iter()
@@ -115,10 +115,10 @@ impl Export {
             };
             match part {
                 Part::Weight(param, float) if model.mesh().replicate_group().rank() == 0 => {
-                    write(model.gather(param, *float)?.values().bytes())
+                    write(&to_bytes(&model.gather(param, *float)?)?)
                 }
                 Part::Weight(..) => {}
-                Part::Buffer(buffer) => write(&host::to_bytes(buffer)?),
+                Part::Buffer(buffer) => write(&to_bytes(buffer)?),
             }
         }
         all.share(|| {
@@ -192,7 +192,7 @@ impl Export {
 impl Part<'_> {
     fn dtype(&self) -> DType {
         match self {
-            Self::Weight(_, float) => float.dtype(),
+            Self::Weight(_, float) => dtype_of(*float),
             Self::Buffer(buffer) => buffer.dtype(),
         }
     }

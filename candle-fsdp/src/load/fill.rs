@@ -1,13 +1,13 @@
 //! Filling shards from a checkpoint, a few megabytes at a time.
 
 use candle_core::{Device, Shape, Tensor};
-use candle_fsdp_kernels::Target;
+
 use candle_fsdp_kernels::memory::unfilled;
 use candle_nn::Init;
 
 use super::catalog::{Catalog, Entry};
 use crate::error::{refuse, some_of};
-use crate::host::{self, Buffer, Float};
+use crate::memory::{Float, dtype_of, float_of};
 use crate::shard::{Blueprint, Param, Supply};
 use crate::{Mesh, Result};
 
@@ -64,24 +64,32 @@ impl Checkpoint {
         let step = CHUNK / shards.size();
         for start in (0..sharding.shard_len).step_by(step) {
             let within = start..sharding.shard_len.min(start + step);
-            let mut stored = Buffer::unfilled(param.stored, within.len());
-            let own = sharding.place(shards.rank(), within.clone());
-            if self.shared_disk {
-                self.catalog.read(entry, own.clone(), stored.bytes_mut())?;
+            let (own, len) =
+                (sharding.place(shards.rank(), within.clone()), within.len() * param.stored.size());
+            let bytes = if self.shared_disk {
+                let mut bytes = unfilled(len);
+                self.catalog.read(entry, own.clone(), &mut bytes).map(|()| bytes)?
             } else {
-                let len = within.len() * param.stored.size();
                 let mut bytes =
                     unfilled(if self.mesh.all().rank() == 0 { shards.size() * len } else { 0 });
                 for (shard, bytes) in bytes.chunks_exact_mut(len).enumerate() {
                     self.catalog.read(entry, sharding.place(shard, within.clone()), bytes)?;
                 }
-                stored.bytes_mut().copy_from_slice(&self.spread(&param.name, len, bytes)?);
-            }
+                self.spread(&param.name, len, bytes)?
+            };
             // What lies past the tensor's end was not read, and stays zero.
-            let values = stored.values().slice(0..own.len());
-            host::with_floats_mut(&param.shard, |shard| {
-                Target::set(&mut shard[start..][..own.len()]).copy_from(values)
-            })?;
+            if !own.is_empty() {
+                let bytes = &bytes[..own.len() * param.stored.size()];
+                param.fill(
+                    start,
+                    &Tensor::from_raw_buffer(
+                        bytes,
+                        dtype_of(param.stored),
+                        &[own.len()],
+                        &Device::Cpu,
+                    )?,
+                )?;
+            }
         }
         Ok(())
     }
@@ -112,7 +120,7 @@ impl Supply for Checkpoint {
 
     fn check(&self, name: &str, shape: &Shape) -> candle_core::Result<Float> {
         let entry = self.entry(name, shape)?;
-        match entry.candle_dtype().and_then(Float::of) {
+        match entry.candle_dtype().and_then(float_of) {
             Ok(float) => Ok(float),
             Err(_) => refuse!(
                 "`{name}` is stored as {} in {}; weights must be F32, BF16 or F16",

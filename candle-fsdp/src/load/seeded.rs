@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use crate::error::refuse;
 use crate::hash::stable_hash;
-use crate::host::{self, Float};
+use crate::memory::Float;
 use crate::shard::{Param, Supply};
 
 /// The most elements in one tensor: 256 GiB of f32. Past it a config is wrong, not large.
@@ -22,16 +22,9 @@ impl Seeded {
     pub fn fill(&self, params: &[Param], inits: &[Init], shard: usize) -> candle_core::Result<()> {
         params.iter().zip(inits).try_for_each(|(param, init)| {
             let own = param.sharding.place(shard, 0..param.sharding.shard_len);
-            let draw = |shard: &mut [f32]| {
-                self.draw(
-                    &param.name,
-                    param.whole.shape(),
-                    *init,
-                    own.start,
-                    &mut shard[..own.len()],
-                )
-            };
-            host::with_floats_mut(&param.shard, draw)
+            let mut values = vec![0.; own.len()];
+            self.draw(&param.name, param.whole.shape(), *init, own.start, &mut values);
+            param.fill(0, &Tensor::from_vec(values, own.len(), &Device::Cpu)?)
         })
     }
 

@@ -2,8 +2,6 @@
 
 mod traffic;
 
-pub(crate) use traffic::{Gradient, Weight};
-
 use crate::{Error, Group, Result, World};
 
 /// The ranks of a job as `replicas × shard size`.

@@ -1,10 +1,10 @@
 use candle_core::{D, Result, Tensor};
-use candle_fsdp_kernels::pointwise;
+use candle_fsdp_kernels::{self as kernels};
 
 use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like};
 use crate::autograd::record;
 use crate::error::refuse;
-use crate::host;
+use crate::memory::read;
 
 /// GELU in its tanh form, as `Tensor::gelu`.
 pub fn gelu(xs: &Tensor) -> Result<Tensor> {
@@ -12,11 +12,9 @@ pub fn gelu(xs: &Tensor) -> Result<Tensor> {
         return in_full_precision([xs], |[x]| x.gelu());
     };
     let saved = x.detach();
-    let values = host::read(&x)?;
-    let y = output_like(&x, |y| pointwise::gelu(values.values(), y))?;
+    let y = output_like(&x, |y| kernels::gelu(read(&x)?.input(), y))?;
     record([&x], y, x.shape(), move |dy, sinks| {
-        pointwise::gelu_backward(host::read(&saved)?.values(), dy.values(), sinks.term(0).target());
-        Ok(())
+        kernels::gelu_backward(read(&saved)?.input(), dy.input(), sinks.term(0)?.output())
     })
 }
 
@@ -27,18 +25,11 @@ pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         return in_full_precision([gate, up], |[gate, up]| gate.silu()? * up);
     };
     let saved = (gate.detach(), up.detach());
-    let values = (host::read(&gate)?, host::read(&up)?);
-    let y = output_like(&gate, |y| pointwise::silu_mul(values.0.values(), values.1.values(), y))?;
+    let y = output_like(&gate, |y| kernels::silu_mul(read(&gate)?.input(), read(&up)?.input(), y))?;
     record([&gate, &up], y, gate.shape(), move |dy, sinks| {
-        let (gate, up) = (host::read(&saved.0)?, host::read(&saved.1)?);
-        pointwise::silu_mul_backward(
-            gate.values(),
-            up.values(),
-            dy.values(),
-            sinks.term(0).target(),
-        );
-        pointwise::silu_mul(gate.values(), dy.values(), sinks.term(1).target());
-        Ok(())
+        let (gate, up) = (read(&saved.0)?, read(&saved.1)?);
+        kernels::silu_mul_backward(gate.input(), up.input(), dy.input(), sinks.term(0)?.output())?;
+        kernels::silu_mul(gate.input(), dy.input(), sinks.term(1)?.output())
     })
 }
 

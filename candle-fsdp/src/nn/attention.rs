@@ -1,11 +1,10 @@
 use candle_core::{D, Result, Tensor};
-use candle_fsdp_kernels::Isa;
-use candle_fsdp_kernels::attention::{self as kernel, Gradients, Inputs};
+use candle_fsdp_kernels::{self as kernels};
 
 use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like};
 use crate::autograd::Node;
 use crate::error::refuse;
-use crate::host;
+use crate::memory::{Buffer, Float, Place, read};
 
 /// `softmax(q · kᵀ · scale) · v` for each head, in memory that is linear in the number of tokens.
 ///
@@ -50,26 +49,43 @@ impl Attention {
         let Some([q, k, v]) = for_kernel([q, k, v])? else {
             return in_full_precision([q, k, v], |[q, k, v]| self.plain(&sizes, &q, &k, &v));
         };
-        let saved = [&q, &k, &v].map(Tensor::detach);
-        let (mut node, mut log_sums) = (Node::new([&q, &k, &v], None)?, Vec::new());
-        let y = with_inputs(&saved, |inputs| {
-            output_like(&q, |y| log_sums = kernel::forward(&sizes, inputs, y))
+        let mut log_sums =
+            Buffer::unfilled(&Place::of(q.device())?, Float::F32, q.elem_count() / self.head_size)?;
+        let y = output_like(&q, |y| {
+            kernels::attention(
+                &sizes,
+                read(&q)?.input(),
+                read(&k)?.input(),
+                read(&v)?.input(),
+                y,
+                log_sums.output(false),
+            )
         })?;
+        let mut node = Node::new([&q, &k, &v], None)?;
         let y = node.output(y, q.shape())?;
-        let saved_y = y.detach();
+        let saved = [&q, &k, &v, &y].map(Tensor::detach);
         node.on_gradient(move |dy, sinks| {
-            let (y, [mut q, mut k, mut v]) =
-                (host::read(&saved_y)?, [0, 1, 2].map(|input| sinks.term(input)));
-            with_inputs(&saved, |inputs| {
-                let out = Gradients { q: q.target(), k: k.target(), v: v.target() };
-                kernel::backward(&sizes, inputs, y.values(), &log_sums, dy.values(), out);
-                Ok(())
-            })
+            let (q, k, v, y) =
+                (read(&saved[0])?, read(&saved[1])?, read(&saved[2])?, read(&saved[3])?);
+            let (q, k, v, y) = (q.input(), k.input(), v.input(), y.input());
+            let (mut dq, mut dk, mut dv) = (sinks.term(0)?, sinks.term(1)?, sinks.term(2)?);
+            kernels::attention_backward(
+                &sizes,
+                q,
+                k,
+                v,
+                y,
+                log_sums.input(),
+                dy.input(),
+                dq.output(),
+                dk.output(),
+                dv.output(),
+            )
         });
         Ok(y)
     }
 
-    fn sizes(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<kernel::Attention> {
+    fn sizes(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<kernels::Attention> {
         check_same_shape("attention's keys and values", k, v)?;
         let Self { head_size, causal, .. } = *self;
         let split = |tensor: &Tensor| match *tensor.dims() {
@@ -89,8 +105,7 @@ impl Attention {
                     && !(causal && queries > keys) =>
             {
                 let scale = self.scale as f32;
-                Ok(kernel::Attention {
-                    isa: Isa::current(),
+                Ok(kernels::Attention {
                     batch,
                     queries,
                     keys,
@@ -112,12 +127,12 @@ impl Attention {
 
     fn plain(
         &self,
-        sizes: &kernel::Attention,
+        sizes: &kernels::Attention,
         q: &Tensor,
         k: &Tensor,
         v: &Tensor,
     ) -> Result<Tensor> {
-        let &kernel::Attention { batch, queries, keys, heads, key_heads, head_size, .. } = sizes;
+        let &kernels::Attention { batch, queries, keys, heads, key_heads, head_size, .. } = sizes;
         let by_head = |tensor: &Tensor, tokens, own_heads| {
             let shared = tensor.reshape((batch, tokens, own_heads, 1, head_size))?;
             let repeated =
@@ -138,9 +153,4 @@ impl Attention {
             candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&by_head(v, keys, key_heads)?)?;
         y.transpose(1, 2)?.reshape(q.shape())
     }
-}
-
-fn with_inputs<T>([q, k, v]: &[Tensor; 3], work: impl FnOnce(Inputs) -> Result<T>) -> Result<T> {
-    let (q, k, v) = (host::read(q)?, host::read(k)?, host::read(v)?);
-    work(Inputs { q: q.values(), k: k.values(), v: v.values() })
 }

@@ -1,13 +1,15 @@
 use candle_core::{Module, Result, Tensor};
+use candle_fsdp_kernels::{self as kernels};
 use candle_nn::VarBuilder;
 
 use super::operand::{for_kernel, integers};
 use crate::autograd::record;
 use crate::error::refuse;
-use crate::host::{self, Buffer, Float};
+use crate::memory::{Buffer, read};
 
 /// Looks up rows of a table: integer ids `[...]` give `[..., hidden size]`.
 ///
+/// The ids are checked on the host, so they are best left on the CPU even if the table is on a GPU.
 /// Backward adds to just those rows of the table's gradient.
 #[derive(Clone, Debug)]
 pub struct Embedding {
@@ -38,7 +40,7 @@ impl Embedding {
     }
 
     fn plain(&self, ids: &Tensor) -> Result<Tensor> {
-        let ids = ids.flatten_all()?;
+        let ids = ids.to_device(self.table.device())?.flatten_all()?;
         let rows = self.table.index_select(&ids, 0)?;
         match self.padding {
             Some(id) => ids
@@ -66,22 +68,13 @@ impl Module for Embedding {
             .into_iter()
             .map(row_of)
             .collect::<Result<Vec<_>>>()?;
-        let span = move |row: usize| row * width..(row + 1) * width;
-        let values = host::read(&table)?;
-        let y = Buffer::filled(Float::of(table.dtype())?, rows.len() * width, |mut y| {
-            for (at, row) in rows.iter().enumerate() {
-                y.slice(span(at)).copy_from(values.values().slice(span(*row)));
-            }
-        });
-        drop(values);
+        let y = Buffer::like(&table, rows.len() * width, |y| {
+            kernels::take_rows(&rows, width, read(&table)?.input(), y)
+        })?;
         record([&table], y, shape, move |dy, sinks| {
-            let mut term = sinks.term(0);
-            let mut d_table = term.target();
-            d_table.start_adding();
-            for (at, row) in rows.into_iter().enumerate().filter(|(_, row)| Some(*row) != padding) {
-                d_table.slice(span(row)).copy_from(dy.values().slice(span(at)));
-            }
-            Ok(())
+            let rows: Vec<_> =
+                rows.into_iter().map(|row| Some(row).filter(|row| Some(*row) != padding)).collect();
+            kernels::spread_rows(&rows, width, dy.input(), sinks.term(0)?.output())
         })
     }
 }

@@ -1,12 +1,11 @@
 use candle_core::{Module, Result, Tensor};
-use candle_fsdp_kernels::matmul::{Matrix, matmul};
-use candle_fsdp_kernels::reduce::sum_rows;
+use candle_fsdp_kernels::{self as kernels, Product};
 use candle_nn::VarBuilder;
 
 use super::operand::for_kernel;
 use crate::autograd::record;
 use crate::error::refuse;
-use crate::host::{self, Buffer, Float};
+use crate::memory::{Buffer, Reading, read};
 
 /// `y = x · weightᵀ + bias`, from `[..., inputs]` to `[..., outputs]`.
 ///
@@ -65,42 +64,38 @@ impl Module for Linear {
                 .try_fold(y, |y, bias| y.broadcast_add(&bias.to_dtype(x.dtype())?));
         };
         let bias = self.bias.as_ref().map(Tensor::contiguous).transpose()?;
-        let y = {
-            let (x_values, w, b) =
-                (host::read(&x)?, host::read(&weight)?, bias.as_ref().map(host::read).transpose()?);
-            let (a, w) = (
-                Matrix::new(x_values.values(), rows, inputs),
-                Matrix::new(w.values(), outputs, inputs),
-            );
-            let bias = b.as_ref().map(host::Reading::floats);
-            Buffer::filled(Float::of(x.dtype())?, rows * outputs, |y| {
-                matmul(a, w.t(), bias.as_deref(), y)
-            })
-        };
+        let y = Buffer::like(&x, rows * outputs, |y| {
+            let (x, weight, bias) =
+                (read(&x)?, read(&weight)?, bias.as_ref().map(read).transpose()?);
+            let bias = bias.as_ref().map_or(x.input().none_like(), Reading::input);
+            kernels::matmul(
+                Product::forward(rows, inputs, outputs),
+                x.input(),
+                weight.input(),
+                bias,
+                y,
+            )
+        })?;
         // The input is needed only for the weight's gradient.
         let (saved_x, saved_weight) = (weight.track_op().then(|| x.detach()), weight.detach());
         record([&x, &weight].into_iter().chain(&bias), y, shape, move |dy, sinks| {
-            let dy_matrix = Matrix::new(dy.values(), rows, outputs);
+            let (dy, no_bias) = (dy.input(), dy.input().none_like());
             if sinks.wants(0) {
-                let weight = host::read(&saved_weight)?;
-                matmul(
-                    dy_matrix,
-                    Matrix::new(weight.values(), outputs, inputs),
-                    None,
-                    sinks.term(0).target(),
-                );
+                let product = Product::input_gradient(rows, inputs, outputs);
+                kernels::matmul(
+                    product,
+                    dy,
+                    read(&saved_weight)?.input(),
+                    no_bias,
+                    sinks.term(0)?.output(),
+                )?;
             }
             if let Some(x) = saved_x.filter(|_| sinks.wants(1)) {
-                let x = host::read(&x)?;
-                matmul(
-                    dy_matrix.t(),
-                    Matrix::new(x.values(), rows, inputs),
-                    None,
-                    sinks.term(1).target(),
-                );
+                let product = Product::weight_gradient(rows, inputs, outputs);
+                kernels::matmul(product, dy, read(&x)?.input(), no_bias, sinks.term(1)?.output())?;
             }
             if sinks.wants(2) {
-                sinks.add(2, Buffer::F32(sum_rows(dy.values(), outputs)));
+                kernels::sum_rows(dy, sinks.term(2)?.output())?;
             }
             Ok(())
         })

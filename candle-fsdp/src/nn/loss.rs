@@ -1,14 +1,14 @@
 //! Cross-entropy. The losses are f32 scalars.
+//!
+//! Targets are checked on the host, so they are best left on the CPU even if the rest is on a GPU.
 
 use candle_core::{D, DType, Result, Tensor};
-use candle_fsdp_kernels::matmul::{Matrix, matmul};
-use candle_fsdp_kernels::memory::unfilled;
-use candle_fsdp_kernels::{Target, Values, ValuesMut, pointwise, softmax};
+use candle_fsdp_kernels::{self as kernels, Product};
 
 use super::operand::{for_kernel, full_precision, integers};
 use crate::autograd::Node;
 use crate::error::refuse;
-use crate::host::{self, Buffer};
+use crate::memory::{Buffer, Float, Place, float_of, read};
 
 /// A target that counts for nothing, as in PyTorch.
 pub const IGNORED: i64 = -100;
@@ -25,9 +25,14 @@ pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
     let Some([logits]) = for_kernel([inp])? else {
         return plain_sum(inp, &targets)? * mean;
     };
-    let mut gradient = host::read(&logits)?.floats().into_owned();
-    let sum = softmax::cross_entropy(&mut gradient, &targets);
-    finish(Node::new([&logits], None)?, sum, vec![gradient])? * mean
+    let place = Place::of(logits.device())?;
+    let mut gradient = Buffer::filled(&place, Float::F32, logits.elem_count(), |out| {
+        kernels::copy(read(&logits)?.input(), out)
+    })?;
+    let sum = Buffer::filled(&place, Float::F32, 1, |sum| {
+        kernels::cross_entropy(&targets, gradient.output(false), sum)
+    })?;
+    finish(Node::new([&logits], None)?, sum, vec![Some(gradient)])? * mean
 }
 
 /// The summed loss of the logits `hidden · weightᵀ`, which never exist all at once. `hidden` is
@@ -48,57 +53,68 @@ pub fn linear_cross_entropy_sum(
         return plain_sum(&hidden.apply(&super::Linear::new(weight.clone(), None))?, &targets);
     };
     let node = Node::new([&hidden, &weight], None)?;
-    let wanted =
-        |input, tensor: &Tensor| if node.sinks().wants(input) { tensor.elem_count() } else { 0 };
-    let (mut d_hidden, mut d_weight) = (vec![0.; wanted(0, &hidden)], unfilled(wanted(1, &weight)));
-
-    let (hidden, weight) = (host::read(&hidden)?, host::read(&weight)?);
-    let weight = Matrix::new(weight.values(), count, width);
+    let (place, float) = (Place::of(hidden.device())?, float_of(hidden.dtype())?);
     let counted: Vec<usize> = (0..targets.len()).filter(|row| targets[*row].is_some()).collect();
     let batches = (counted.len() * count).div_ceil(LOGITS_AT_ONCE).max(1);
-    let (span, mut sum) = (|row: usize| row * width..(row + 1) * width, 0.);
-    if counted.is_empty() {
-        d_weight.fill(0.);
-    }
-    for (batch, rows) in counted.chunks(counted.len().div_ceil(batches).max(1)).enumerate() {
-        let (mut x, mut logits) = (unfilled(rows.len() * width), unfilled(rows.len() * count));
-        for (at, row) in rows.iter().enumerate() {
-            Target::set(&mut x[span(at)]).copy_from(hidden.values().slice(span(*row)));
-        }
-        let x_matrix = Matrix::new(Values::F32(&x), rows.len(), width);
-        matmul(x_matrix, weight.t(), None, Target::set(&mut logits));
-        sum += softmax::cross_entropy(
-            &mut logits,
-            &rows.iter().map(|row| targets[*row]).collect::<Vec<_>>(),
-        );
+    let wanted = |input, len| {
+        node.sinks().wants(input).then(|| Buffer::unfilled(&place, Float::F32, len)).transpose()
+    };
+    let (mut d_hidden, mut d_weight) =
+        (wanted(0, hidden.elem_count())?, wanted(1, weight.elem_count())?);
+    let (hidden, weight, mut sum) = (read(&hidden)?, read(&weight)?, Buffer::zeros(&place, 1)?);
+    let (weight, none) = (weight.input(), weight.input().none_like());
 
-        let d_logits = Matrix::new(Values::F32(&logits), rows.len(), count);
-        if !d_weight.is_empty() {
-            matmul(
-                d_logits.t(),
-                x_matrix,
-                None,
-                Target::new(ValuesMut::F32(&mut d_weight), batch > 0),
-            );
+    // With nothing counted there is still one batch, which is empty and clears the gradients.
+    for batch in 0..batches {
+        let rows = &counted[batch * counted.len() / batches..(batch + 1) * counted.len() / batches];
+        let x = Buffer::filled(&place, float, rows.len() * width, |x| {
+            kernels::take_rows(rows, width, hidden.input(), x)
+        })?;
+        let mut logits = Buffer::filled(&place, Float::F32, rows.len() * count, |logits| {
+            kernels::matmul(
+                Product::forward(rows.len(), width, count),
+                x.input(),
+                weight,
+                none,
+                logits,
+            )
+        })?;
+        let classes: Vec<_> = rows.iter().map(|row| targets[*row]).collect();
+        kernels::cross_entropy(&classes, logits.output(false), sum.output(true))?;
+        if let Some(d_weight) = &mut d_weight {
+            kernels::matmul(
+                Product::weight_gradient(rows.len(), width, count),
+                logits.input(),
+                x.input(),
+                none,
+                d_weight.output(batch > 0),
+            )?;
         }
-        if !d_hidden.is_empty() {
-            matmul(d_logits, weight, None, Target::set(&mut x));
-            rows.iter()
-                .enumerate()
-                .for_each(|(at, row)| d_hidden[span(*row)].copy_from_slice(&x[span(at)]));
+        if let Some(d_hidden) = &mut d_hidden {
+            let dx = Buffer::filled(&place, Float::F32, x.len(), |dx| {
+                kernels::matmul(
+                    Product::input_gradient(rows.len(), width, count),
+                    logits.input(),
+                    weight,
+                    none,
+                    dx,
+                )
+            })?;
+            let rows: Vec<_> = rows.iter().copied().map(Some).collect();
+            kernels::spread_rows(&rows, width, dx.input(), d_hidden.output(batch > 0))?;
         }
     }
     finish(node, sum, vec![d_hidden, d_weight])
 }
 
 /// A loss whose inputs' gradients are known already, up to the loss's own.
-fn finish(mut node: Node, loss: f64, gradients: Vec<Vec<f32>>) -> Result<Tensor> {
-    let loss = node.output(Buffer::F32(vec![loss as f32]), ())?;
+fn finish(mut node: Node, loss: Buffer, gradients: Vec<Option<Buffer>>) -> Result<Tensor> {
+    let loss = node.output(loss, ())?;
     node.on_gradient(move |d_loss, sinks| {
-        let factor = d_loss.into_tensor(()).to_scalar()?;
-        for (input, mut gradient) in gradients.into_iter().enumerate() {
-            pointwise::scale_in_place(&mut gradient, factor);
-            sinks.add(input, Buffer::F32(gradient));
+        for (input, gradient) in gradients.into_iter().enumerate() {
+            let Some(mut gradient) = gradient else { continue };
+            kernels::scale_in_place(d_loss.input(), gradient.output(false))?;
+            sinks.add(input, gradient)?;
         }
         Ok(())
     });

@@ -1,10 +1,10 @@
 use candle_core::{D, Module, Result, Tensor};
-use candle_fsdp_kernels::norm::Norm;
+use candle_fsdp_kernels::{self as kernels, Norm};
 use candle_nn::{LayerNormConfig, VarBuilder};
 
 use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like, rows_sharing};
 use crate::autograd::record;
-use crate::host::{self, Buffer};
+use crate::memory::{Reading, read};
 
 /// `y = (x - mean) / sqrt(variance + eps) · weight + bias`, over the last dimension.
 #[derive(Clone, Debug)]
@@ -152,19 +152,29 @@ fn normalize(
         });
     };
     let shift = shift.map(Tensor::contiguous).transpose()?;
-    let y = {
-        let (values, scale, shift) =
-            (host::read(&x)?, host::read(&scale)?, shift.as_ref().map(host::read).transpose()?);
-        let shift = shift.as_ref().map(host::Reading::floats);
-        output_like(&x, |y| norm.forward(values.values(), &scale.floats(), shift.as_deref(), y))?
-    };
+    let y = output_like(&x, |y| {
+        let (x, scale, shift) = (read(&x)?, read(&scale)?, shift.as_ref().map(read).transpose()?);
+        kernels::norm(
+            norm,
+            x.input(),
+            scale.input(),
+            shift.as_ref().map_or(x.input().none_like(), Reading::input),
+            y,
+        )
+    })?;
     let saved = (x.detach(), scale.detach());
-    record([&x, &scale].into_iter().chain(&shift), y, x.shape(), move |dy, sinks| {
-        let (x, scale) = (host::read(&saved.0)?, host::read(&saved.1)?);
-        let [d_scale, d_shift] =
-            norm.backward(x.values(), &scale.floats(), dy.values(), sinks.term(0).target());
-        sinks.add(1, Buffer::F32(d_scale));
-        sinks.add(2, Buffer::F32(d_shift));
-        Ok(())
+    // A missing shift gets a stand-in that wants no gradient.
+    record([&x, &scale, &shift.unwrap_or(scale.detach())], y, x.shape(), move |dy, sinks| {
+        let (x, scale) = (read(&saved.0)?, read(&saved.1)?);
+        let (mut dx, mut d_scale, mut d_shift) = (sinks.term(0)?, sinks.term(1)?, sinks.term(2)?);
+        kernels::norm_backward(
+            norm,
+            x.input(),
+            scale.input(),
+            dy.input(),
+            dx.output(),
+            d_scale.output(),
+            d_shift.output(),
+        )
     })
 }

@@ -1,14 +1,17 @@
 //! What the layers do to their arguments before a kernel sees them.
 
 use candle_core::{DType, Result, Tensor};
-use candle_fsdp_kernels::{Rows, Target};
+use candle_fsdp_kernels::{Output, Rows};
 
 use crate::error::refuse;
-use crate::host::{Buffer, Float};
+use crate::memory::{Buffer, float_of, has_kernels};
 
 /// The arguments, contiguous, if our kernels can take them all.
 pub(super) fn for_kernel<const N: usize>(tensors: [&Tensor; N]) -> Result<Option<[Tensor; N]>> {
-    if !tensors.iter().all(|tensor| tensor.device().is_cpu() && Float::of(tensor.dtype()).is_ok()) {
+    let device = tensors[0].device();
+    let fits =
+        |tensor: &&Tensor| tensor.device().same_device(device) && float_of(tensor.dtype()).is_ok();
+    if !has_kernels(device) || !tensors.iter().all(fits) {
         return Ok(None);
     }
     Ok(tensors
@@ -20,8 +23,11 @@ pub(super) fn for_kernel<const N: usize>(tensors: [&Tensor; N]) -> Result<Option
 }
 
 /// An output of the size and dtype of `like`.
-pub(super) fn output_like(like: &Tensor, write: impl FnOnce(Target)) -> Result<Buffer> {
-    Ok(Buffer::filled(Float::of(like.dtype())?, like.elem_count(), write))
+pub(super) fn output_like(
+    like: &Tensor,
+    write: impl FnOnce(Output) -> Result<()>,
+) -> Result<Buffer> {
+    Buffer::like(like, like.elem_count(), write)
 }
 
 pub(super) fn full_precision(dtype: DType) -> DType {
@@ -78,10 +84,10 @@ pub(super) fn check_same_shape(layer: &str, a: &Tensor, b: &Tensor) -> Result<()
     Ok(())
 }
 
-/// Integers of any dtype and shape, in order.
+/// Integers of any dtype and shape, in order. If they are on a GPU, this waits for it.
 pub(super) fn integers(what: &str, tensor: &Tensor) -> Result<Vec<i64>> {
     if !tensor.dtype().is_int() {
         refuse!("{what} must be integers, not {}", tensor.dtype().as_str());
     }
-    tensor.flatten_all()?.to_dtype(DType::I64)?.to_vec1()
+    tensor.to_device(&candle_core::Device::Cpu)?.flatten_all()?.to_dtype(DType::I64)?.to_vec1()
 }

@@ -1,9 +1,9 @@
 use candle_core::{Result, Tensor};
-use candle_fsdp_kernels::pointwise;
+use candle_fsdp_kernels::{self as kernels};
 
 use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like, rows_sharing};
 use crate::autograd::record;
-use crate::host::{self, Buffer};
+use crate::memory::read;
 
 /// `a + b`. Unlike candle's addition, it keeps neither of them for the backward pass.
 pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
@@ -11,12 +11,10 @@ pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let Some([a, b]) = for_kernel([a, b])? else {
         return in_full_precision([a, b], |[a, b]| a + b);
     };
-    let values = (host::read(&a)?, host::read(&b)?);
-    let y = output_like(&a, |y| pointwise::add(values.0.values(), values.1.values(), y))?;
+    let y = output_like(&a, |y| kernels::add(read(&a)?.input(), read(&b)?.input(), y))?;
     record([&a, &b], y, a.shape(), |dy, sinks| {
-        sinks.add_values(1, dy.values());
-        sinks.add(0, dy);
-        Ok(())
+        sinks.add_copy(1, dy.input())?;
+        sinks.add(0, dy)
     })
 }
 
@@ -31,21 +29,25 @@ pub fn gated_add(residual: &Tensor, xs: &Tensor, gate: &Tensor) -> Result<Tensor
         });
     };
     let saved = (x.detach(), gate.detach());
-    let values = (host::read(&residual)?, host::read(&x)?, host::read(&gate)?);
     let y = output_like(&residual, |y| {
-        pointwise::gated_add(rows, values.0.values(), values.1.values(), &values.2.floats(), y)
+        kernels::gated_add(
+            rows,
+            read(&residual)?.input(),
+            read(&x)?.input(),
+            read(&gate)?.input(),
+            y,
+        )
     })?;
     record([&residual, &x, &gate], y, x.shape(), move |dy, sinks| {
-        let (x, gate) = (host::read(&saved.0)?, host::read(&saved.1)?);
-        let d_gate = pointwise::gated_add_backward(
+        let (x, gate) = (read(&saved.0)?, read(&saved.1)?);
+        kernels::gated_add_backward(
             rows,
-            x.values(),
-            &gate.floats(),
-            dy.values(),
-            sinks.term(1).target(),
-        );
-        sinks.add(2, Buffer::F32(d_gate));
-        sinks.add(0, dy);
-        Ok(())
+            x.input(),
+            gate.input(),
+            dy.input(),
+            sinks.term(1)?.output(),
+            sinks.term(2)?.output(),
+        )?;
+        sinks.add(0, dy)
     })
 }

@@ -5,12 +5,12 @@
 //! functions a pair is two channels half a head apart; in the `_i` ones it is two neighbours.
 
 use candle_core::{D, Result, Tensor};
-use candle_fsdp_kernels::rope::Rope;
+use candle_fsdp_kernels::{self as kernels, Rope};
 
 use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like};
 use crate::autograd::record;
 use crate::error::refuse;
-use crate::host;
+use crate::memory::read;
 
 /// Rotates `[batch, heads, tokens, head size]`.
 pub fn rope(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
@@ -70,20 +70,26 @@ fn rotate(
             plain(&x, &cos, &sin, dims, interleaved)
         });
     };
-    let rope = Rope { outer_heads, tokens, inner_heads, head_size, interleaved, table_stride };
-    let y = {
-        let (values, cos, sin) = (host::read(&x)?, host::read(&cos)?, host::read(&sin)?);
-        output_like(&x, |y| rope.rotate(values.values(), &cos.floats(), &sin.floats(), false, y))?
+    let rope = Rope {
+        outer_heads,
+        tokens,
+        inner_heads,
+        head_size,
+        interleaved,
+        table_stride,
+        backwards: false,
     };
+    let y = output_like(&x, |y| {
+        kernels::rope(rope, read(&x)?.input(), read(&cos)?.input(), read(&sin)?.input(), y)
+    })?;
     record([&x], y, x.shape(), move |dy, sinks| {
-        rope.rotate(
-            dy.values(),
-            &host::read(&cos)?.floats(),
-            &host::read(&sin)?.floats(),
-            true,
-            sinks.term(0).target(),
-        );
-        Ok(())
+        kernels::rope(
+            Rope { backwards: true, ..rope },
+            dy.input(),
+            read(&cos)?.input(),
+            read(&sin)?.input(),
+            sinks.term(0)?.output(),
+        )
     })
 }
 

@@ -1,9 +1,9 @@
 use candle_core::{D, Result, Tensor};
-use candle_fsdp_kernels::softmax;
+use candle_fsdp_kernels::{self as kernels};
 
 use super::operand::{for_kernel, in_full_precision, output_like};
 use crate::autograd::Node;
-use crate::host;
+use crate::memory::read;
 
 /// Softmax over the last dimension.
 pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
@@ -11,13 +11,12 @@ pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
     let Some([x]) = for_kernel([xs])? else {
         return in_full_precision([xs], |[x]| candle_nn::ops::softmax(&x, D::Minus1));
     };
-    let (values, mut node) = (host::read(&x)?, Node::new([&x], None)?);
-    let y =
-        node.output(output_like(&x, |y| softmax::forward(values.values(), width, y))?, x.shape())?;
+    let mut node = Node::new([&x], None)?;
+    let y = node
+        .output(output_like(&x, |y| kernels::softmax(width, read(&x)?.input(), y))?, x.shape())?;
     let saved = y.detach();
     node.on_gradient(move |dy, sinks| {
-        softmax::backward(host::read(&saved)?.values(), dy.values(), width, sinks.term(0).target());
-        Ok(())
+        kernels::softmax_backward(width, read(&saved)?.input(), dy.input(), sinks.term(0)?.output())
     });
     Ok(y)
 }

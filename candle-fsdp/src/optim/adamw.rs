@@ -1,13 +1,14 @@
 //! AdamW in one pass over each shard.
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Var};
-use candle_fsdp_kernels::adamw::Step;
+use candle_core::{DType, Tensor, Var};
+use candle_fsdp_kernels::{self as kernels, AdamWStep};
 use candle_nn::{Optimizer, ParamsAdamW};
 
 use super::clip::{clip_factor, grad_norm};
 use crate::error::refuse;
-use crate::{Mesh, Result, host};
+use crate::memory::{has_kernels, read, update};
+use crate::{Mesh, Result};
 
 /// PyTorch's AdamW, fused, on f32 variables such as a model's shards.
 ///
@@ -22,8 +23,32 @@ pub struct AdamW {
 #[derive(Debug)]
 struct State {
     steps: u64,
-    first: Vec<f32>,
-    second: Vec<f32>,
+    first: Tensor,
+    second: Tensor,
+}
+
+impl State {
+    fn apply(&mut self, step: AdamWStep, var: &Var, gradient: &Tensor) -> candle_core::Result<()> {
+        if has_kernels(var.device()) {
+            let gradient = gradient.contiguous()?;
+            let gradient = read(&gradient)?;
+            return update(var, |weights| {
+                update(&self.first, |first| {
+                    update(&self.second, |second| {
+                        kernels::adamw(step, gradient.input(), weights, first, second)
+                    })
+                })
+            });
+        }
+        let [keep, rate, unbias, new1, beta2, new2, eps, scale] = step.coefficients();
+        let gradient = (gradient.detach().to_dtype(DType::F32)? * scale)?;
+        self.first = (&self.first + ((&gradient - &self.first)? * new1)?)?;
+        self.second = ((&self.second * beta2)? + (gradient.sqr()? * new2)?)?;
+        var.set(
+            &((var.detach() * keep)?
+                - ((&self.first * rate)? / self.second.sqrt()?.affine(unbias, eps)?)?)?,
+        )
+    }
 }
 
 impl AdamW {
@@ -55,14 +80,17 @@ impl AdamW {
                     gradient.shape()
                 );
             }
-            let gradient = gradient.contiguous()?;
-            let gradient = host::read(&gradient)?;
             state.steps += 1;
-            let step =
-                Step { number: state.steps, lr, beta1, beta2, eps, weight_decay, gradient_scale };
-            host::with_floats_mut(var, |weights| {
-                step.apply(weights, &gradient.floats(), &mut state.first, &mut state.second)
-            })?;
+            let step = AdamWStep {
+                number: state.steps,
+                lr,
+                beta1,
+                beta2,
+                eps,
+                weight_decay,
+                gradient_scale,
+            };
+            state.apply(step, var, gradient)?;
         }
         Ok(())
     }
@@ -81,21 +109,16 @@ impl Optimizer for AdamW {
                 "AdamW needs a rate and a decay of at least 0, betas in [0, 1) and a positive eps, not {params:?}"
             );
         }
-        if let Some(var) =
-            vars.iter().find(|var| var.dtype() != DType::F32 || !var.device().is_cpu())
-        {
-            refuse!(
-                "this AdamW steps f32 variables on the CPU, not {:?} on {:?}",
-                var.dtype(),
-                var.device().location()
-            );
+        if let Some(var) = vars.iter().find(|var| var.dtype() != DType::F32) {
+            refuse!("this AdamW steps f32 variables, not {}", var.dtype().as_str());
         }
-        let state = |var: &Var| State {
-            steps: 0,
-            first: vec![0.; var.elem_count()],
-            second: vec![0.; var.elem_count()],
-        };
-        Ok(Self { states: vars.iter().map(state).collect(), vars, params })
+        let state =
+            |var: &Var| Ok(State { steps: 0, first: var.zeros_like()?, second: var.zeros_like()? });
+        Ok(Self {
+            states: vars.iter().map(state).collect::<candle_core::Result<_>>()?,
+            vars,
+            params,
+        })
     }
 
     fn step(&mut self, gradients: &GradStore) -> candle_core::Result<()> {

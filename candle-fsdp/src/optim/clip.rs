@@ -1,21 +1,38 @@
 //! The norm of the whole model's gradient.
 
 use candle_core::backprop::GradStore;
-use candle_core::{Device, Tensor, Var};
-use candle_fsdp_kernels::reduce::sum_of_squares;
+use candle_core::{DType, Device, Tensor, Var};
+use candle_fsdp_kernels as kernels;
 
-use crate::{Error, Mesh, Result, host};
+use crate::memory::{Buffer, Float, Place, has_kernels, read};
+use crate::{Error, Mesh, Result};
 
 /// The L2 norm of the gradients of the shards `vars`, over the whole model. Each element counts
 /// once, however many replicas there are, and every rank gets the same number.
 pub fn grad_norm(gradients: &GradStore, vars: &[Var], mesh: &Mesh) -> Result<f64> {
-    let mut squares = 0.;
-    for gradient in vars.iter().filter_map(|var| gradients.get(var)) {
-        squares += sum_of_squares(&host::read(&gradient.contiguous()?)?.floats());
-    }
+    let gradients: Vec<&Tensor> = vars.iter().filter_map(|var| gradients.get(var)).collect();
+    // One read for all of them, since on a GPU each would wait for it.
+    let squares: f64 =
+        sums_of_squares(&gradients)?.to_vec1::<f32>()?.into_iter().map(f64::from).sum();
     // Replicas hold the same gradients to the last bit, so one copy of the model is the whole sum.
     let squares = mesh.shard_group().all_reduce(&Tensor::new(squares, &Device::Cpu)?)?;
     Ok(squares.to_scalar::<f64>()?.sqrt())
+}
+
+fn sums_of_squares(tensors: &[&Tensor]) -> candle_core::Result<Tensor> {
+    let device = tensors.first().map_or(&Device::Cpu, |tensor| tensor.device());
+    if !has_kernels(device) && !tensors.is_empty() {
+        let sums = tensors.iter().map(|tensor| {
+            tensor.detach().to_dtype(DType::F64)?.sqr()?.sum_all()?.to_dtype(DType::F32)
+        });
+        return Tensor::stack(&sums.collect::<candle_core::Result<Vec<_>>>()?, 0);
+    }
+    let sums = Buffer::filled(&Place::of(device)?, Float::F32, tensors.len(), |mut sums| {
+        tensors.iter().enumerate().try_for_each(|(at, tensor)| {
+            kernels::sum_of_squares(read(&tensor.contiguous()?)?.input(), sums.slice(at..at + 1))
+        })
+    })?;
+    Ok(sums.into_tensor(tensors.len()))
 }
 
 /// Scales the gradients of `vars` down to a [`grad_norm`] of at most `max_norm`, for any optimizer.

@@ -10,9 +10,9 @@ use super::engine::Engine;
 use super::residency::Pass;
 use super::trace::{Trace, fingerprint};
 use crate::autograd::{self, Sinks, set_grad};
+use crate::comm::Gradient;
 use crate::error::refuse;
-use crate::host::Buffer;
-use crate::mesh::Gradient;
+use crate::memory::Buffer;
 
 /// A call that waits for its backward.
 pub(super) struct Recorded {
@@ -26,7 +26,7 @@ pub(super) struct Recorded {
 
 pub(super) enum Saved {
     Graph(Trace),
-    Inputs { inputs: Vec<Tensor>, tracked: Vec<bool>, replay: Replay, first_run: u64 },
+    Inputs { inputs: Vec<Tensor>, tracked: Vec<bool>, replay: Replay, first_run: Option<u64> },
 }
 
 #[derive(Default)]
@@ -72,12 +72,11 @@ impl Engine {
                 .backpropagate(by_output.collect())
                 .map_err(|error| self.blame(unit, error))?;
             for (input, gradient) in of_inputs.into_iter().enumerate() {
-                gradient.into_iter().for_each(|gradient| sinks.add(input, gradient));
+                gradient.into_iter().try_for_each(|gradient| sinks.add(input, gradient))?;
             }
             self.collect(store)?;
             self.reshard(unit)?;
-            self.start_reduce(unit);
-            Ok(())
+            self.start_reduce(unit)
         };
         self.ending_job_on_error(|| self.in_pass(outermost.then_some(Pass::Backward(unit)), work))
     }
@@ -91,7 +90,7 @@ impl Engine {
         };
         let _recording = set_grad(true);
         let (outputs, trace) = self.trace(unit, inputs, &tracked, replay, true)?;
-        if fingerprint(&outputs)? != first_run {
+        if first_run.is_some() && Some(fingerprint(&outputs)?) != first_run {
             refuse!(
                 "checkpointed unit `{}` gave other outputs when it was run again, so its gradients would be \
                  wrong; it must not draw random numbers (dropout), and nothing that it reads may change \
@@ -108,18 +107,18 @@ impl Engine {
             let sums =
                 self.param_by_id.get(id).and_then(|param| self.params[*param].gradient.as_ref());
             if let Some((sums, gradient)) = sums.zip(store.get_id(*id)) {
-                sums.whole.add(autograd::take_gradient(gradient)?);
+                sums.whole.add(autograd::take_gradient(gradient)?)?;
             }
         }
         Ok(())
     }
 
     /// Every trainable weight of the unit takes part, so the layout is the same on every rank.
-    fn start_reduce(&self, unit: usize) {
+    fn start_reduce(&self, unit: usize) -> Result<()> {
         let mut gradients = Vec::new();
         for &param in &self.units[unit].params {
             let Some(sums) = &self.params[param].gradient else { continue };
-            let whole = sums.whole.take();
+            let whole = sums.whole.take()?;
             if whole.is_some() {
                 self.usage.lock().note_gradient(param);
             }
@@ -128,11 +127,12 @@ impl Engine {
         if !gradients.is_empty() {
             self.progress.lock().reductions += 1;
             self.mesh.start_reduce(
-                format!("unit `{}`", self.units[unit].name),
+                &format!("unit `{}`", self.units[unit].name),
                 self.wire,
                 gradients,
-            );
+            )?;
         }
+        Ok(())
     }
 
     /// A core that taps every shard. Its backward waits for the reductions, and the taps then put the
@@ -142,10 +142,8 @@ impl Engine {
         let taps = trainable.map(|(at, param)| {
             let engine = Arc::downgrade(self);
             autograd::tap(&param.shard, move || {
-                engine
-                    .upgrade()
-                    .filter(|engine| !engine.progress.lock().accumulating)?
-                    .take_gradient(at)
+                let engine = engine.upgrade().filter(|engine| !engine.progress.lock().accumulating);
+                engine.map_or(Ok(None), |engine| engine.take_gradient(at))
             })
         });
         let engine = Arc::downgrade(self);
@@ -159,18 +157,19 @@ impl Engine {
         let own = self.usage.lock().take_report();
         let description = format!("the end of a backward pass (model {:016x})", self.fingerprint);
         // It is queued behind the reductions, so they have ended when it has.
-        let reports = self
-            .mesh
-            .all()
-            .start(move |link, members| link.all_gather_bytes(members, description, &own))
-            .wait()?;
+        let reports = match self.mesh.all() {
+            alone if alone.size() == 1 => own,
+            all => all
+                .start(move |link, members| link.all_gather_bytes(members, description, &own))
+                .wait()?,
+        };
         self.progress.lock().unfinished = false;
         self.usage.lock().settle(&reports, &self.params, &self.units)
     }
 
     /// What has accumulated for a shard; `None`, not zeros, if no rank has used the weight.
-    pub fn take_gradient(&self, param: usize) -> Option<Buffer> {
-        let sum = self.params[param].gradient.as_ref()?.shard.take();
-        sum.filter(|_| self.usage.lock().take_used(param))
+    pub fn take_gradient(&self, param: usize) -> Result<Option<Buffer>> {
+        let Some(sums) = &self.params[param].gradient else { return Ok(None) };
+        Ok(sums.shard.take()?.filter(|_| self.usage.lock().take_used(param)))
     }
 }

@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 
 use super::ShardConfig;
 use super::param::{Param, is_about_a_hollow_weight};
-use crate::Mesh;
 use crate::error::refuse;
-use crate::host::Float;
+use crate::memory::{Float, float_of};
+use crate::{Group, Mesh};
 
 /// Where a model's values come from.
 pub(crate) trait Supply: Sync {
@@ -82,15 +82,14 @@ impl Blueprint {
         supply: &dyn Supply,
         construct: impl FnOnce(VarBuilder) -> Result<M>,
     ) -> Result<(M, Self)> {
-        Float::of(config.precision.compute).map_err(|error| error.context("the compute dtype"))?;
+        float_of(config.precision.compute).map_err(|error| error.context("the compute dtype"))?;
         let blueprint = Mutex::new(Self::default());
-        let backend =
-            Backend { blueprint: &blueprint, config, supply, shards: mesh.shard_group().size() };
+        let backend = Backend { blueprint: &blueprint, config, supply, shards: mesh.shard_group() };
         let outer = BUILDING.replace(Some(blueprint.lock().requests.clone()));
         let model = construct(VarBuilder::from_backend(
             Box::new(backend),
             config.precision.compute,
-            Device::Cpu,
+            mesh.all().device(),
         ));
         BUILDING.set(outer);
         let model = model.map_err(|error| match is_about_a_hollow_weight(&error) {
@@ -117,7 +116,7 @@ struct Backend<'a> {
     blueprint: &'a Mutex<Blueprint>,
     config: &'a ShardConfig,
     supply: &'a dyn Supply,
-    shards: usize,
+    shards: &'a Group,
 }
 
 impl Backend<'_> {
@@ -131,7 +130,11 @@ impl Backend<'_> {
     ) -> Result<()> {
         let statistic = name.rsplit('.').next().is_some_and(|last| last.starts_with("running_"));
         if statistic || dtype.is_int() || self.config.buffers.matches(name) {
-            let buffer = self.supply.buffer(name, shape, init)?.to_dtype(dtype)?;
+            let buffer = self
+                .supply
+                .buffer(name, shape, init)?
+                .to_dtype(dtype)?
+                .to_device(&self.shards.device())?;
             // Batch norm updates a variable in place, but copies anything else, and we would then
             // save the statistics that it started with.
             let buffer = if statistic { Var::from_tensor(&buffer)?.into_inner() } else { buffer };
@@ -139,7 +142,7 @@ impl Backend<'_> {
             return Ok(());
         }
         let float =
-            Float::of(dtype).map_err(|error| error.context(format!("the dtype of `{name}`")))?;
+            float_of(dtype).map_err(|error| error.context(format!("the dtype of `{name}`")))?;
         let (stored, trainable) =
             (self.supply.check(name, shape)?, !self.config.frozen.matches(name));
         blueprint.index.insert(name.into(), blueprint.params.len());
@@ -165,9 +168,9 @@ impl SimpleBackend for Backend<'_> {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
-        if !device.is_cpu() {
+        if !device.same_device(&self.shards.device()) {
             refuse!(
-                "`{name}` is asked for on {:?}, but this build shards only on the CPU",
+                "`{name}` is asked for on {:?}, which is not the device of this rank",
                 device.location()
             );
         }

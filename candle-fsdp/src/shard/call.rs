@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::announce::Intent;
 use super::backward::{Recorded, Saved};
 use super::engine::Engine;
 use super::residency::Pass;
 use super::trace::fingerprint;
-use crate::autograd::{self, Node, grad_enabled, is_tracked, no_grad, set_grad};
+use crate::autograd::{Node, grad_enabled, is_tracked, no_grad, set_grad};
 use crate::error::refuse;
-use crate::host::{Buffer, Float};
+use crate::memory::{Buffer, float_of};
 
 pub(super) type Body<'a> = Box<dyn FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>> + 'a>;
 /// A second run of a body, for the backward pass.
@@ -66,7 +66,7 @@ impl Engine {
             let outermost = self.scopes.lock().is_empty();
             match core.or_else(|| self.anchor.get().filter(|_| grad && outermost).cloned()) {
                 Some(core) => core.sum_all(),
-                None => Tensor::zeros((), DType::F32, &Device::Cpu),
+                None => Tensor::zeros((), DType::F32, &self.mesh.all().device()),
             }
         })
     }
@@ -141,7 +141,11 @@ impl Engine {
         let (outermost, replaying) = (caller.is_none(), matches!(caller, Some((_, true))));
         let earlier = caller.map(|(last, _)| last).or_else(|| self.anchor.get().cloned());
         // Without an anchor, a rank whose inputs need no gradient would have no node.
-        let earlier = earlier.or_else(|| (!tracked.contains(&true)).then(autograd::fresh_core));
+        let earlier = if earlier.is_none() && !tracked.contains(&true) {
+            Some(self.fresh_core()?)
+        } else {
+            earlier
+        };
         let mut node = Node::new(&inputs, earlier)?;
 
         let inputs: Vec<Tensor> = inputs.iter().map(Tensor::detach).collect();
@@ -153,8 +157,11 @@ impl Engine {
                 );
             };
             let outputs = self.evaluate(&inputs, body)?;
-            let floats = outputs.iter().map(|output| Float::of(output.dtype()).is_ok()).collect();
-            let first_run = fingerprint(&outputs)?;
+            let floats = outputs.iter().map(|output| float_of(output.dtype()).is_ok()).collect();
+            // It makes the host wait for a GPU, so there it is taken only until the unit's first backward.
+            let is_checked = self.mesh.all().place().gpu().is_none()
+                || !self.usage.lock().has_run_backward(unit);
+            let first_run = is_checked.then(|| fingerprint(&outputs)).transpose()?;
             (outputs, floats, Saved::Inputs { inputs, tracked, replay, first_run })
         } else {
             let (outputs, trace) = self.trace(unit, inputs, &tracked, body, replaying)?;
@@ -163,14 +170,14 @@ impl Engine {
         };
         for (output, &differentiable) in outputs.iter_mut().zip(&differentiable) {
             *output = match differentiable {
-                true => node.output(Buffer::copy_of(&output.detach())?, output.shape())?,
+                true => node.output(Buffer::copy_of(output)?, output.shape())?,
                 false => self.outlive(unit, output)?,
             };
         }
         if !replaying {
             self.reshard(unit)?;
         }
-        let core = node.core().clone();
+        let core = node.core().cloned().ok_or(candle_core::Error::UnwrapNone)?;
         if let Some(scope) = self.scopes.lock().last_mut() {
             scope.last = core.clone();
         }
@@ -184,7 +191,7 @@ impl Engine {
 
     fn evaluate(&self, inputs: &[Tensor], body: Body) -> Result<Vec<Tensor>> {
         let _not_recording = no_grad();
-        let scope = Scope { last: autograd::fresh_core(), replaying: false };
+        let scope = Scope { last: self.fresh_core()?, replaying: false };
         Ok(self.in_scope(scope, || body(inputs.iter().map(Tensor::detach).collect()))?.0)
     }
 

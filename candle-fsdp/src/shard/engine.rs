@@ -14,7 +14,7 @@ use super::param::{Param, is_about_a_hollow_weight};
 use super::residency::Residency;
 use super::sharder::UnitPlan;
 use super::usage::Usage;
-use crate::host::Float;
+use crate::memory::{Float, float_of};
 use crate::{Error, Mesh};
 
 /// It is used from its rank's thread only, and no lock is held while a unit's body runs.
@@ -48,8 +48,8 @@ impl Engine {
         origin: &str,
     ) -> crate::Result<Arc<Self>> {
         let Blueprint { params, buffers, .. } = blueprint;
-        let wire = Float::of(config.precision.reduce)
-            .map_err(|error| error.context("the reduce dtype"))?;
+        let wire =
+            float_of(config.precision.reduce).map_err(|error| error.context("the reduce dtype"))?;
         let engine = Arc::new(Self {
             fingerprint: agree_on_plan(mesh, &params, &units, origin)?,
             mesh: mesh.clone(),
@@ -75,6 +75,10 @@ impl Engine {
             engine.anchor.get_or_init(|| anchor);
         }
         Ok(engine)
+    }
+
+    pub fn fresh_core(&self) -> Result<Tensor> {
+        crate::autograd::fresh_core(self.mesh.all().place())
     }
 
     /// The other ranks cannot go on without this one, so they are told at once why it cannot.

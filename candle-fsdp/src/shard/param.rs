@@ -2,25 +2,21 @@
 
 use std::sync::Arc;
 
-use candle_core::{CpuStorage, DType, Device, Result, Shape, Tensor, Var};
+use candle_core::{DType, Result, Shape, Tensor, Var};
 
 use crate::accumulator::Accumulator;
 use crate::autograd::{Edge, Registration, tap};
-use crate::comm::Sharding;
-use crate::host::{self, Buffer, Float};
-
-/// What a weight holds while it is not gathered. candle computes nothing on this dtype, so a stray
-/// use is an error, where an empty f32 storage would be read out of bounds.
-fn hollow() -> CpuStorage {
-    CpuStorage::F4(Vec::new())
-}
+use crate::comm::{Group, Sharding};
+use crate::memory::{Buffer, Float, Place, leaf, read, swap_storage, update};
 
 /// Whether `error` comes from using a weight that was not gathered.
 pub(super) fn is_about_a_hollow_weight(error: &candle_core::Error) -> bool {
     let message = error.to_string();
-    message
-        .split(|c: char| !c.is_alphanumeric())
-        .any(|word| word.eq_ignore_ascii_case(DType::F4.as_str()))
+    // CUDA's copies do not name the dtypes.
+    message.contains("dtype mismatch in copy")
+        || message
+            .split(|c: char| !c.is_alphanumeric())
+            .any(|word| word.eq_ignore_ascii_case(DType::F4.as_str()))
 }
 
 pub(crate) struct Param {
@@ -53,20 +49,20 @@ impl Param {
         shape: Shape,
         float: Float,
         stored: Float,
-        shards: usize,
+        shards: &Group,
         trainable: bool,
     ) -> Result<Self> {
-        let sharding = Sharding::new(shape.elem_count(), shards);
+        let (sharding, place) = (Sharding::new(shape.elem_count(), shards.size()), shards.place());
         // A tensor takes its dtype from its first storage, and keeps it.
-        let whole = host::leaf(Buffer::unfilled(float, 0).into_storage(), shape, trainable);
-        host::with_storage(&whole, |storage| *storage = hollow())?;
+        let whole = leaf(Buffer::unfilled(place, float, 0)?.into_storage(), shape, trainable);
+        swap_storage(&whole, place.hollow()?)?;
         let gradient = trainable.then(|| {
             let [sum, shard] = [sharding.len, sharding.shard_len]
-                .map(|len| Arc::new(Accumulator::new(Float::F32, len)));
-            let edge = Edge { core: tap(&whole, || None)?, sum: sum.clone() };
+                .map(|len| Arc::new(Accumulator::new(place, Float::F32, len)));
+            let edge = Edge { core: tap(&whole, || Ok(None))?, sum: sum.clone() };
             Result::Ok(Gradients { whole: sum, shard, _edge: edge.register(&whole) })
         });
-        let shard = Var::zeros(sharding.shard_len, DType::F32, &Device::Cpu)?;
+        let shard = Var::zeros(sharding.shard_len, DType::F32, &place.device())?;
         Ok(Self {
             name: name.into(),
             whole,
@@ -88,8 +84,19 @@ impl Param {
 
     /// Every view of the weight, and every edge of a graph that holds it, sees the change.
     pub(super) fn set_whole(&self, values: Option<Buffer>) -> Result<()> {
-        host::with_storage(&self.whole, |storage| {
-            *storage = values.map_or_else(hollow, Buffer::into_storage)
+        let storage = values.map_or_else(
+            || Place::of(self.whole.device())?.hollow(),
+            |values| Ok(values.into_storage()),
+        )?;
+        swap_storage(&self.whole, storage).map(drop)
+    }
+
+    /// Sets the shard's elements from `start` on.
+    pub fn fill(&self, start: usize, values: &Tensor) -> Result<()> {
+        let (values, range) =
+            (values.to_device(self.shard.device())?, start..start + values.elem_count());
+        update(&self.shard, |shard| {
+            candle_fsdp_kernels::copy(read(&values)?.input(), shard.narrow(range))
         })
     }
 

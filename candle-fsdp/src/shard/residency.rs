@@ -8,9 +8,7 @@ use std::collections::{HashMap, VecDeque};
 use candle_core::Result;
 
 use super::engine::Engine;
-use crate::comm::Pending;
-use crate::host::Buffer;
-use crate::mesh::Weight;
+use crate::comm::{Gathering, Weight};
 
 /// Prefetch goes past units this small, such as a block that has only its norms left...
 const SMALL: usize = 4 << 20;
@@ -32,7 +30,7 @@ pub(super) struct Residency {
     orders: HashMap<Pass, Vec<usize>>,
     /// What is left of this pass's last order, and the gathers that have been started for its front.
     expected: VecDeque<usize>,
-    ahead: VecDeque<Pending<Vec<Buffer>>>,
+    ahead: VecDeque<Gathering>,
     max_ahead: usize,
     seen: Vec<usize>,
     gathered_bytes: usize,
@@ -75,7 +73,7 @@ impl Engine {
     pub fn unshard(&self, unit: usize) -> Result<()> {
         let (residency, params) = (&mut *self.residency.lock(), &self.units[unit].params);
         if params.iter().any(|param| residency.users[*param] == 0) {
-            let wholes = self.next_gather(residency, unit).wait()?;
+            let wholes = self.next_gather(residency, unit)?.wait()?;
             for (&param, whole) in
                 params.iter().zip(wholes).filter(|(param, _)| residency.users[**param] == 0)
             {
@@ -108,7 +106,7 @@ impl Engine {
     }
 
     /// The gather of `unit`, behind which those of the units expected next are queued.
-    fn next_gather(&self, residency: &mut Residency, unit: usize) -> Pending<Vec<Buffer>> {
+    fn next_gather(&self, residency: &mut Residency, unit: usize) -> Result<Gathering> {
         residency.seen.push(unit);
         let mut prefetched = None;
         if let Some(at) = residency.expected.iter().position(|expected| *expected == unit) {
@@ -116,21 +114,22 @@ impl Engine {
             prefetched = residency.ahead.drain(..residency.ahead.len().min(at + 1)).nth(at);
         }
         residency.counts.prefetched += usize::from(prefetched.is_some());
-        let gather = prefetched.unwrap_or_else(|| self.start_gather(&mut residency.counts, unit));
+        let gather =
+            prefetched.map_or_else(|| self.start_gather(&mut residency.counts, unit), Ok)?;
         let mut bytes = 0;
         for (at, &next) in residency.expected.iter().enumerate().take(residency.max_ahead) {
             if at == residency.ahead.len() {
-                residency.ahead.push_back(self.start_gather(&mut residency.counts, next));
+                residency.ahead.push_back(self.start_gather(&mut residency.counts, next)?);
             }
             bytes += self.bytes_of(next);
             if bytes >= SMALL {
                 break;
             }
         }
-        gather
+        Ok(gather)
     }
 
-    fn start_gather(&self, counts: &mut Counts, unit: usize) -> Pending<Vec<Buffer>> {
+    fn start_gather(&self, counts: &mut Counts, unit: usize) -> Result<Gathering> {
         counts.gathers += 1;
         let weights = self.units[unit].params.iter().map(|&at| {
             let param = &self.params[at];
@@ -140,7 +139,7 @@ impl Engine {
                 float: param.float,
             }
         });
-        self.mesh.start_gather(format!("unit `{}`", self.units[unit].name), weights.collect())
+        self.mesh.start_gather(&format!("unit `{}`", self.units[unit].name), weights.collect())
     }
 
     fn bytes_of(&self, unit: usize) -> usize {

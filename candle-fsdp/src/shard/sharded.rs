@@ -11,8 +11,8 @@ use super::engine::Engine;
 use super::sharder::ROOT;
 use super::unit::Binding;
 use super::{Blueprint, FullyShard, Param, ShardConfig, Sharder, Unit};
-use crate::host::{Buffer, Float};
-use crate::mesh::Weight;
+use crate::comm::Weight;
+use crate::memory::Float;
 use crate::{Error, Mesh, Result};
 
 /// A model built by a [`crate::ShardedVarBuilder`]. It dereferences to its root [`Unit`], through
@@ -115,7 +115,7 @@ impl<M> Sharded<M> {
         self.engine.progress.lock().check_not_broken_off()?;
         let mut store = GradStore::default();
         for (at, param) in self.params().iter().enumerate() {
-            if let Some(gradient) = self.engine.take_gradient(at) {
+            if let Some(gradient) = self.engine.take_gradient(at)? {
                 store.insert(&param.shard, gradient.into_tensor(param.shard.shape()));
             }
         }
@@ -125,9 +125,7 @@ impl<M> Sharded<M> {
     /// The whole of one weight, in f32, or a buffer. Every rank must ask for it.
     pub fn full_tensor(&self, name: &str) -> Result<Tensor> {
         match (self.params().iter().find(|param| param.name == name), self.buffers().get(name)) {
-            (Some(param), _) => {
-                Ok(self.gather(param, Float::F32)?.into_tensor(param.whole.shape()))
-            }
+            (Some(param), _) => self.gather(param, Float::F32),
             (None, Some(buffer)) => Ok(buffer.detach()),
             (None, None) => Err(Error::Invalid(format!("the model has no tensor `{name}`"))),
         }
@@ -156,12 +154,12 @@ impl<M> Sharded<M> {
         }
     }
 
-    pub(crate) fn gather(&self, param: &Param, float: Float) -> Result<Buffer> {
+    pub(crate) fn gather(&self, param: &Param, float: Float) -> Result<Tensor> {
         let weight =
             Weight { shard: param.shard.as_tensor().clone(), len: param.sharding.len, float };
         let whole =
-            self.mesh().start_gather(format!("`{}`", param.name), vec![weight]).wait()?.pop();
-        Ok(whole.ok_or(candle_core::Error::UnwrapNone)?)
+            self.mesh().start_gather(&format!("`{}`", param.name), vec![weight])?.wait()?.pop();
+        Ok(whole.ok_or(candle_core::Error::UnwrapNone)?.into_tensor(param.whole.shape()))
     }
 
     pub(crate) fn params(&self) -> &[Param] {

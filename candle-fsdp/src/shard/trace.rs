@@ -10,9 +10,9 @@ use super::call::{Body, Scope};
 use super::engine::Engine;
 use super::usage::Reach;
 use crate::accumulator::Accumulator;
-use crate::autograd::{self, Edge};
+use crate::autograd::Edge;
 use crate::error::refuse;
-use crate::host::{self, Buffer, Float};
+use crate::memory::{Buffer, float_of, to_bytes};
 
 pub(super) struct Trace {
     inputs: Vec<Option<Arc<Accumulator>>>,
@@ -35,7 +35,7 @@ impl Engine {
         let mut entries = Vec::new();
         for (input, &tracked) in inputs.iter_mut().zip(tracked) {
             entries.push(if tracked {
-                let core = autograd::fresh_core();
+                let core = self.fresh_core()?;
                 let (copy, sum) =
                     Edge::hang(&core, Buffer::copy_of(input)?, input.shape().clone())?;
                 *input = copy;
@@ -44,7 +44,7 @@ impl Engine {
                 None
             });
         }
-        let start = autograd::fresh_core();
+        let start = self.fresh_core()?;
         let (outputs, scope) =
             self.in_scope(Scope { last: start.clone(), replaying }, || body(inputs))?;
         let edges = outputs.iter().map(Edge::to).collect::<Result<Vec<_>>>()?;
@@ -88,21 +88,26 @@ impl Trace {
         let mut seeded = Vec::new();
         for (edge, gradient) in self.outputs.into_iter().zip(gradients) {
             if let Some((edge, gradient)) = edge.zip(gradient) {
-                edge.sum.add(gradient);
+                edge.sum.add(gradient)?;
                 seeded.push(edge);
             }
         }
         let store = join(seeded.iter(), &self.last_call)?.backward()?;
-        Ok((self.inputs.iter().map(|sum| sum.as_ref()?.take()).collect(), store))
+        Ok((
+            self.inputs
+                .iter()
+                .map(|sum| sum.as_ref().map_or(Ok(None), |sum| sum.take()))
+                .collect::<Result<_>>()?,
+            store,
+        ))
     }
 }
 
 /// Tells whether two runs of a body gave the same floats.
 pub(super) fn fingerprint(outputs: &[Tensor]) -> Result<u64> {
     let mut hash = 0u64;
-    for output in outputs.iter().filter(|output| Float::of(output.dtype()).is_ok()) {
-        let output = output.detach().contiguous()?;
-        for block in host::read(&output)?.values().bytes().chunks(256) {
+    for output in outputs.iter().filter(|output| float_of(output.dtype()).is_ok()) {
+        for block in to_bytes(output)?.chunks(256) {
             let (words, rest) = block.as_chunks();
             let sum =
                 words.iter().fold(0, |sum: u64, word| sum.wrapping_add(u64::from_ne_bytes(*word)));

@@ -42,6 +42,7 @@ pub(super) struct Usage {
     weights: Vec<WeightState>,
     reaches: Vec<Reach>,
     units_cleared: Vec<bool>,
+    units_run: Vec<bool>,
 }
 
 impl Usage {
@@ -55,6 +56,7 @@ impl Usage {
         Self {
             weights: params.iter().map(state).collect(),
             reaches: vec![Reach::default(); units.len()],
+            units_run: vec![false; units.len()],
             units_cleared: units.iter().map(|unit| unit.may_ignore_inputs).collect(),
         }
     }
@@ -64,8 +66,13 @@ impl Usage {
     }
 
     pub fn note_call(&mut self, unit: usize, reach: Reach) {
+        self.units_run[unit] = true;
         self.reaches[unit].tracked |= reach.tracked;
         self.reaches[unit].reached |= reach.reached;
+    }
+
+    pub fn has_run_backward(&self, unit: usize) -> bool {
+        self.units_run[unit]
     }
 
     pub fn excuse(&mut self, unit: &UnitPlan) {

@@ -46,11 +46,12 @@ struct Args {
 fn main() -> ExitCode {
     let args = Args::parse();
     show_warnings();
-    candle_fsdp::run(args.ranks.nproc, candle_fsdp::Hardware::Cpu, |world| -> Result<()> {
+    args.ranks.run(|world| -> Result<()> {
         let (files, architecture) = args.model.open(world)?;
-        let config =
-            ShardConfig::new().mixed_precision(MixedPrecision::new(args.model.param_dtype.into()));
-        let builder = ShardedVarBuilder::from_files(&files, &args.ranks.mesh(world)?, config)
+        let mesh = args.ranks.mesh(world)?;
+        let config = ShardConfig::new()
+            .mixed_precision(MixedPrecision::new(args.model.compute_dtype(&mesh)));
+        let builder = ShardedVarBuilder::from_files(&files, &mesh, config)
             .shared_disk(args.model.shared_disk);
         let _evaluating = no_grad();
         match architecture {
@@ -113,9 +114,10 @@ fn predict(model: &Sharded<Wan>, config: &WanConfig, args: &Args) -> Result<()> 
     if model.mesh().all().rank() > 0 {
         return Ok(model.skip().map(drop)?);
     }
+    let device = model.mesh().all().device();
     let [latents, timestep, text] = match &args.input {
         Some(path) => {
-            let mut tensors = candle_core::safetensors::load(path, &Device::Cpu)
+            let mut tensors = candle_core::safetensors::load(path, &device)
                 .with_context(|| format!("cannot read {}", path.display()))?;
             let mut take = |name| {
                 tensors.remove(name).with_context(|| format!("{} has no `{name}`", path.display()))
@@ -128,12 +130,12 @@ fn predict(model: &Sharded<Wan>, config: &WanConfig, args: &Args) -> Result<()> 
                 0f32,
                 1.,
                 (1, config.in_channels(), frames, 4 * height, 4 * width),
-                &Device::Cpu,
+                &device,
             )?;
             [
                 latents,
-                Tensor::new(&[500f32], &Device::Cpu)?,
-                Tensor::randn(0f32, 1., (1, 16, config.text_dim()), &Device::Cpu)?,
+                Tensor::new(&[500f32], &device)?,
+                Tensor::randn(0f32, 1., (1, 16, config.text_dim()), &device)?,
             ]
         }
     };

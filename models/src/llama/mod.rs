@@ -15,7 +15,7 @@ use self::block::{Block, weight};
 use crate::limits::invalid;
 
 /// A causal language model. As a [`Module`] it maps token ids `[batch, tokens]` to logits
-/// `[batch, tokens, vocabulary]`.
+/// `[batch, tokens, vocabulary]`. Ids and labels are best left on the CPU, whatever the model is on.
 pub struct Llama {
     embed_tokens: Unit<Embedding>,
     layers: Vec<Unit<Block>>,

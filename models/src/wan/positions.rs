@@ -36,24 +36,22 @@ pub(super) fn rotary_tables(
 ) -> Result<(Tensor, Tensor)> {
     let spatial = head_dim / 6;
     let pairs = [head_dim / 2 - 2 * spatial, spatial, spatial];
+    // Only a short table for each axis is made on the host.
     let table = |wave: fn(f64) -> f64| {
-        let [frames, rows, columns] = [0, 1, 2].map(|axis| {
-            let at = |position: usize, pair: usize| {
-                wave(position as f64 / THETA.powf(pair as f64 / pairs[axis] as f64)) as f32
+        let of_axis = |axis: usize| {
+            let (positions, pairs) = (grid[axis], pairs[axis]);
+            let value = |at: usize| {
+                wave((at / pairs) as f64 / THETA.powf((at % pairs) as f64 / pairs as f64)) as f32
             };
-            (0..grid[axis])
-                .map(|position| (0..pairs[axis]).map(|pair| at(position, pair)).collect())
-                .collect::<Vec<Vec<_>>>()
-        });
-        let mut values = Vec::new();
-        for frame in &frames {
-            for row in &rows {
-                columns
-                    .iter()
-                    .for_each(|column| values.extend(frame.iter().chain(row).chain(column)));
-            }
-        }
-        Tensor::from_vec::<_, f32>(values, (grid.iter().product::<usize>(), head_dim / 2), device)
+            let mut shape = vec![1, 1, 1, pairs];
+            shape[axis] = positions;
+            Tensor::from_iter((0..positions * pairs).map(value), device)?
+                .reshape(shape)?
+                .broadcast_as((grid[0], grid[1], grid[2], pairs))?
+                .contiguous()
+        };
+        let axes = (0..3).filter(|axis| pairs[*axis] > 0).map(of_axis);
+        Tensor::cat(&axes.collect::<Result<Vec<_>>>()?, 3)?.flatten_to(2)
     };
     Ok((table(f64::cos)?, table(f64::sin)?))
 }

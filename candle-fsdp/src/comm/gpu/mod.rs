@@ -1,11 +1,58 @@
 //! Ranks that compute on GPUs.
+//!
+//! Collectives run on a second stream, the *side* stream, through a [`Fabric`]: NCCL, or a stand-in for
+//! it in tests. They leave from the same queue as on a CPU. Its thread queues each on the side stream,
+//! tells the rank's own thread which event to make the compute stream wait for, and then stays with the
+//! collective until it has ended, holding its buffers.
+#![allow(unsafe_code)]
 
-use std::time::Duration;
+#[cfg(feature = "emulation")]
+pub mod emulation;
+#[cfg_attr(not(feature = "cuda"), path = "no_nccl.rs")]
+mod nccl;
+#[cfg_attr(not(any(feature = "cuda", feature = "emulation")), allow(dead_code))]
+mod transport;
+mod weights;
 
-use super::Group;
-use super::environment::Placement;
-use crate::{Error, Result};
+pub(super) use nccl::join;
+pub(super) use transport::GpuTransport;
+pub(crate) use weights::Arriving;
+pub(super) use weights::{start_gather, start_reduce};
 
-pub(super) fn join(_: Option<&Placement>, _: Duration) -> Result<Group> {
-    Err(Error::Launch("this build has no GPU back end".into()))
+use super::Members;
+use super::link::Route;
+use crate::Result;
+use crate::memory::Float;
+
+/// One collective on a GPU's memory, given by addresses.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(any(feature = "cuda", feature = "emulation")), allow(dead_code))]
+enum Transfer {
+    /// As [`super::link::Link::move_bytes`]. In an all-gather, `input` may be this member's part of `output`.
+    Move {
+        route: Route,
+        len: usize,
+        input: u64,
+        output: u64,
+    },
+    /// `whole` has `len` elements for each member. This member's part becomes the sum of that part.
+    ReduceScatter {
+        float: Float,
+        len: usize,
+        whole: u64,
+    },
+    AllReduce {
+        float: Float,
+        len: usize,
+        values: u64,
+    },
+}
+
+/// A collective library that works on the side stream.
+trait Fabric: Send {
+    /// Queues `transfers` as one group. When the job's alarm is raised, what is queued must end soon.
+    ///
+    /// # Safety
+    /// Their memory must stay allocated, and otherwise unused, until the side stream has run them.
+    unsafe fn queue(&mut self, members: &Members, transfers: Vec<Transfer>) -> Result<()>;
 }

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use candle_core::DType;
-use candle_fsdp::{MixedPrecision, ShardConfig};
+use candle_fsdp::{Mesh, MixedPrecision, ShardConfig};
 use candle_fsdp_examples::{ModelArgs, Precision, RankArgs};
 use candle_nn::ParamsAdamW;
 use clap::{Parser, ValueEnum};
@@ -21,9 +21,6 @@ pub struct Args {
 
     #[command(flatten)]
     pub ranks: RankArgs,
-    /// Where to compute
-    #[arg(long, value_enum, default_value_t)]
-    device: Device,
     /// The dtype that gradients travel in
     #[arg(long, value_enum, default_value_t)]
     reduce_dtype: Precision,
@@ -103,12 +100,6 @@ pub struct OutputArgs {
 }
 
 #[derive(ValueEnum, Clone, Copy, Debug, Default)]
-enum Device {
-    #[default]
-    Cpu,
-}
-
-#[derive(ValueEnum, Clone, Copy, Debug, Default)]
 enum Schedule {
     #[default]
     Constant,
@@ -139,8 +130,8 @@ fn not_negative(text: &str) -> Result<f64, String> {
 }
 
 impl Args {
-    pub fn shard_config(&self) -> ShardConfig {
-        let precision = MixedPrecision::new(self.model.param_dtype.into())
+    pub fn shard_config(&self, mesh: &Mesh) -> ShardConfig {
+        let precision = MixedPrecision::new(self.model.compute_dtype(mesh))
             .reduce_dtype(self.reduce_dtype.into());
         ShardConfig::new()
             .mixed_precision(precision)

@@ -174,7 +174,8 @@ impl Task for Clips {
         };
         let clips = draws.iter().map(read).collect::<Result<Vec<_>>>()?;
         let stacked = |part: usize| {
-            Tensor::stack(&clips.iter().map(|clip| &clip[part]).collect::<Vec<_>>(), 0)
+            Tensor::stack(&clips.iter().map(|clip| &clip[part]).collect::<Vec<_>>(), 0)?
+                .to_device(&model.mesh().all().device())
         };
         let (latents, noise, sigma, text) = (stacked(0)?, stacked(1)?, stacked(2)?, stacked(3)?);
 

@@ -26,7 +26,7 @@ static ALLOCATOR: ReusingAllocator = ReusingAllocator::new();
 fn main() -> ExitCode {
     let args = Args::parse();
     show_warnings();
-    candle_fsdp::run(args.ranks.nproc, candle_fsdp::Hardware::Cpu, |world| finetune(&args, world))
+    args.ranks.run(|world| finetune(&args, world))
 }
 
 fn finetune(args: &Args, world: &World) -> Result<()> {

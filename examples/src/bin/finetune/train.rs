@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 use candle_fsdp::optim::AdamW;
 use candle_fsdp::{Export, FullyShard, Mesh, ModelFiles, Sharded, ShardedVarBuilder};
 use candle_nn::{Optimizer, VarBuilder};
@@ -41,8 +41,8 @@ pub fn train<T: Task>(task: &T, args: &Args, files: &ModelFiles, mesh: &Mesh) ->
         .transpose()?;
 
     let builder = match args.random_init {
-        true => ShardedVarBuilder::from_seed(args.data.seed, mesh, args.shard_config()),
-        false => ShardedVarBuilder::from_files(files, mesh, args.shard_config())
+        true => ShardedVarBuilder::from_seed(args.data.seed, mesh, args.shard_config(mesh)),
+        false => ShardedVarBuilder::from_files(files, mesh, args.shard_config(mesh))
             .shared_disk(args.model.shared_disk),
     };
     let model = builder.build(|vb| task.build(vb))?;
@@ -90,14 +90,15 @@ fn accumulate<T: Task>(
 ) -> Result<f64> {
     let ranks = model.mesh().all();
     let terms = batch.iter().map(|draw| task.terms(draw.sample)).sum::<usize>().max(1) as f64;
-    let mut loss = 0.;
+    // Summed where it is computed, so that the host waits for a GPU once, not after each micro-batch.
+    let mut loss = Tensor::zeros((), DType::F64, &ranks.device())?;
     for draws in micro_batches(batch, ranks.rank(), ranks.size(), micro_batch_size, |sample| {
         task.size_of(sample)
     }) {
         let sum = if draws.is_empty() { model.skip()? } else { task.loss_sum(model, &draws)? };
-        loss += sum.detach().to_dtype(candle_core::DType::F64)?.to_scalar::<f64>()? / terms;
+        loss = (loss + sum.detach().to_dtype(DType::F64)?)?;
         // Gradients are averaged over ranks, and these parts of one mean must be added.
         model.accumulate(&(sum * (ranks.size() as f64 / terms))?)?;
     }
-    Ok(ranks.all_reduce(&Tensor::new(loss, &Device::Cpu)?)?.to_scalar()?)
+    Ok(ranks.all_reduce(&loss.to_device(&Device::Cpu)?)?.to_scalar::<f64>()? / terms)
 }

@@ -1,0 +1,173 @@
+//! Copying blocks of the operands into the order that the tile reads them in, widened to f32.
+
+use super::Matrix;
+use super::tile::{Left, TILE_ROWS, panel_width};
+use super::transpose::{SIDE, transpose_rows};
+use crate::cpu::isa::{Isa, vectorized};
+use crate::cpu::parallel::cut;
+
+/// Rows ahead to prefetch: the hardware does not follow short reads a whole row apart.
+const AHEAD: usize = 8;
+
+/// Reusable memory that starts on a cache line.
+#[derive(Default)]
+struct Aligned(Vec<f32>);
+
+impl Aligned {
+    fn resized(&mut self, len: usize) -> &mut [f32] {
+        if self.0.len() < len + 16 {
+            self.0 = crate::memory::unfilled(len + 16);
+        }
+        let start = self.0.as_ptr().align_offset(64);
+        &mut self.0[start..start + len]
+    }
+
+    fn values(&self) -> &[f32] {
+        &self.0[self.0.as_ptr().align_offset(64)..]
+    }
+}
+
+/// A block of the right operand as `[panel][depth][panel width]`, the last panel padded with zeros.
+pub(crate) struct Panels {
+    isa: Isa,
+    memory: Aligned,
+    widened: Aligned,
+    depth: usize,
+    columns: usize,
+}
+
+impl Panels {
+    pub fn new(isa: Isa) -> Self {
+        Self { isa, memory: Aligned::default(), widened: Aligned::default(), depth: 0, columns: 0 }
+    }
+
+    pub fn of(isa: Isa, block: Matrix) -> Self {
+        let mut panels = Self::new(isa);
+        panels.pack(block);
+        panels
+    }
+
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    #[inline(always)]
+    pub fn panel(&self, index: usize) -> &[f32] {
+        let len = self.depth * panel_width(self.isa);
+        &self.memory.values()[index * len..][..len]
+    }
+
+    pub fn pack(&mut self, block: Matrix) {
+        let (isa, width) = (self.isa, panel_width(self.isa));
+        (self.depth, self.columns) = (block.rows, block.columns);
+        let out = self.memory.resized(block.rows * block.columns.next_multiple_of(width));
+        if !block.columns.is_multiple_of(width) {
+            out[block.columns / width * width * block.rows..].fill(0.);
+        }
+        let widened = self.widened.resized((SIDE * block.rows).max(block.columns));
+        vectorized(
+            #[inline(always)]
+            || match block.transposed {
+                true => pack_columns(isa, block, width, widened, out),
+                false => pack_rows(block, width, widened, out),
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn pack_rows(block: Matrix, width: usize, widened: &mut [f32], out: &mut [f32]) {
+    for k in 0..block.rows {
+        block.values.prefetch((k + AHEAD) * block.stride, block.columns);
+        let row = block.values.load(k * block.stride, &mut widened[..block.columns]);
+        let (lines, rest) = row.as_chunks::<16>();
+        // `width` is a power of two, and this loop is too short to afford a division.
+        let place = |column: usize| {
+            (column & !(width - 1)) * block.rows + k * width + (column & (width - 1))
+        };
+        for (index, line) in lines.iter().enumerate() {
+            out[place(index * 16)..][..16].copy_from_slice(line);
+        }
+        if !rest.is_empty() {
+            out[place(lines.len() * 16)..][..rest.len()].copy_from_slice(rest);
+        }
+    }
+}
+
+#[inline(always)]
+fn pack_columns(isa: Isa, block: Matrix, width: usize, widened: &mut [f32], out: &mut [f32]) {
+    let depth = block.rows;
+    for columns in cut(0..block.columns, SIDE) {
+        let out = &mut out[columns.start / width * width * depth + columns.start % width..];
+        let mut sources: [&[f32]; SIDE] = [&[]; SIDE];
+        for (at, scratch) in widened.chunks_exact_mut(depth).take(columns.len()).enumerate() {
+            let column = columns.start + at;
+            block.values.prefetch((column + AHEAD) * block.stride, depth);
+            sources[at] = block.values.load(column * block.stride, scratch);
+        }
+        transpose_rows(isa, &sources[..columns.len()], out, width);
+    }
+}
+
+/// A block of the left operand, six rows at a time.
+#[derive(Default)]
+pub(crate) struct Strips {
+    memory: Aligned,
+    widened: Aligned,
+}
+
+impl Strips {
+    pub fn pack(&mut self, block: Matrix) -> Left<'_> {
+        let depth = block.columns;
+        let out = self.memory.resized(block.rows.next_multiple_of(TILE_ROWS) * depth);
+        if !block.transposed {
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (row, out) in out.chunks_exact_mut(depth).take(block.rows).enumerate() {
+                        block.values.prefetch((row + 2) * block.stride, depth);
+                        block.values.widen(row * block.stride, out);
+                    }
+                },
+            );
+            return Left::by_rows(out, depth, depth);
+        }
+        let widened = self.widened.resized(SIDE * block.rows);
+        vectorized(
+            #[inline(always)]
+            || interleave(block, widened, out),
+        );
+        Left { tile_step: TILE_ROWS * depth, ..Left::by_columns(out, depth, TILE_ROWS) }
+    }
+}
+
+/// Writes `[strip][depth][6]`, eight steps of depth at a time so that it fills whole cache lines.
+#[inline(always)]
+fn interleave(block: Matrix, widened: &mut [f32], out: &mut [f32]) {
+    let (depth, whole) = (block.columns, block.rows / TILE_ROWS);
+    for steps in cut(0..depth, SIDE) {
+        let mut sources: [&[f32]; SIDE] = [&[]; SIDE];
+        for (at, scratch) in widened.chunks_exact_mut(block.rows).take(steps.len()).enumerate() {
+            sources[at] = block.values.load((steps.start + at) * block.stride, scratch);
+        }
+        for (strip, out) in out.chunks_exact_mut(TILE_ROWS * depth).enumerate() {
+            let (out, _) = out[steps.start * TILE_ROWS..].as_chunks_mut::<TILE_ROWS>();
+            for (out, source) in out.iter_mut().zip(&sources[..steps.len()]) {
+                let source = &source[strip * TILE_ROWS..];
+                if strip < whole {
+                    out.copy_from_slice(&source[..TILE_ROWS]);
+                } else {
+                    out[..source.len()].copy_from_slice(source);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,345 @@
+//! The register tile: six rows of the product, one panel wide.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::pack::Panels;
+use crate::cpu::isa::{Isa, Level, prefetch};
+
+pub(crate) const TILE_ROWS: usize = 6;
+const WIDEST_PANEL: usize = 64;
+
+/// The columns of a tile: with six rows, they fill three quarters of the vector registers.
+pub(crate) fn panel_width(isa: Isa) -> usize {
+    match isa.level() {
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512 => WIDEST_PANEL,
+        _ => 16,
+    }
+}
+
+/// The left operand in f32. Element `(row, k)` is at
+/// `row / 6 * tile_step + row % 6 * row_step + k * depth_step`.
+#[derive(Clone, Copy)]
+pub(crate) struct Left<'a> {
+    pub values: &'a [f32],
+    pub depth: usize,
+    pub tile_step: usize,
+    pub row_step: usize,
+    pub depth_step: usize,
+}
+
+impl<'a> Left<'a> {
+    pub fn by_rows(values: &'a [f32], depth: usize, stride: usize) -> Self {
+        Self { values, depth, tile_step: TILE_ROWS * stride, row_step: stride, depth_step: 1 }
+    }
+
+    pub fn by_columns(values: &'a [f32], depth: usize, stride: usize) -> Self {
+        Self { values, depth, tile_step: TILE_ROWS, row_step: 1, depth_step: stride }
+    }
+}
+
+/// A rectangle of the product, borrowed exclusively. Unlike a slice it can be split by columns.
+pub(crate) struct Block<'a> {
+    start: *mut f32,
+    rows: usize,
+    columns: usize,
+    stride: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: a block is an exclusive borrow of its elements, as `&mut [f32]` is.
+unsafe impl Send for Block<'_> {}
+
+impl<'a> Block<'a> {
+    pub fn new(values: &'a mut [f32], rows: usize, columns: usize, stride: usize) -> Self {
+        assert!(columns <= stride && (rows == 0 || (rows - 1) * stride + columns <= values.len()));
+        Self { start: values.as_mut_ptr(), rows, columns, stride, borrow: PhantomData }
+    }
+
+    pub fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> Block<'_> {
+        self.alias(rows, columns)
+    }
+
+    /// Disjoint blocks of at most `height` by `width`, each with its rows and columns.
+    pub fn grid(self, height: usize, width: usize) -> Vec<(Range<usize>, Range<usize>, Self)> {
+        let mut cells = Vec::new();
+        for rows in crate::cpu::parallel::cut(0..self.rows, height) {
+            for columns in crate::cpu::parallel::cut(0..self.columns, width) {
+                cells.push((rows.clone(), columns.clone(), self.alias(rows.clone(), columns)));
+            }
+        }
+        cells
+    }
+
+    /// Callers keep the result from being used while an overlapping block is.
+    fn alias(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows && columns.end <= self.columns);
+        Self {
+            start: self.start.wrapping_add(rows.start * self.stride + columns.start),
+            rows: rows.len(),
+            columns: columns.len(),
+            ..*self
+        }
+    }
+}
+
+/// What a product is added to.
+#[derive(Clone, Copy)]
+pub(crate) enum Base<'a> {
+    Zero,
+    Output,
+    EveryRow(&'a [f32]),
+}
+
+/// `out = base + left * right`, using as many of `right`'s rows and columns as the others have.
+pub(crate) fn multiply(left: Left, right: &Panels, base: Base, out: Block) {
+    if out.rows == 0 || out.columns == 0 {
+        return;
+    }
+    assert!((1..=right.depth()).contains(&left.depth) && out.columns <= right.columns());
+    let row_start = |row: usize| row / TILE_ROWS * left.tile_step + row % TILE_ROWS * left.row_step;
+    let last_rows = out.rows.saturating_sub(TILE_ROWS)..out.rows;
+    let last_k = (left.depth - 1) * left.depth_step;
+    assert!(last_rows.map(row_start).all(|start| start + last_k < left.values.len()));
+    if let Base::EveryRow(row) = base {
+        assert!(row.len() >= out.columns);
+    }
+    // SAFETY: the assertions above bound every access, and the panels were packed for an
+    // instruction set that this CPU has.
+    unsafe {
+        match right.isa().level() {
+            Level::Portable => tiles::<[f32; 4], 4>(left, right, base, out),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => x86::tiles_avx2(left, right, base, out),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => x86::tiles_avx512(left, right, base, out),
+        }
+    }
+}
+
+/// A register of floats. Every method needs the register's instruction set, and `load` and `store`
+/// need `LEN` valid elements.
+trait Vector: Copy {
+    const LEN: usize;
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load(from: *const f32) -> Self;
+    unsafe fn store(self, to: *mut f32);
+    unsafe fn add(self, other: Self) -> Self;
+    unsafe fn add_product(self, a: Self, b: Self) -> Self;
+}
+
+impl Vector for [f32; 4] {
+    const LEN: usize = 4;
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        [value; 4]
+    }
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        // SAFETY: the caller provides four elements.
+        unsafe { from.cast::<Self>().read() }
+    }
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        // SAFETY: the caller provides four elements.
+        unsafe { to.cast::<Self>().write(self) }
+    }
+    #[inline(always)]
+    unsafe fn add(self, other: Self) -> Self {
+        std::array::from_fn(|i| self[i] + other[i])
+    }
+    #[inline(always)]
+    unsafe fn add_product(self, a: Self, b: Self) -> Self {
+        // Without the instruction, a fused multiply-add is a call into the C library.
+        let fused = cfg!(target_arch = "aarch64");
+        std::array::from_fn(
+            |i| if fused { a[i].mul_add(b[i], self[i]) } else { a[i] * b[i] + self[i] },
+        )
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use super::{Base, Block, Left, Panels, Vector, tiles};
+
+    macro_rules! vector {
+        ($register:ty, $len:expr, $splat:ident, $load:ident, $store:ident, $add:ident, $fma:ident) => {
+            // Each method is one intrinsic, whose conditions are the trait's.
+            #[allow(unsafe_op_in_unsafe_fn)]
+            impl Vector for $register {
+                const LEN: usize = $len;
+                #[inline(always)]
+                unsafe fn splat(value: f32) -> Self {
+                    $splat(value)
+                }
+                #[inline(always)]
+                unsafe fn load(from: *const f32) -> Self {
+                    $load(from)
+                }
+                #[inline(always)]
+                unsafe fn store(self, to: *mut f32) {
+                    $store(to, self)
+                }
+                #[inline(always)]
+                unsafe fn add(self, other: Self) -> Self {
+                    $add(self, other)
+                }
+                #[inline(always)]
+                unsafe fn add_product(self, a: Self, b: Self) -> Self {
+                    $fma(a, b, self)
+                }
+            }
+        };
+    }
+
+    vector!(
+        __m256,
+        8,
+        _mm256_set1_ps,
+        _mm256_loadu_ps,
+        _mm256_storeu_ps,
+        _mm256_add_ps,
+        _mm256_fmadd_ps
+    );
+    vector!(
+        __m512,
+        16,
+        _mm512_set1_ps,
+        _mm512_loadu_ps,
+        _mm512_storeu_ps,
+        _mm512_add_ps,
+        _mm512_fmadd_ps
+    );
+
+    #[target_feature(enable = "avx2,fma")]
+    pub(super) unsafe fn tiles_avx2(left: Left, right: &Panels, base: Base, out: Block) {
+        // SAFETY: the caller checked the bounds, and this function has the register's features.
+        unsafe { tiles::<__m256, 2>(left, right, base, out) }
+    }
+
+    #[target_feature(enable = "avx512f")]
+    pub(super) unsafe fn tiles_avx512(left: Left, right: &Panels, base: Base, out: Block) {
+        // SAFETY: the caller checked the bounds, and this function has the register's features.
+        unsafe { tiles::<__m512, 4>(left, right, base, out) }
+    }
+}
+
+/// Six rows of `left` stay in the first-level cache while the panels stream past from the second.
+///
+/// Needs the bounds that [`multiply`] checks, and panels `VECTORS` registers wide.
+#[inline(always)]
+unsafe fn tiles<V: Vector, const VECTORS: usize>(
+    left: Left,
+    right: &Panels,
+    base: Base,
+    out: Block,
+) {
+    let width = V::LEN * VECTORS;
+    let panels = out.columns.div_ceil(width);
+    let mut ragged = [0f32; TILE_ROWS * WIDEST_PANEL];
+    for row in (0..out.rows).step_by(TILE_ROWS) {
+        let rows = TILE_ROWS.min(out.rows - row);
+        let a = left.values.as_ptr().wrapping_add(row / TILE_ROWS * left.tile_step);
+        for panel in 0..panels {
+            let (b, column) = (right.panel(panel).as_ptr(), panel * width);
+            let columns = width.min(out.columns - column);
+            let c = out.start.wrapping_add(row * out.stride + column);
+            let base = match base {
+                Base::Zero => None,
+                Base::Output => Some((c.cast_const(), out.stride)),
+                Base::EveryRow(values) => Some((values[column..].as_ptr(), 0)),
+            };
+            // Each tile fetches its share of the next rows of `left`.
+            let next = a.wrapping_add(left.tile_step + panel * left.tile_step / panels);
+            let whole = columns == width;
+            let (base_of_tile, to) =
+                if whole { (base, (c, out.stride)) } else { (None, (ragged.as_mut_ptr(), width)) };
+            // SAFETY: `rows` rows of `a` exist, a panel is padded to its full width, and `to` and
+            // `base_of_tile` have that width. A ragged tile touches only `columns` of the output.
+            unsafe {
+                match rows {
+                    6 => tile::<V, 6, VECTORS>(&left, a, next, b, base_of_tile, to),
+                    5 => tile::<V, 5, VECTORS>(&left, a, next, b, base_of_tile, to),
+                    4 => tile::<V, 4, VECTORS>(&left, a, next, b, base_of_tile, to),
+                    3 => tile::<V, 3, VECTORS>(&left, a, next, b, base_of_tile, to),
+                    2 => tile::<V, 2, VECTORS>(&left, a, next, b, base_of_tile, to),
+                    _ => tile::<V, 1, VECTORS>(&left, a, next, b, base_of_tile, to),
+                }
+                if !whole {
+                    for i in 0..rows {
+                        for j in 0..columns {
+                            let start = base.map_or(0., |(base, step)| *base.add(i * step + j));
+                            *c.add(i * out.stride + j) = ragged[i * width + j] + start;
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Needs `ROWS` rows at `a`, laid out as `left` says, a panel at `b`, and `ROWS` full-width rows at
+/// `base` and `to`, which are each a pointer and a stride. `next` may point anywhere.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    left: &Left,
+    mut a: *const f32,
+    mut next: *const f32,
+    mut b: *const f32,
+    base: Option<(*const f32, usize)>,
+    (c, stride): (*mut f32, usize),
+) {
+    const UNROLL: usize = 4;
+    let width = V::LEN * VECTORS;
+    // SAFETY: every access is within the rows, depth and width that the caller provides.
+    unsafe {
+        for row in 0..ROWS {
+            for column in (0..width).step_by(16) {
+                prefetch(c.add(row * stride + column));
+            }
+        }
+        let mut sums = [[V::splat(0.); VECTORS]; ROWS];
+        macro_rules! step {
+            () => {
+                let mut right = [V::splat(0.); VECTORS];
+                for v in 0..VECTORS {
+                    right[v] = V::load(b.add(v * V::LEN));
+                }
+                for row in 0..ROWS {
+                    let value = V::splat(*a.add(row * left.row_step));
+                    for v in 0..VECTORS {
+                        sums[row][v] = sums[row][v].add_product(value, right[v]);
+                    }
+                }
+                a = a.wrapping_add(left.depth_step);
+                b = b.add(width);
+            };
+        }
+        for _ in 0..left.depth / UNROLL {
+            prefetch(next);
+            next = next.wrapping_add(UNROLL / 2);
+            for _ in 0..UNROLL {
+                step!();
+            }
+        }
+        for _ in 0..left.depth % UNROLL {
+            step!();
+        }
+        for row in 0..ROWS {
+            for v in 0..VECTORS {
+                let sum = match base {
+                    Some((base, step)) => {
+                        sums[row][v].add(V::load(base.add(row * step + v * V::LEN)))
+                    }
+                    None => sums[row][v],
+                };
+                sum.store(c.add(row * stride + v * V::LEN));
+            }
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! Kernels for the CPU. Work is cut into pieces that do not depend on the number of threads, so
+//! neither do the results.
+
+pub(crate) mod adamw;
+pub(crate) mod attention;
+pub(crate) mod lookup;
+pub(crate) mod matmul;
+pub(crate) mod norm;
+pub(crate) mod pointwise;
+pub(crate) mod reduce;
+pub(crate) mod rope;
+pub(crate) mod softmax;
+
+mod isa;
+mod math;
+mod parallel;
+mod values;
+
+pub use isa::Isa;
+pub use reduce::sum_in_order;
+pub use values::{Target, Values, ValuesMut};
+
+use crate::Rows;

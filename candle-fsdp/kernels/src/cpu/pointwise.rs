@@ -1,0 +1,154 @@
+//! Activations, gates and sums, element by element.
+
+use crate::cpu::isa::vectorized;
+use crate::cpu::math::{self, sigmoid};
+use crate::cpu::parallel::{self, PIECE, cut};
+use crate::cpu::values::STRIP;
+use crate::cpu::{Rows, Target, Values};
+
+/// `out[i] = f([input[i] for input in inputs])`.
+#[inline(always)]
+fn zip<const N: usize>(inputs: [Values; N], mut out: Target, f: impl Fn([f32; N]) -> f32 + Sync) {
+    assert!(inputs.iter().all(|input| input.len() == out.len()));
+    let pieces = cut(0..out.len(), PIECE).map(|piece| (out.take_front(piece.len()), piece));
+    parallel::map(pieces, |(mut out, piece)| {
+        let (mut widened, mut results) = ([[0.; STRIP]; N], [0.; STRIP]);
+        vectorized(
+            #[inline(always)]
+            || {
+                for strip in cut(piece.clone(), STRIP) {
+                    let len = strip.len().min(STRIP);
+                    for (input, widened) in inputs.iter().zip(&mut widened) {
+                        input.widen(strip.start, &mut widened[..len]);
+                    }
+                    for at in 0..len {
+                        results[at] = f(std::array::from_fn(|input| widened[input][at]));
+                    }
+                    out.write(strip.start - piece.start, &results[..len]);
+                }
+            },
+        )
+    });
+}
+
+/// [`Target::copy_from`] on every thread.
+pub fn copy(x: Values, mut out: Target) {
+    assert_eq!(x.len(), out.len());
+    let pieces = cut(0..out.len(), 4 * PIECE).map(|piece| (out.take_front(piece.len()), piece));
+    parallel::map(pieces, |(mut out, piece)| out.copy_from(x.slice(piece)));
+}
+
+pub fn add(a: Values, b: Values, out: Target) {
+    zip([a, b], out, |[a, b]| a + b);
+}
+
+pub fn clear(mut out: Target) {
+    out.start_adding();
+}
+
+pub fn scale_in_place(factor: Values, values: Target) {
+    let (factor, values) = (factor.floats()[0], values.into_floats());
+    parallel::map(values.chunks_mut(PIECE), |piece| {
+        vectorized(
+            #[inline(always)]
+            || math::scale(piece, factor),
+        )
+    });
+}
+
+/// GELU's tanh form is `x * sigmoid(x * (LINEAR + CUBIC * x^2))`.
+const LINEAR: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+const CUBIC: f32 = LINEAR * 0.044_715;
+
+pub fn gelu(x: Values, y: Target) {
+    zip(
+        [x],
+        y,
+        #[inline(always)]
+        |[x]| x * sigmoid(x * (x * x).mul_add(CUBIC, LINEAR)),
+    );
+}
+
+pub fn gelu_backward(x: Values, dy: Values, dx: Target) {
+    zip(
+        [x, dy],
+        dx,
+        #[inline(always)]
+        |[x, dy]| {
+            let gate = sigmoid(x * (x * x).mul_add(CUBIC, LINEAR));
+            let slope = (x * x).mul_add(3. * CUBIC, LINEAR);
+            dy * gate * (x * slope).mul_add(1. - gate, 1.)
+        },
+    );
+}
+
+pub fn silu_mul(gate: Values, up: Values, y: Target) {
+    zip(
+        [gate, up],
+        y,
+        #[inline(always)]
+        |[gate, up]| gate * sigmoid(gate) * up,
+    );
+}
+
+pub fn silu_mul_backward(gate: Values, up: Values, dy: Values, d_gate: Target) {
+    zip(
+        [gate, up, dy],
+        d_gate,
+        #[inline(always)]
+        |[gate, up, dy]| {
+            let open = sigmoid(gate);
+            dy * up * open * gate.mul_add(1. - open, 1.)
+        },
+    );
+}
+
+pub fn gated_add(rows: Rows, residual: Values, x: Values, gate: Values, y: Target) {
+    let (width, gate) = (rows.width, gate.floats());
+    rows.map(y, |piece, mut y| {
+        let gate = &gate[rows.group_of(piece.start) * width..];
+        let [mut sum, mut widened] = [(); 2].map(|()| vec![0.; width]);
+        vectorized(
+            #[inline(always)]
+            || {
+                for (at, row) in piece.enumerate() {
+                    residual.widen(row * width, &mut sum);
+                    math::add_products_to(&mut sum, x.load(row * width, &mut widened), gate);
+                    y.write(at * width, &sum);
+                }
+            },
+        )
+    });
+}
+
+pub fn gated_add_backward(
+    rows: Rows,
+    x: Values,
+    gate: Values,
+    dy: Values,
+    dx: Target,
+    d_gate: Target,
+) {
+    let (width, gate) = (rows.width, gate.floats());
+    let partials = rows.map(dx, |piece, mut dx| {
+        let gate = &gate[rows.group_of(piece.start) * width..];
+        let [mut gradient, mut widened, mut d_gate] = [(); 3].map(|()| vec![0.; width]);
+        vectorized(
+            #[inline(always)]
+            || {
+                for (at, row) in piece.enumerate() {
+                    dy.widen(row * width, &mut gradient);
+                    math::add_products_to(
+                        &mut d_gate,
+                        &gradient,
+                        x.load(row * width, &mut widened),
+                    );
+                    math::multiply(&mut gradient, gate);
+                    dx.write(at * width, &gradient);
+                }
+            },
+        );
+        d_gate
+    });
+    rows.total(partials.iter(), d_gate);
+}

@@ -1,0 +1,149 @@
+//! Each kernel, for memory of either kind.
+
+use std::ops::Range;
+
+use crate::cpu::{self, Target, Values};
+use crate::gpu::{self, Span, SpanMut, fault};
+use crate::{AdamWStep, Attention, Norm, Product, Rope, Rows};
+
+/// What a kernel reads.
+#[derive(Clone, Copy)]
+pub enum Input<'a> {
+    Cpu(Values<'a>),
+    Gpu(Span<'a>),
+}
+
+/// What a kernel overwrites or adds to.
+pub enum Output<'a> {
+    Cpu(Target<'a>),
+    Gpu(SpanMut<'a>),
+}
+
+impl<'a> Input<'a> {
+    pub fn on_cpu(self) -> gpu::Result<Values<'a>> {
+        match self {
+            Self::Cpu(values) => Ok(values),
+            Self::Gpu(_) => Err(fault("reading on the CPU", "the memory is a GPU's")),
+        }
+    }
+
+    pub fn on_gpu(self) -> gpu::Result<Span<'a>> {
+        match self {
+            Self::Gpu(span) => Ok(span),
+            Self::Cpu(_) => Err(fault("reading on a GPU", "the memory is the CPU's")),
+        }
+    }
+
+    pub fn slice(self, range: Range<usize>) -> Self {
+        match self {
+            Self::Cpu(values) => Self::Cpu(values.slice(range)),
+            Self::Gpu(span) => Self::Gpu(span.slice(range)),
+        }
+    }
+
+    /// Stands for an optional input that is left out.
+    pub fn none_like(self) -> Self {
+        self.slice(0..0)
+    }
+}
+
+impl<'a> Output<'a> {
+    pub fn on_cpu(self) -> gpu::Result<Target<'a>> {
+        match self {
+            Self::Cpu(target) => Ok(target),
+            Self::Gpu(_) => Err(fault("writing on the CPU", "the memory is a GPU's")),
+        }
+    }
+
+    pub fn on_gpu(self) -> gpu::Result<SpanMut<'a>> {
+        match self {
+            Self::Gpu(span) => Ok(span),
+            Self::Cpu(_) => Err(fault("writing on a GPU", "the memory is the CPU's")),
+        }
+    }
+
+    /// [`Self::slice`] that keeps the lifetime.
+    pub fn narrow(self, range: Range<usize>) -> Self {
+        match self {
+            Self::Cpu(mut target) => {
+                target.take_front(range.start);
+                Self::Cpu(target.take_front(range.len()))
+            }
+            Self::Gpu(span) => Self::Gpu(span.narrow(range)),
+        }
+    }
+
+    pub fn slice(&mut self, range: Range<usize>) -> Output<'_> {
+        match self {
+            Self::Cpu(target) => Output::Cpu(target.slice(range)),
+            Self::Gpu(span) => Output::Gpu(span.slice(range)),
+        }
+    }
+}
+
+/// Declares `name(settings; inputs; outputs)`, which `cpu::module` and `gpu::module` both have.
+macro_rules! kernels {
+    ($($(#[$doc:meta])* $module:ident::$name:ident($($setting:ident: $type:ty),*; $($input:ident),*; $($output:ident),+);)*) => {$(
+        $(#[$doc])*
+        #[allow(clippy::too_many_arguments, unreachable_patterns)]
+        pub fn $name($($setting: $type,)* $($input: Input,)* $($output: Output),+) -> gpu::Result {
+            match ($($input,)* $($output,)+) {
+                ($(Input::Cpu($input),)* $(Output::Cpu($output),)+) => {
+                    cpu::$module::$name($($setting,)* $($input,)* $($output),+);
+                    Ok(())
+                }
+                ($(Input::Gpu($input),)* $(Output::Gpu($output),)+) => gpu::$module::$name($($setting,)* $($input,)* $($output),+),
+                _ => Err(fault(stringify!($name), "its tensors are not all on one device")),
+            }
+        }
+    )*};
+}
+
+kernels! {
+    /// Converts too.
+    pointwise::copy(; x; out);
+    /// Writes zeros, or adds them.
+    pointwise::clear(;; out);
+    /// Multiplies f32 `values`, in place, by the one element of `factor`.
+    pointwise::scale_in_place(; factor; values);
+    pointwise::add(; a, b; out);
+    /// The tanh form.
+    pointwise::gelu(; x; y);
+    pointwise::gelu_backward(; x, dy; dx);
+    /// `silu(gate) * up`. With `dy` for `up`, it is also the gradient of `up`.
+    pointwise::silu_mul(; gate, up; y);
+    pointwise::silu_mul_backward(; gate, up, dy; d_gate);
+    /// `y = residual + x * gate`, where each group of rows has its own row of `gate`.
+    pointwise::gated_add(rows: Rows; residual, x, gate; y);
+    pointwise::gated_add_backward(rows: Rows; x, gate, dy; dx, d_gate);
+
+    /// `a · b + bias`. The bias is empty, or else the output is not one that is added to.
+    matmul::matmul(product: Product; a, b, bias; out);
+    /// The sum of the rows of `x`, which are as long as `out`.
+    reduce::sum_rows(; x; out);
+    /// Into one element.
+    reduce::sum_of_squares(; x; out);
+
+    /// The shift may be empty.
+    norm::norm(settings: Norm; x, scale, shift; y);
+    norm::norm_backward(settings: Norm; x, scale, dy; dx, d_scale, d_shift);
+    rope::rope(settings: Rope; x, cos, sin; y);
+    softmax::softmax(width: usize; x; y);
+    softmax::softmax_backward(width: usize; y, dy; dx);
+    /// The summed loss of one row of f32 `logits` a target. It leaves the gradient in their place. A
+    /// row with no target counts for nothing.
+    softmax::cross_entropy(targets: &[Option<usize>];; logits, loss);
+
+    /// Row `i` of `out` is row `rows[i]` of `table`.
+    lookup::take_rows(rows: &[usize], width: usize; table; out);
+    /// Row `i` of `source` is added to row `rows[i]` of the table, if it has one. The rest is zeros.
+    lookup::spread_rows(rows: &[Option<usize>], width: usize; source; table);
+
+    /// `log_sums` gets the log of each softmax's denominator, as f32 `[batch, heads, queries]`. That
+    /// is all that the backward pass keeps of the scores.
+    attention::attention(sizes: &Attention; q, k, v; y, log_sums);
+    attention::attention_backward(sizes: &Attention; q, k, v, y, log_sums, dy; dq, dk, dv);
+
+    /// Updates the three f32 outputs in place.
+    adamw::adamw(step: AdamWStep; gradient; weights, first, second);
+}

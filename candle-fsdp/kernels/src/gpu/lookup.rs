@@ -1,0 +1,48 @@
+use super::launch::{Grid, launch};
+use super::{Result, Scratch, Span, SpanMut, pointwise};
+
+pub fn take_rows(rows: &[usize], width: usize, table: Span, out: SpanMut) -> Result {
+    assert!(
+        out.span.len == rows.len() * width && rows.iter().all(|row| (row + 1) * width <= table.len)
+    );
+    let indices =
+        Scratch::of_indices(table.gpu, &rows.iter().map(|row| *row as i64).collect::<Vec<_>>())?;
+    // SAFETY: the assertion bounds every row that is read or written.
+    unsafe {
+        launch(
+            table.gpu,
+            "take_rows",
+            Grid::Rows(rows.len()),
+            &[&width, &indices.input(), &table, &out],
+        )
+    }
+}
+
+/// Sorting by the table's row gives each to one block, which adds its terms in order.
+pub fn spread_rows(
+    rows: &[Option<usize>],
+    width: usize,
+    source: Span,
+    mut table: SpanMut,
+) -> Result {
+    let len = table.span.len;
+    assert!(
+        source.len == rows.len() * width
+            && rows.iter().flatten().all(|row| (row + 1) * width <= len)
+    );
+    pointwise::clear(table.slice(0..len))?;
+    let mut moves: Vec<[i64; 2]> =
+        rows.iter().zip(0..).filter_map(|(row, from)| Some([(*row)? as i64, from])).collect();
+    moves.sort_unstable();
+    let (indices, table) =
+        (Scratch::of_indices(source.gpu, moves.as_flattened())?, SpanMut { add: true, ..table });
+    // SAFETY: the assertion bounds every row that is read or written.
+    unsafe {
+        launch(
+            source.gpu,
+            "spread_rows",
+            Grid::Rows(moves.len()),
+            &[&width, &indices.input(), &source, &table],
+        )
+    }
+}

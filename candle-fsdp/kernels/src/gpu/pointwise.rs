@@ -1,0 +1,82 @@
+use super::launch::{Argument, Grid, launch};
+use super::reduce::{Factor, sum_columns};
+use super::{Result, Span, SpanMut};
+use crate::Rows;
+
+/// A kernel that takes its inputs, then its output, then `rest`, and works element by element.
+fn zip(kernel: &'static str, inputs: &[Span], out: SpanMut, rest: &[&dyn Argument]) -> Result {
+    assert!(inputs.iter().all(|input| input.len == out.span.len));
+    let arguments: Vec<&dyn Argument> = inputs
+        .iter()
+        .map(|input| input as _)
+        .chain([&out as _])
+        .chain(rest.iter().copied())
+        .collect();
+    // SAFETY: each span has an element for each of the grid's.
+    unsafe { launch(out.span.gpu, kernel, Grid::Elements(out.span.len), &arguments) }
+}
+
+/// `x * factor`, converted.
+pub fn scale(x: Span, factor: f32, out: SpanMut) -> Result {
+    zip("scale", &[x], out, &[&factor])
+}
+
+pub fn copy(x: Span, out: SpanMut) -> Result {
+    scale(x, 1., out)
+}
+
+pub fn clear(out: SpanMut) -> Result {
+    if out.add { Ok(()) } else { zip("clear", &[], out, &[]) }
+}
+
+pub fn scale_in_place(factor: Span, values: SpanMut) -> Result {
+    assert_eq!(factor.len, 1);
+    zip("scale_in_place", &[], SpanMut { add: false, ..values }, &[&factor])
+}
+
+pub fn add(a: Span, b: Span, out: SpanMut) -> Result {
+    zip("add", &[a, b], out, &[])
+}
+
+pub fn gelu(x: Span, y: SpanMut) -> Result {
+    zip("gelu", &[x], y, &[])
+}
+
+pub fn gelu_backward(x: Span, dy: Span, dx: SpanMut) -> Result {
+    zip("gelu_backward", &[x, dy], dx, &[])
+}
+
+pub fn silu_mul(gate: Span, up: Span, y: SpanMut) -> Result {
+    zip("silu_mul", &[gate, up], y, &[])
+}
+
+pub fn silu_mul_backward(gate: Span, up: Span, dy: Span, d_gate: SpanMut) -> Result {
+    zip("silu_mul_backward", &[gate, up, dy], d_gate, &[])
+}
+
+/// Either of `residual` and `x` may be empty, and then counts as zeros or as ones.
+pub fn gated_add(rows: Rows, residual: Span, x: Span, gate: Span, y: SpanMut) -> Result {
+    assert!([residual.len, x.len].iter().all(|len| [0, y.span.len].contains(len)));
+    assert!(y.span.len == rows.count * rows.width && gate.len == rows.groups * rows.width);
+    // SAFETY: the assertions give every span its rows.
+    unsafe {
+        launch(
+            gate.gpu,
+            "gated_add",
+            Grid::Rows(rows.count),
+            &[&rows.width, &rows.per_group(), &residual, &x, &gate, &y],
+        )
+    }
+}
+
+pub fn gated_add_backward(
+    rows: Rows,
+    x: Span,
+    gate: Span,
+    dy: Span,
+    dx: SpanMut,
+    d_gate: SpanMut,
+) -> Result {
+    gated_add(rows, dy.slice(0..0), dy, gate, dx)?;
+    sum_columns(rows, dy, Factor::Plain(x), d_gate)
+}

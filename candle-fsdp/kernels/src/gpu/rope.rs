@@ -1,0 +1,36 @@
+use super::launch::{Grid, launch};
+use super::{Result, Span, SpanMut};
+use crate::{Rope, Rows};
+
+pub fn rope(rope: Rope, x: Span, cos: Span, sin: Span, y: SpanMut) -> Result {
+    let Rope { outer_heads, tokens, inner_heads, head_size, interleaved, table_stride, backwards } =
+        rope;
+    let (rows, per_sample, half) =
+        (Rows::of(x.len, inner_heads * head_size), outer_heads * tokens, head_size / 2);
+    let needed = rows
+        .count
+        .checked_sub(1)
+        .map_or(0, |last| last / per_sample * table_stride + tokens * half);
+    assert!(y.span.len == x.len && cos.len.min(sin.len) >= needed);
+    // SAFETY: the tables reach the last sample's last token, and `y` is as long as `x`.
+    unsafe {
+        launch(
+            x.gpu,
+            "rope",
+            Grid::Rows(rows.count),
+            &[
+                &rows.width,
+                &half,
+                &tokens,
+                &per_sample,
+                &table_stride,
+                &interleaved,
+                &backwards,
+                &x,
+                &cos,
+                &sin,
+                &y,
+            ],
+        )
+    }
+}

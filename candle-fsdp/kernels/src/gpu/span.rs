@@ -1,0 +1,105 @@
+//! Borrowed and owned memory of a GPU.
+//!
+//! A borrow ends on the host long before the kernel that it was for has run. That is sound because
+//! every later use of the memory, and its release, is queued on the same stream.
+
+use std::any::Any;
+use std::ops::Range;
+
+use super::{Gpu, Result};
+use crate::Float;
+
+/// Elements that kernels may read.
+#[derive(Clone, Copy)]
+pub struct Span<'a> {
+    pub(super) gpu: &'a dyn Gpu,
+    pub(super) address: u64,
+    pub(super) len: usize,
+    pub(super) float: Float,
+}
+
+/// Elements that kernels overwrite or add to.
+pub struct SpanMut<'a> {
+    pub(super) span: Span<'a>,
+    pub(super) add: bool,
+}
+
+impl<'a> Span<'a> {
+    pub fn address(self) -> u64 {
+        self.address
+    }
+
+    pub fn slice(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len);
+        Self {
+            address: self.address + (range.start * self.float.size()) as u64,
+            len: range.len(),
+            ..self
+        }
+    }
+
+    /// The same elements, for kernels on another stream of the same GPU.
+    ///
+    /// # Safety
+    /// That stream must wait for what has written them, and they must be left alone, and not be freed,
+    /// until it has run those kernels.
+    pub unsafe fn on(self, stream: &'a dyn Gpu) -> Self {
+        Self { gpu: stream, ..self }
+    }
+}
+
+impl<'a> SpanMut<'a> {
+    pub fn narrow(self, range: Range<usize>) -> Self {
+        Self { span: self.span.slice(range), ..self }
+    }
+
+    pub fn slice(&mut self, range: Range<usize>) -> SpanMut<'_> {
+        SpanMut { span: self.span.slice(range), add: self.add }
+    }
+
+    /// # Safety
+    /// As for [`Span::on`].
+    pub unsafe fn on(self, stream: &'a dyn Gpu) -> Self {
+        Self { span: Span { gpu: stream, ..self.span }, ..self }
+    }
+}
+
+/// Working memory, whose contents start out arbitrary.
+pub struct Scratch<'a> {
+    span: Span<'a>,
+    _owner: Box<dyn Any + Send>,
+}
+
+impl<'a> Scratch<'a> {
+    pub(super) fn new(gpu: &'a dyn Gpu, float: Float, len: usize) -> Result<Self> {
+        let (address, owner) = gpu.allocate(len * float.size())?;
+        Ok(Self { span: Span { gpu, address, len, float }, _owner: owner })
+    }
+
+    /// Indices for a kernel. They are typed as floats only to have a size.
+    pub(super) fn of_indices(gpu: &'a dyn Gpu, indices: &[i64]) -> Result<Self> {
+        let scratch = Self::new(gpu, Float::F32, 2 * indices.len())?;
+        // SAFETY: the memory is new, and as long as the indices.
+        unsafe { gpu.upload(bytemuck::cast_slice(indices), scratch.span.address)? };
+        Ok(scratch)
+    }
+
+    /// `values` as `float`: themselves, or a copy.
+    pub(super) fn converted(values: Span<'a>, float: Float) -> Result<Self> {
+        if values.float == float {
+            return Ok(Self { span: values, _owner: Box::new(()) });
+        }
+        let mut copy = Self::new(values.gpu, float, values.len)?;
+        super::pointwise::copy(values, copy.output(false))?;
+        Ok(copy)
+    }
+
+    pub(super) fn input(&self) -> Span<'_> {
+        self.span
+    }
+
+    /// Not for one that [`Self::converted`] made, which may be borrowed.
+    pub(super) fn output(&mut self, add: bool) -> SpanMut<'_> {
+        SpanMut { span: self.span, add }
+    }
+}

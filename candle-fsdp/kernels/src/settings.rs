@@ -1,0 +1,135 @@
+//! The sizes and options that the CPU's and the GPU's kernels share.
+
+/// The types that kernels read and write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Float {
+    F32,
+    Bf16,
+    F16,
+}
+
+impl Float {
+    pub fn size(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
+
+/// Rows of `width` elements, in `groups` equal runs that each share one row of parameters.
+#[derive(Clone, Copy, Debug)]
+pub struct Rows {
+    pub count: usize,
+    pub width: usize,
+    pub groups: usize,
+}
+
+impl Rows {
+    pub(crate) fn of(len: usize, width: usize) -> Self {
+        Self { count: len.checked_div(width).unwrap_or(0), width, groups: 1 }
+    }
+
+    pub(crate) fn per_group(self) -> usize {
+        self.count / self.groups.max(1)
+    }
+}
+
+/// An `m` by `k` matrix times a `k` by `n` one. Each is row-major, or stored as its transpose.
+#[derive(Clone, Copy, Debug)]
+pub struct Product {
+    pub sizes: [usize; 3],
+    pub transposed: [bool; 2],
+}
+
+impl Product {
+    /// `y = x · wᵀ`, of a linear layer.
+    pub fn forward(rows: usize, inputs: usize, outputs: usize) -> Self {
+        Self { sizes: [rows, inputs, outputs], transposed: [false, true] }
+    }
+
+    /// `dx = dy · w`.
+    pub fn input_gradient(rows: usize, inputs: usize, outputs: usize) -> Self {
+        Self { sizes: [rows, outputs, inputs], transposed: [false, false] }
+    }
+
+    /// `dw = dyᵀ · x`.
+    pub fn weight_gradient(rows: usize, inputs: usize, outputs: usize) -> Self {
+        Self { sizes: [outputs, rows, inputs], transposed: [true, false] }
+    }
+}
+
+/// `y = normalize(x) * scale + shift`, where each group of rows has its own row of both.
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
+    pub rows: Rows,
+    pub remove_mean: bool,
+    pub eps: f32,
+}
+
+/// Rotates pairs of channels of `[batch, outer heads, tokens, inner heads, head size]`. One of the two
+/// counts of heads is 1, which covers both usual layouts. The tables have half a head a token.
+#[derive(Clone, Copy, Debug)]
+pub struct Rope {
+    pub outer_heads: usize,
+    pub tokens: usize,
+    pub inner_heads: usize,
+    pub head_size: usize,
+    /// Pairs are neighbours, not channels half a head apart.
+    pub interleaved: bool,
+    /// From one sample's angles to the next one's; zero if they share them.
+    pub table_stride: usize,
+    /// Turns the other way, which gives the gradient.
+    pub backwards: bool,
+}
+
+/// Attention on `[batch, tokens, heads, head size]`, as the projections leave it.
+#[derive(Clone, Copy, Debug)]
+pub struct Attention {
+    pub batch: usize,
+    pub queries: usize,
+    /// At least one; if causal, at least `queries`.
+    pub keys: usize,
+    pub heads: usize,
+    /// Divides `heads`.
+    pub key_heads: usize,
+    pub head_size: usize,
+    pub scale: f32,
+    /// The last query sees every key, and each earlier query one key fewer.
+    pub causal: bool,
+}
+
+impl Attention {
+    /// How many keys a query sees.
+    #[inline(always)]
+    pub(crate) fn seen_by(&self, query: usize) -> usize {
+        if self.causal { query + 1 + self.keys - self.queries } else { self.keys }
+    }
+}
+
+/// The settings of one AdamW step.
+#[derive(Clone, Copy, Debug)]
+pub struct AdamWStep {
+    /// Counted from 1.
+    pub number: u64,
+    pub lr: f64,
+    pub beta1: f64,
+    pub beta2: f64,
+    pub eps: f64,
+    pub weight_decay: f64,
+    /// Multiplies the gradient first: clipping without a pass of its own.
+    pub gradient_scale: f64,
+}
+
+impl AdamWStep {
+    /// `[keep, rate, unbias, new1, beta2, new2, eps, scale]` in
+    ///
+    /// ```text
+    /// first += (g * scale - first) * new1
+    /// second = second * beta2 + (g * scale)^2 * new2
+    /// weight = weight * keep - rate * first / (sqrt(second) * unbias + eps)
+    /// ```
+    pub fn coefficients(self) -> [f64; 8] {
+        let Self { number, lr, beta1, beta2, eps, weight_decay, gradient_scale } = self;
+        let rate = lr / (1. - beta1.powf(number as f64));
+        let unbias = (1. - beta2.powf(number as f64)).powf(-0.5);
+        [1. - lr * weight_decay, rate, unbias, 1. - beta1, beta2, 1. - beta2, eps, gradient_scale]
+    }
+}

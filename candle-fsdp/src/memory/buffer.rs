@@ -1,0 +1,99 @@
+//! Floats that nothing else refers to, so they can be written in place and become a tensor.
+
+use candle_core::{Result, Shape, Storage, Tensor};
+use candle_fsdp_kernels::{self as kernels, Input, Output};
+
+use super::place::StorageMut;
+use super::{Float, Place, float_of, leaf, read, swap_storage};
+
+pub(crate) struct Buffer {
+    /// Floats of `place`, at least `len` of them.
+    storage: Storage,
+    place: Place,
+    float: Float,
+    len: usize,
+}
+
+impl Buffer {
+    pub fn unfilled(place: &Place, float: Float, len: usize) -> Result<Self> {
+        Ok(Self { storage: place.allocate(float, len)?, place: place.clone(), float, len })
+    }
+
+    /// A buffer that `write` fills.
+    pub fn filled(
+        place: &Place,
+        float: Float,
+        len: usize,
+        write: impl FnOnce(Output) -> Result<()>,
+    ) -> Result<Self> {
+        let mut buffer = Self::unfilled(place, float, len)?;
+        write(buffer.output(false))?;
+        Ok(buffer)
+    }
+
+    /// The same, on the device and in the dtype of `model`.
+    pub fn like(
+        model: &Tensor,
+        len: usize,
+        write: impl FnOnce(Output) -> Result<()>,
+    ) -> Result<Self> {
+        Self::filled(&Place::of(model.device())?, float_of(model.dtype())?, len, write)
+    }
+
+    pub fn zeros(place: &Place, len: usize) -> Result<Self> {
+        Self::filled(place, Float::F32, len, kernels::clear)
+    }
+
+    pub fn copy_of(tensor: &Tensor) -> Result<Self> {
+        let tensor = tensor.detach().contiguous()?;
+        Self::like(&tensor, tensor.elem_count(), |out| kernels::copy(read(&tensor)?.input(), out))
+    }
+
+    /// Takes over the memory of a tensor that shares it with no other, and leaves it hollow.
+    pub fn take_from(tensor: &Tensor) -> Result<Self> {
+        let Some((0, len)) = tensor.layout().contiguous_offsets() else {
+            return Self::copy_of(tensor);
+        };
+        let (place, float) = (Place::of(tensor.device())?, float_of(tensor.dtype())?);
+        read(tensor)?;
+        Ok(Self { storage: swap_storage(tensor, place.hollow()?)?, place, float, len })
+    }
+
+    pub fn place(&self) -> &Place {
+        &self.place
+    }
+
+    pub fn float(&self) -> Float {
+        self.float
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn input(&self) -> Input<'_> {
+        self.place
+            .input(&self.storage)
+            .expect("a buffer holds floats of its place")
+            .slice(0..self.len)
+    }
+
+    pub fn output(&mut self, add: bool) -> Output<'_> {
+        let storage = match &mut self.storage {
+            Storage::Cpu(storage) => Some(StorageMut::Cpu(storage)),
+            Storage::Cuda(storage) => Some(StorageMut::Cuda(storage)),
+            Storage::Metal(_) => None,
+        };
+        let output = storage.and_then(|storage| self.place.output(storage, add));
+        output.expect("a buffer holds floats of its place").narrow(0..self.len)
+    }
+
+    pub fn into_storage(self) -> Storage {
+        self.storage
+    }
+
+    /// The shape may leave out padding at the end.
+    pub fn into_tensor(self, shape: impl Into<Shape>) -> Tensor {
+        leaf(self.storage, shape, false)
+    }
+}

@@ -1,0 +1,112 @@
+//! A device, with the means to run our kernels on it.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use candle_core::{CpuStorage, CudaStorage, Device, Result, Storage};
+use candle_fsdp_kernels::cpu::{Target, Values, ValuesMut};
+use candle_fsdp_kernels::gpu::Gpu;
+use candle_fsdp_kernels::memory::unfilled;
+use candle_fsdp_kernels::{Input, Output};
+
+use super::Float;
+use super::cuda::Stream;
+use crate::error::refuse;
+
+#[derive(Clone)]
+pub(crate) enum Place {
+    Cpu,
+    /// The CPU's tensors, treated as a GPU's.
+    Emulated(Arc<dyn Gpu>),
+    Cuda(Arc<Stream>),
+}
+
+thread_local! {
+    static EMULATED: RefCell<Option<Arc<dyn Gpu>>> = const { RefCell::new(None) };
+}
+
+pub(super) enum StorageMut<'a> {
+    Cpu(&'a mut CpuStorage),
+    Cuda(&'a mut CudaStorage),
+}
+
+impl Place {
+    pub fn of(device: &Device) -> Result<Self> {
+        match device {
+            Device::Cpu => Ok(EMULATED.with_borrow(Clone::clone).map_or(Self::Cpu, Self::Emulated)),
+            Device::Cuda(device) => Stream::of(device).map(Self::Cuda),
+            Device::Metal(_) => refuse!("candle-fsdp has no kernels for Metal"),
+        }
+    }
+
+    pub fn device(&self) -> Device {
+        match self {
+            Self::Cpu | Self::Emulated(_) => Device::Cpu,
+            Self::Cuda(stream) => stream.device(),
+        }
+    }
+
+    /// The stream that computes.
+    pub fn gpu(&self) -> Option<&dyn Gpu> {
+        match self {
+            Self::Cpu => None,
+            Self::Emulated(gpu) => Some(&**gpu),
+            Self::Cuda(stream) => Some(stream.gpu()),
+        }
+    }
+
+    pub(super) fn allocate(&self, float: Float, len: usize) -> Result<Storage> {
+        Ok(match (self, float) {
+            (Self::Cuda(stream), _) => Storage::Cuda(stream.allocate(Some(float), len)?),
+            (_, Float::F32) => Storage::Cpu(CpuStorage::F32(unfilled(len))),
+            (_, Float::Bf16) => Storage::Cpu(CpuStorage::BF16(unfilled(len))),
+            (_, Float::F16) => Storage::Cpu(CpuStorage::F16(unfilled(len))),
+        })
+    }
+
+    /// A storage with no data. candle computes nothing on its dtype, so a stray use is an error, where
+    /// an empty f32 storage would be read out of bounds.
+    pub fn hollow(&self) -> Result<Storage> {
+        Ok(match self {
+            Self::Cuda(stream) => Storage::Cuda(stream.allocate(None, 0)?),
+            _ => Storage::Cpu(CpuStorage::F4(Vec::new())),
+        })
+    }
+
+    /// `None` unless the storage is floats of this place.
+    pub(super) fn input<'a>(&'a self, storage: &'a Storage) -> Option<Input<'a>> {
+        let values = match (self, storage) {
+            (Self::Cuda(stream), Storage::Cuda(storage)) => {
+                return stream.span(storage).map(Input::Gpu);
+            }
+            (_, Storage::Cpu(CpuStorage::F32(values))) => Values::F32(values),
+            (_, Storage::Cpu(CpuStorage::BF16(values))) => Values::Bf16(values),
+            (_, Storage::Cpu(CpuStorage::F16(values))) => Values::F16(values),
+            _ => return None,
+        };
+        self.gpu().map_or(Some(Input::Cpu(values)), |gpu| gpu.adopt(values).map(Input::Gpu))
+    }
+
+    /// `None` unless the storage is floats of this place.
+    pub(super) fn output<'a>(&'a self, storage: StorageMut<'a>, add: bool) -> Option<Output<'a>> {
+        let values = match (self, storage) {
+            (Self::Cuda(stream), StorageMut::Cuda(storage)) => {
+                return stream.span_mut(storage, add).map(Output::Gpu);
+            }
+            (_, StorageMut::Cpu(CpuStorage::F32(values))) => ValuesMut::F32(values),
+            (_, StorageMut::Cpu(CpuStorage::BF16(values))) => ValuesMut::Bf16(values),
+            (_, StorageMut::Cpu(CpuStorage::F16(values))) => ValuesMut::F16(values),
+            _ => return None,
+        };
+        match self.gpu() {
+            Some(gpu) => gpu.adopt_mut(values, add).map(Output::Gpu),
+            None => Some(Output::Cpu(Target::new(values, add))),
+        }
+    }
+
+    /// Makes this thread treat the CPU's tensors as those of `gpu`, or stop doing so.
+    #[cfg_attr(not(feature = "emulation"), allow(dead_code))]
+    pub fn emulate(gpu: Option<Arc<dyn Gpu>>) {
+        EMULATED.set(gpu);
+    }
+}

@@ -1,0 +1,142 @@
+//! Each layer on the GPU against the CPU's kernel, forward and backward, in each dtype.
+
+use anyhow::{Context, Result};
+use candle_core::{DType, Device, Module, Tensor, Var};
+use candle_fsdp::nn::{self, loss, ops, rotary_emb};
+use candle_fsdp_tests::noise;
+
+use crate::compare::{Tally, error, on_cpu};
+
+/// On a GPU, attention's weights and the logits' gradients are rounded to a narrow dtype too.
+const DTYPES: [(DType, f64); 3] = [(DType::F32, 1e-5), (DType::BF16, 1.5e-2), (DType::F16, 2e-3)];
+
+type Layer = Box<dyn Fn(&[Tensor]) -> candle_core::Result<Tensor> + Sync>;
+type Case = (&'static str, Vec<Vec<usize>>, Layer);
+
+fn case(
+    name: &'static str,
+    shapes: &[&[usize]],
+    layer: impl Fn(&[Tensor]) -> candle_core::Result<Tensor> + Sync + 'static,
+) -> Case {
+    (name, shapes.iter().map(|shape| shape.to_vec()).collect(), Box::new(layer))
+}
+
+fn linear(t: &[Tensor]) -> candle_core::Result<Tensor> {
+    nn::Linear::new(t[1].clone(), t.get(2).cloned()).forward(&t[0])
+}
+
+/// `[batch, tokens]` of ids below `count`, some repeated, and every fifth `fifth`.
+fn ids(batch: usize, tokens: usize, count: usize, fifth: i64) -> candle_core::Result<Tensor> {
+    let id = |at: usize| if at % 5 == 4 { fifth } else { (at * at % count) as i64 };
+    Tensor::from_iter((0..batch * tokens).map(id), &Device::Cpu)?.reshape((batch, tokens))
+}
+
+fn cases(batch: usize, tokens: usize, width: usize) -> Vec<Case> {
+    let (x, row, per_sample, classes) =
+        (&[batch, tokens, width][..], &[width][..], &[batch, 1, width][..], 2 * width + 1);
+    let rope = |rotate: fn(&Tensor, &Tensor, &Tensor) -> _, table: Vec<usize>| {
+        move |t: &[Tensor]| {
+            rotate(
+                &t[0],
+                &noise(&*table, 7).to_device(t[0].device())?,
+                &noise(&*table, 8).to_device(t[0].device())?,
+            )
+        }
+    };
+    let attention = |size, causal| {
+        move |t: &[Tensor]| nn::Attention::new(size).causal(causal).forward(&t[0], &t[1], &t[2])
+    };
+    let (text, grouped) = (&[batch, 19, 48][..], &[batch, tokens + 3, 14][..]);
+    vec![
+        case("linear", &[x, &[37, width], &[37]], linear),
+        case("linear without a bias", &[x, &[1, width]], linear),
+        case("linear twice", &[x, &[width, width]], |t| ops::add(&linear(t)?, &linear(t)?)),
+        case("linear with an f32 weight", &[x, &[5, width]], |t| {
+            linear(&[t[0].clone(), t[1].to_dtype(DType::F32)?])
+        }),
+        case("rms norm", &[x, row], |t| ops::rms_norm(&t[0], &t[1], 0.1)),
+        case("layer norm", &[x, row, row], |t| ops::layer_norm(&t[0], &t[1], &t[2], 0.1)),
+        case("modulated layer norm", &[x, per_sample, per_sample], |t| {
+            ops::modulated_layer_norm(&t[0], &t[1], &t[2], 0.1)
+        }),
+        case("rms norm modulated by token", &[x, x, x], |t| {
+            ops::modulated_rms_norm(&t[0], &t[1], &t[2], 0.1)
+        }),
+        case("gated add", &[x, x, per_sample], |t| ops::gated_add(&t[0], &t[1], &t[2])),
+        case("gelu", &[x], |t| ops::gelu(&t[0])),
+        case("silu_mul", &[x, x], |t| ops::silu_mul(&t[0], &t[1])),
+        case("softmax", &[x], |t| ops::softmax_last_dim(&t[0])),
+        case(
+            "rope",
+            &[&[batch, 3, tokens, 10]],
+            rope(rotary_emb::rope, vec![batch, tokens + 1, 5]),
+        ),
+        case("rope_thd", &[&[batch, tokens, 30]], rope(rotary_emb::rope_thd, vec![tokens, 5])),
+        case("rope_i_thd", &[&[batch, tokens, 30]], rope(rotary_emb::rope_i_thd, vec![tokens, 5])),
+        case("cross attention", &[&[batch, tokens, 48], text, text], attention(16, false)),
+        case(
+            "causal grouped attention",
+            &[&[batch, tokens, 42], grouped, grouped],
+            attention(7, true),
+        ),
+        case("attention to itself", &[&[batch, 9, 24]], |t| {
+            nn::Attention::new(4).causal(true).forward(&t[0], &t[0], &t[0])
+        }),
+        case("embedding", &[&[11, width]], move |t| {
+            nn::Embedding::new(t[0].clone(), width)
+                .with_padding_id(Some(2))
+                .forward(&ids(batch, tokens, 11, 2)?)
+        }),
+        // Scaled up, or its gradients would be too small for f16.
+        case("cross-entropy", &[x], move |t| {
+            loss::cross_entropy(&t[0], &ids(batch, tokens, width, loss::IGNORED)?)?
+                * (batch * tokens) as f64
+        }),
+        case("cross-entropy with its head", &[x, &[classes, width]], move |t| {
+            loss::linear_cross_entropy_sum(
+                &t[0],
+                &t[1],
+                &ids(batch, tokens, classes, loss::IGNORED)?,
+            )
+        }),
+    ]
+}
+
+/// The output, then the gradient of each input.
+fn results((_, shapes, layer): &Case, dtype: DType, device: &Device) -> Result<Vec<Tensor>> {
+    let input = |(at, shape): (usize, &Vec<usize>)| {
+        Var::from_tensor(&noise(&**shape, at as u64).to_dtype(dtype)?.to_device(device)?)
+            .map(Var::into_inner)
+    };
+    let inputs = shapes.iter().enumerate().map(input).collect::<Result<Vec<_>, _>>()?;
+    let output = layer(&inputs)?;
+    let gradients = (output.to_dtype(DType::F32)?
+        * noise(output.shape(), 99).to_device(device)?)?
+    .sum_all()?
+    .backward()?;
+    let of_inputs = inputs
+        .iter()
+        .map(|input| gradients.get(input).cloned().context("an input got no gradient"));
+    [Ok(output)].into_iter().chain(of_inputs).collect()
+}
+
+pub fn check(device: &Device, emulated: bool) -> Result<()> {
+    // Each is wider than a block has threads, and has more rows than one stage of a column's sum takes.
+    let large = if emulated { (2, 67, 71) } else { (3, 1031, 523) };
+    let mut tally = Tally::default();
+    for (batch, tokens, width) in [(1, 2, 3), large] {
+        for (case, (dtype, limit)) in
+            cases(batch, tokens, width).iter().flat_map(|case| DTYPES.map(|dtype| (case, dtype)))
+        {
+            let worst = || {
+                let (got, want) =
+                    (results(case, dtype, device)?, on_cpu(|| results(case, dtype, &Device::Cpu))?);
+                got.iter()
+                    .zip(&want)
+                    .try_fold(0., |worst, (got, want)| Ok(error(got, want)?.max(worst)))
+            };
+            tally.add(&format!("{} of {:?} in {dtype:?}", case.0, case.1[0]), worst(), limit);
+        }
+    }
+    tally.finish()
+}

@@ -1,0 +1,116 @@
+//! Checks the GPU path on a real GPU, or on an emulated one, in a few minutes and with no files.
+
+mod attention;
+mod compare;
+mod layers;
+mod ranks;
+mod training;
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use candle_core::Device;
+use candle_fsdp::{Hardware, World, on_emulated_gpus};
+use clap::{Parser, ValueEnum};
+
+use self::ranks::{Job, Outcome};
+
+/// For all the checks together, and for any one.
+const LIMIT: Duration = Duration::from_secs(280);
+const LIMIT_OF_ONE: Duration = Duration::from_secs(80);
+
+/// Checks each op against the CPU, training against the CPU, and NCCL with one rank and with two.
+///
+/// Each check has processes of its own, so it goes on past a failure. It fails if there is no GPU.
+#[derive(Parser)]
+#[command(name = "gpu-check", version)]
+struct Args {
+    /// Only these checks
+    checks: Vec<Check>,
+    /// Run the GPU's kernels and scheduler on the host, which checks all but CUDA, cuBLAS and NCCL
+    #[arg(long)]
+    emulated: bool,
+    /// Be one rank of the first check
+    #[arg(long, hide = true)]
+    as_rank: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Check {
+    /// Only starts and ends
+    Start,
+    Layers,
+    LongAttention,
+    Collectives,
+    Training,
+}
+
+impl Check {
+    fn run(self, world: &World, emulated: bool) -> Result<()> {
+        match self {
+            Self::Start => Ok(world.barrier()?),
+            Self::Layers => layers::check(&world.device(), emulated),
+            Self::LongAttention => attention::check(&world.device(), emulated),
+            Self::Collectives => candle_fsdp_tests::conformance::run(world),
+            Self::Training => training::check(world),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let Args { checks, emulated, as_rank } = Args::parse();
+    match (as_rank, checks.first()) {
+        (true, Some(check)) if emulated => candle_fsdp::run(1, Hardware::Cpu, |world| {
+            on_emulated_gpus(world, |world| check.run(world, true))?
+        }),
+        (true, Some(check)) => candle_fsdp::run(1, Hardware::Cuda, |world| check.run(world, false)),
+        _ => check_all(&checks, emulated),
+    }
+}
+
+fn check_all(only: &[Check], emulated: bool) -> ExitCode {
+    let (start, mut outcomes) = (Instant::now(), Vec::new());
+    let run = |check: Check, job: &Job| {
+        job.run(check, emulated, LIMIT.saturating_sub(start.elapsed()).min(LIMIT_OF_ONE))
+    };
+    let mut run_wanted = |checks: &[Check], job: &Job| {
+        for &check in checks.iter().filter(|check| only.is_empty() || only.contains(check)) {
+            outcomes.push(run(check, job).report(&format!("{check:?}, {job}")));
+        }
+    };
+    if let failed @ Outcome { passed: false, .. } = run(Check::Start, &Job::Apart(1)) {
+        failed.report("starting on one GPU");
+        return ExitCode::FAILURE;
+    }
+    run_wanted(
+        &[Check::Layers, Check::LongAttention, Check::Collectives, Check::Training],
+        &Job::Apart(1),
+    );
+
+    let gpus =
+        if emulated { 4 } else { (0..4).take_while(|gpu| Device::new_cuda(*gpu).is_ok()).count() };
+    let mut jobs: Vec<Job> =
+        [2, 4].into_iter().filter(|ranks| *ranks <= gpus).map(Job::Apart).collect();
+    if jobs.is_empty() {
+        // NCCL may allow neither; that is then no fault of ours.
+        let starts = |job: &Job| {
+            job.run(Check::Start, false, Duration::from_secs(25)).note(&format!("trying {job}"))
+        };
+        jobs.extend([Job::SharingAsHosts, Job::Sharing].into_iter().find(starts));
+    }
+    jobs.iter().for_each(|job| run_wanted(&[Check::Collectives, Check::Training], job));
+
+    let passed = outcomes.iter().filter(|passed| **passed).count();
+    if jobs.is_empty() {
+        println!(
+            "NCCL would not run two ranks on this one GPU, so nothing between ranks was checked"
+        );
+    }
+    println!(
+        "{}: {passed} passed, {} failed",
+        if emulated { "emulated" } else { "gpu" },
+        outcomes.len() - passed
+    );
+    if passed == outcomes.len() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
