@@ -86,6 +86,8 @@ fn a_config_option_that_is_not_implemented_is_refused_by_name() {
         ("attention_dropout", json!(0.1), "attention_dropout"),
         ("sliding_window", json!(8), "sliding_window"),
         ("rope_scaling", json!({"type": "yarn", "factor": 2}), "yarn"),
+        ("rope_scaling", json!("yarn"), "rope_scaling"),
+        ("pad_token_id", json!(37), "pad_token_id"),
         ("model_type", json!("gpt2"), "gpt2"),
         ("num_key_value_heads", json!(5), "num_key_value_heads"),
         ("num_hidden_layers", json!(1_000_000_000), "num_hidden_layers"),

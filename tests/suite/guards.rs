@@ -1,8 +1,9 @@
 //! Mistakes that would otherwise hang, or train wrongly in silence.
 
 use anyhow::Result;
+use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Module, Tensor, Var};
-use candle_fsdp::{Mesh, ShardConfig, ShardedVarBuilder, nn};
+use candle_fsdp::{Mesh, ShardConfig, Sharded, ShardedVarBuilder, nn};
 use candle_nn::{Linear, VarBuilder};
 
 use crate::support::*;
@@ -88,6 +89,30 @@ fn an_input_that_reaches_no_output_is_named_even_if_every_weight_gets_a_gradient
 }
 
 #[test]
+fn a_cut_after_the_last_unit_is_noticed_wherever_it_is() {
+    use candle_nn::ops::softmax_last_dim as cut;
+    let train = |config: ShardConfig,
+                 step: fn(&Sharded<Chain<Linear>>, &Tensor) -> Result<GradStore>| {
+        on_mesh(2, 2, |mesh| step(&seeded(mesh, config.clone(), linears(3))?, &noise((2, 4), 0)))
+    };
+    let in_the_root = train(ShardConfig::new(), |model, x| {
+        Ok(model.run(|chain| cut(&chain.forward(x)?))?.sum_all()?.backward()?)
+    });
+    assert_fails(in_the_root, &["no gradient reached `0.weight`"]);
+    let outside = train(ShardConfig::new(), |model, x| {
+        Ok(model.accumulate(&cut(&model.forward(x)?)?.sum_all()?)?)
+    });
+    assert_fails(outside, &["no gradient reached the model", "candle_fsdp::nn"]);
+    let behind_a_frozen_unit = train(ShardConfig::new().freeze("1.*"), |model, x| {
+        let forward = |chain: &Chain<Linear>| {
+            cut(&x.apply(&chain.0[0])?.tanh()?.apply(&chain.0[1])?)?.apply(&chain.0[2])
+        };
+        Ok(model.run(forward)?.sum_all()?.backward()?)
+    });
+    assert_fails(behind_a_frozen_unit, &["input 0 of unit `1`"]);
+}
+
+#[test]
 fn a_unit_that_every_rank_skips_is_not_taken_for_a_cut() -> Result<()> {
     on_mesh(2, 2, |mesh| {
         let model = seeded(mesh, ShardConfig::new(), linears(2))?;
@@ -153,6 +178,15 @@ fn a_captured_tensor_that_needs_a_gradient_is_an_error() {
         })?)
     });
     assert_fails(result, &["unit `1`", "pass the tensor as an input"]);
+
+    let frozen = on_mesh(1, 1, |mesh| {
+        let (model, prompt) = (
+            seeded(mesh, ShardConfig::new().freeze("*"), linears(1))?,
+            Var::from_tensor(&noise((2, 4), 0))?,
+        );
+        Ok(model.run(|chain| chain.forward(&prompt))?)
+    });
+    assert_fails(frozen, &["unit `root`", "pass the tensor as an input"]);
 }
 
 #[test]

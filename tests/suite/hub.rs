@@ -46,6 +46,12 @@ impl Hub {
     }
 }
 
+fn hash(name: &str) -> String {
+    let mut hasher = DefaultHasher::new();
+    name.hash(&mut hasher);
+    format!("{:040x}", hasher.finish())
+}
+
 fn answer(mut stream: &TcpStream, folder: &Path, downloads: &Mutex<Vec<String>>) {
     let request: Vec<String> = BufReader::new(stream)
         .lines()
@@ -56,16 +62,16 @@ fn answer(mut stream: &TcpStream, folder: &Path, downloads: &Mutex<Vec<String>>)
         panic!("{request:?}")
     };
     let file = path.strip_prefix("/owner/model/resolve/").unwrap_or("unknown/");
-    let (status, body) = match std::fs::read(folder.join(file)) {
+    let (revision, name) = file.split_once('/').unwrap();
+    let branch =
+        ["main", "v2"].into_iter().find(|branch| hash(branch) == revision).unwrap_or(revision);
+    let (status, body) = match std::fs::read(folder.join(branch).join(name)) {
+        _ if folder.join("down").exists() => ("503 Service Unavailable", Vec::new()),
         _ if !request.iter().any(|line| line.ends_with(TOKEN)) => ("401 Unauthorized", Vec::new()),
         Ok(body) => ("200 OK", body),
         Err(_) => ("404 Not Found", Vec::new()),
     };
-    let [etag, commit] = [file, file.split('/').next().unwrap()].map(|name| {
-        let mut hasher = DefaultHasher::new();
-        name.hash(&mut hasher);
-        format!("{:040x}", hasher.finish())
-    });
+    let (etag, commit) = (hash(name), hash(branch));
     let head = format!(
         "HTTP/1.1 {status}\r\nETag: \"{etag}\"\r\nX-Repo-Commit: {commit}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
         body.len()
@@ -91,6 +97,10 @@ fn rank_0_alone_downloads_once_and_the_cache_serves_offline() {
     let online = succeeds(&mut load());
     assert_says(&online, &["rank 1 holds", "read 0 B", "a cat"]);
     let mut downloads = std::mem::take(&mut *hub.downloads.lock().unwrap());
+    assert!(
+        downloads[1..].iter().all(|file| file.starts_with(&hash("main"))),
+        "not of one commit: {downloads:?}"
+    );
     let count = downloads.len();
     downloads.sort();
     downloads.dedup();
@@ -100,7 +110,8 @@ fn rank_0_alone_downloads_once_and_the_cache_serves_offline() {
         "{downloads:?}"
     );
 
-    std::fs::remove_dir_all(served.path().join("main")).unwrap();
+    std::fs::write(served.path().join("down"), "").unwrap();
+    assert_says(&succeeds(&mut load()), &["only the cache is used", "a cat"]);
     assert_eq!(succeeds(load().env("HF_HUB_OFFLINE", "1")).lines().last(), online.lines().last());
 }
 

@@ -9,12 +9,13 @@ use std::sync::{Mutex, PoisonError};
 use bytemuck::Pod;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 
-/// A vector whose contents are arbitrary. The caller writes every element before reading it.
+/// A vector that has not been written yet, as candle makes its own outputs. Zeroing it would double the
+/// memory traffic of kernels that only write. The caller must write each element before it reads it.
+#[doc(hidden)]
 #[allow(clippy::uninit_vec)]
 pub fn unfilled<T: Pod>(len: usize) -> Vec<T> {
     let mut values = Vec::with_capacity(len);
-    // SAFETY: the capacity is there, and every bit pattern is a valid `T`. Zeroing would double
-    // the memory traffic of kernels that only write their output.
+    // SAFETY: the capacity is there and `T` needs no drop. The rest is on the callers, all in this project.
     unsafe { values.set_len(len) };
     values
 }

@@ -149,7 +149,13 @@ impl Group {
         E: std::fmt::Display,
     {
         self.share_from(0, "a shared value", true, || make().map_err(|error| format!("{error:#}")))?
-            .map_err(Error::Load)
+            .map_err(|cause| {
+                Error::Load(if self.rank() == 0 {
+                    cause
+                } else {
+                    format!("{cause} (says rank {})", self.members.ranks[0])
+                })
+            })
     }
 
     fn share_from<T>(

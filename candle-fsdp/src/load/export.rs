@@ -79,6 +79,12 @@ impl Export {
             for name in COMPANIONS.into_iter().filter(|_| !of_diffusers) {
                 export.companions.extend(original.read_here(name)?.map(|bytes| (name, bytes)));
             }
+            if !of_diffusers
+                && original.is_offline()
+                && !export.companions.iter().any(|(name, _)| name.starts_with("tokenizer"))
+            {
+                tracing::warn!("{}, so none will be saved", original.lacks("tokenizer"));
+            }
             export.prepare_folder()
         })?;
         Ok(export)

@@ -93,6 +93,10 @@ impl ModelFiles {
         std::fs::read(&path).map(Some).map_err(Error::io(path))
     }
 
+    pub(super) fn is_offline(&self) -> bool {
+        self.store.as_ref().is_some_and(|store| store.is_offline())
+    }
+
     pub(super) fn lacks(&self, what: &str) -> Error {
         let hint = self.store.as_ref().map_or("", |store| store.missing_file_hint());
         Error::Load(format!("{} has no {what}{hint}", self.source))

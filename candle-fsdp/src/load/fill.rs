@@ -2,7 +2,6 @@
 
 use candle_core::{Device, Shape, Tensor};
 
-use candle_fsdp_kernels::memory::unfilled;
 use candle_nn::Init;
 
 use super::catalog::{Catalog, Entry};
@@ -67,11 +66,11 @@ impl Checkpoint {
             let (own, len) =
                 (sharding.place(shards.rank(), within.clone()), within.len() * param.stored.size());
             let bytes = if self.shared_disk {
-                let mut bytes = unfilled(len);
+                let mut bytes = vec![0; len];
                 self.catalog.read(entry, own.clone(), &mut bytes).map(|()| bytes)?
             } else {
                 let mut bytes =
-                    unfilled(if self.mesh.all().rank() == 0 { shards.size() * len } else { 0 });
+                    vec![0; if self.mesh.all().rank() == 0 { shards.size() * len } else { 0 }];
                 for (shard, bytes) in bytes.chunks_exact_mut(len).enumerate() {
                     self.catalog.read(entry, sharding.place(shard, within.clone()), bytes)?;
                 }

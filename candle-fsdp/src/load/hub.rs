@@ -1,7 +1,8 @@
 //! Downloads from the Hugging Face Hub.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
@@ -13,7 +14,9 @@ pub(super) struct Repository {
     id: String,
     repository: HFRepositorySync<RepoTypeModel>,
     revision: Option<String>,
-    pub offline: bool,
+    /// That of the first file. A branch may move between one download and the next.
+    commit: OnceLock<String>,
+    offline: AtomicBool,
 }
 
 impl Repository {
@@ -29,17 +32,41 @@ impl Repository {
             id: id.into(),
             repository: client.model(owner, name),
             revision,
-            offline: is_on("HF_HUB_OFFLINE"),
+            commit: OnceLock::new(),
+            offline: is_on("HF_HUB_OFFLINE").into(),
         })
+    }
+
+    /// Whether only the cache is looked in.
+    pub fn is_offline(&self) -> bool {
+        self.offline.load(Ordering::Relaxed)
     }
 
     pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
         let bar = (!is_on("HF_HUB_DISABLE_PROGRESS_BARS"))
             .then(|| Bar { name: name.into(), bar: OnceLock::new() });
-        let download =
-            self.repository.download_file().filename(name).maybe_revision(self.revision.clone());
-        let hint = match download.local_files_only(self.offline).maybe_progress(bar).send() {
-            Ok(path) => return Ok(Some(path)),
+        let download = self
+            .repository
+            .download_file()
+            .filename(name)
+            .maybe_revision(self.commit.get().or(self.revision.as_ref()).cloned());
+        let hint = match download.local_files_only(self.is_offline()).maybe_progress(bar).send() {
+            Ok(path) => {
+                // The cache has it at `snapshots/<commit>/<name>`.
+                if let Some(commit) = path.iter().nth_back(Path::new(name).iter().count()) {
+                    self.commit.get_or_init(|| commit.to_string_lossy().into());
+                }
+                return Ok(Some(path));
+            }
+            // The cache cannot tell that a model lacks a file, such as an index, but it may have all the rest.
+            Err(cause) if is_outage(&cause) && self.commit.get().is_some() => {
+                tracing::warn!(
+                    "cannot download {name} of {}, so only the cache is used from here on: {cause}",
+                    self.id
+                );
+                self.offline.store(true, Ordering::Relaxed);
+                return Ok(None);
+            }
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => {
                 return Ok(None);
             }
@@ -52,6 +79,11 @@ impl Repository {
         };
         Err(Error::Load(format!("cannot download {name} of {} from the Hub: {hint}", self.id)))
     }
+}
+
+fn is_outage(error: &HFError) -> bool {
+    matches!(error, HFError::Request { .. })
+        || matches!(error, HFError::Http { context } if context.status.is_server_error())
 }
 
 /// As Python's `huggingface_hub` reads a switch.

@@ -133,12 +133,17 @@ impl Store {
         }
     }
 
+    /// Whether a file that is missing may only be missing from the cache.
+    pub fn is_offline(&self) -> bool {
+        matches!(self, Self::Hub(repository) if repository.is_offline())
+    }
+
     /// Why a file may be missing, other than that the model lacks it.
     pub fn missing_file_hint(&self) -> &'static str {
         match self {
             Self::Folder(_) => "",
-            Self::Hub(repository) if repository.offline => {
-                " in the local cache, and HF_HUB_OFFLINE is set"
+            Self::Hub(_) if self.is_offline() => {
+                " in the local cache, and the Hub is out of reach or HF_HUB_OFFLINE is set"
             }
             Self::Hub(_) => {
                 " on the Hub (check the id and the revision; it is not a local folder either)"

@@ -36,6 +36,8 @@ pub(super) struct Progress {
     /// Whether the running backward leaves its gradients where they are.
     pub accumulating: bool,
     pub reductions: usize,
+    /// Backward passes that have come to the anchor.
+    pub finished: usize,
 }
 
 impl Progress {
@@ -63,7 +65,11 @@ impl Engine {
                 self.unshard(unit)?;
             }
             let trace = self.graph_of(unit, saved)?;
-            self.usage.lock().note_call(unit, trace.reach);
+            // Its inputs then get none either, but candle's ops before it are given zeros, which would hide that.
+            let is_cut_off = gradients.iter().all(Option::is_none);
+            self.usage
+                .lock()
+                .note_call(unit, if is_cut_off { trace.reach.cut_off() } else { trace.reach });
             let mut gradients = gradients.into_iter();
             let by_output = differentiable
                 .iter()
@@ -163,7 +169,10 @@ impl Engine {
                 .start(move |link, members| link.all_gather_bytes(members, description, &own))
                 .wait()?,
         };
-        self.progress.lock().unfinished = false;
+        {
+            let progress = &mut *self.progress.lock();
+            (progress.unfinished, progress.finished) = (false, progress.finished + 1);
+        }
         self.usage.lock().settle(&reports, &self.params, &self.units)
     }
 

@@ -117,11 +117,22 @@ impl Engine {
                     .record(unit, inputs, body, replay)
                     .map(|(outputs, core)| (outputs, Some(core)));
             }
-            let outputs = self
-                .evaluate(&inputs, body)?
-                .iter()
-                .map(|output| self.outlive(unit, output))
-                .collect::<Result<_>>()?;
+            // A frozen unit is traced all the same, for the check that it captures nothing tracked.
+            let outputs = match grad_enabled() {
+                true => {
+                    self.trace(
+                        unit,
+                        inputs.iter().map(Tensor::detach).collect(),
+                        &vec![false; inputs.len()],
+                        body,
+                        false,
+                    )?
+                    .0
+                }
+                false => self.evaluate(&inputs, body)?,
+            };
+            let outputs =
+                outputs.iter().map(|output| self.outlive(unit, output)).collect::<Result<_>>()?;
             self.reshard(unit)?;
             Ok((outputs, None))
         })
@@ -149,7 +160,7 @@ impl Engine {
         let mut node = Node::new(&inputs, earlier)?;
 
         let inputs: Vec<Tensor> = inputs.iter().map(Tensor::detach).collect();
-        let (mut outputs, differentiable, saved): (_, Vec<bool>, _) = if plan.checkpointed {
+        let (mut outputs, saved) = if plan.checkpointed {
             let Some(replay) = replay else {
                 refuse!(
                     "unit `{}` is checkpointed, so it must be called with call_replayable or forward",
@@ -157,17 +168,22 @@ impl Engine {
                 );
             };
             let outputs = self.evaluate(&inputs, body)?;
-            let floats = outputs.iter().map(|output| float_of(output.dtype()).is_ok()).collect();
             // It makes the host wait for a GPU, so there it is taken only until the unit's first backward.
             let is_checked = self.mesh.all().place().gpu().is_none()
                 || !self.usage.lock().has_run_backward(unit);
             let first_run = is_checked.then(|| fingerprint(&outputs)).transpose()?;
-            (outputs, floats, Saved::Inputs { inputs, tracked, replay, first_run })
+            (outputs, Saved::Inputs { inputs, tracked, replay, first_run })
         } else {
             let (outputs, trace) = self.trace(unit, inputs, &tracked, body, replaying)?;
-            let tracked = outputs.iter().map(is_tracked).collect();
-            (outputs, tracked, Saved::Graph(trace))
+            (outputs, Saved::Graph(trace))
         };
+        // A checkpointed body has no graph yet to tell. The outermost call's outputs need one even if the
+        // body's last op cut it, or backward would never come here to say so.
+        let every_float = plan.checkpointed || outermost;
+        let differentiable: Vec<bool> = outputs
+            .iter()
+            .map(|output| is_tracked(output) || every_float && float_of(output.dtype()).is_ok())
+            .collect();
         for (output, &differentiable) in outputs.iter_mut().zip(&differentiable) {
             *output = match differentiable {
                 true => node.output(Buffer::copy_of(output)?, output.shape())?,

@@ -10,8 +10,10 @@ use candle_nn::VarMap;
 use super::engine::Engine;
 use super::sharder::ROOT;
 use super::unit::Binding;
+use super::usage::CURE;
 use super::{Blueprint, FullyShard, Param, ShardConfig, Sharder, Unit};
 use crate::comm::Weight;
+use crate::error::refuse;
 use crate::memory::Float;
 use crate::{Error, Mesh, Result};
 
@@ -104,7 +106,14 @@ impl<M> Sharded<M> {
     /// Returns the gradients of any variables that are not this model's.
     pub fn accumulate(&self, loss: &Tensor) -> Result<GradStore> {
         self.engine.progress.lock().accumulating = true;
-        let others = self.engine.ending_job_on_error(|| loss.backward());
+        let finished = || self.engine.progress.lock().finished;
+        let others = self.engine.ending_job_on_error(|| {
+            let (before, others) = (finished(), loss.backward()?);
+            if finished() == before && self.engine.anchor.get().is_some() {
+                refuse!("no gradient reached the model from this loss. {CURE}; and a rank with no data must call `skip`");
+            }
+            Ok(others)
+        });
         self.engine.progress.lock().accumulating = false;
         Ok(others?)
     }

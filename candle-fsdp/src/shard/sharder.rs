@@ -165,11 +165,22 @@ impl<'a> Sharder<'a> {
                 .filter(|at| !std::mem::replace(&mut claimed[*at], true));
             owned[unit].extend(unclaimed.map(|at| requests[at]));
         }
+        let ties: Vec<_> = self
+            .chosen
+            .iter()
+            .flat_map(|unit| unit.tied.iter().map(|param| (unit.requests.clone(), *param)))
+            .collect();
         let plan = |(unit, mut own): (Chosen, Vec<usize>)| {
             own.sort_by_key(|param| &params[*param].name);
             own.dedup();
-            let subtree: Vec<usize> =
-                requests[unit.requests].iter().copied().chain(unit.tied).collect();
+            let inner_ties = ties.iter().filter(|(span, _)| {
+                unit.requests.start <= span.start && span.end <= unit.requests.end
+            });
+            let subtree: Vec<usize> = requests[unit.requests.clone()]
+                .iter()
+                .chain(inner_ties.map(|(_, param)| param))
+                .copied()
+                .collect();
             let plan = UnitPlan {
                 trains: subtree.iter().any(|param| params[*param].is_trainable()),
                 may_ignore_inputs: self.config.possibly_unused.matches(&unit.name),

@@ -6,6 +6,9 @@ use super::sharder::UnitPlan;
 use super::{Param, ShardConfig};
 use crate::error::{refuse, some_of};
 
+pub(super) const CURE: &str = "candle_nn's RmsNorm, LayerNorm, rms_norm, layer_norm, softmax_last_dim and rope \
+    functions cut gradients: use those of the same names in candle_fsdp::nn";
+
 /// Which of a unit's first 64 inputs needed a gradient, and which of those led to an output.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -23,6 +26,10 @@ impl Reach {
             reach.reached |= u64::from(input == Some(true)) << at;
         }
         reach
+    }
+
+    pub fn cut_off(self) -> Self {
+        Self { reached: 0, ..self }
     }
 }
 
@@ -122,9 +129,8 @@ impl Usage {
         }
         if !cut.is_empty() {
             refuse!(
-                "no gradient reached {}. candle_nn's RmsNorm, LayerNorm, rms_norm, layer_norm, softmax_last_dim \
-                 and rope functions cut gradients: use those of the same names in candle_fsdp::nn. If these are \
-                 meant to go unused, name them in ShardConfig::possibly_unused or ShardConfig::freeze",
+                "no gradient reached {}. {CURE}. If these are meant to go unused, name them in \
+                 ShardConfig::possibly_unused or ShardConfig::freeze",
                 some_of(&cut)
             );
         }

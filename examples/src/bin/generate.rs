@@ -35,7 +35,13 @@ fn main() -> Result<()> {
         config["rope_theta"] = rope["rope_theta"].clone();
         config["rope_scaling"] = if rope["rope_type"] == "default" { Value::Null } else { rope };
     }
+    let [attention_bias, mlp_bias, head_dim] =
+        ["attention_bias", "mlp_bias", "head_dim"].map(|key| config[key].clone());
     let config = serde_json::from_value::<LlamaConfig>(config)?.into_config(false);
+    ensure!(
+        attention_bias != true && mlp_bias != true && head_dim.as_u64().is_none_or(|size| size as usize * config.num_attention_heads == config.hidden_size),
+        "candle-transformers' Llama has no `attention_bias`, `mlp_bias` or `head_dim` of its own; load-hub runs such a model"
+    );
     let llama = Llama::load(
         VarBuilder::from_buffered_safetensors(
             read("model.safetensors")?,

@@ -125,6 +125,15 @@ impl TryFrom<Json> for LlamaConfig {
                 "`head_dim` is {head_dim}, but rotary embeddings need an even one"
             ));
         }
+        if let Some(id) = json
+            .pad_token_id
+            .filter(|id| !(-(json.vocab_size as i64)..json.vocab_size as i64).contains(id))
+        {
+            return Err(format!(
+                "`pad_token_id` is {id}, but the vocabulary has {} ids",
+                json.vocab_size
+            ));
+        }
         let rope = RopeConfig::from_json(&json.rest, json.max_position_embeddings)?;
         Ok(Self { json, head_dim, key_value_heads, rope })
     }

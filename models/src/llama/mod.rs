@@ -31,6 +31,11 @@ impl Llama {
         let (json, model) = (&config.json, vb.pp("model"));
         let table = |vb: VarBuilder| weight(config, json.vocab_size, json.hidden_size, &vb);
         let layer = |at| Unit::new(model.pp("layers").pp(at), |vb| Block::new(config, vb));
+        if json.tie_word_embeddings && vb.contains_tensor("lm_head.weight") {
+            tracing::warn!(
+                "the config ties the head to the embedding, so `lm_head.weight` is left out; if the two differ, set `tie_word_embeddings` to false"
+            );
+        }
         let head =
             if json.tie_word_embeddings { model.pp("embed_tokens") } else { vb.pp("lm_head") };
         Ok(Self {

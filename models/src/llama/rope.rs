@@ -7,6 +7,8 @@ use serde_json::{Map, Value};
 
 use crate::limits::not_implemented;
 
+const SECTIONS: [&str; 2] = ["rope_scaling", "rope_parameters"];
+
 #[derive(Clone, Debug)]
 pub(super) struct RopeConfig {
     theta: f64,
@@ -28,7 +30,12 @@ impl RopeConfig {
         config: &Map<String, Value>,
         max_positions: usize,
     ) -> std::result::Result<Self, String> {
-        let section = ["rope_scaling", "rope_parameters"]
+        if let Some(key) = SECTIONS.iter().find(|key| {
+            config.get(**key).is_some_and(|value| !value.is_object() && !value.is_null())
+        }) {
+            return Err(format!("`{key}` is {}, not an object", config[*key]));
+        }
+        let section = SECTIONS
             .iter()
             .find_map(|key| config.get(*key)?.as_object().filter(|map| !map.is_empty()));
         let get = |key: &str| {

@@ -5,6 +5,7 @@ use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use candle_core::safetensors::BufferedSafetensors;
 use candle_core::{DType, Device, Tensor};
 use candle_fsdp::{Sharded, World};
 use candle_fsdp_models::wan::{Wan, WanConfig};
@@ -58,9 +59,14 @@ impl Clips {
 
     /// The latents, noise, sigma and text of a draw, in f32.
     fn read(&self, draw: Draw) -> Result<[Tensor; 4]> {
-        let tensors = candle_core::safetensors::load(&self.clips[draw.sample].path, &Device::Cpu)?;
-        let get =
-            |name: &str| tensors.get(name).map(|tensor| tensor.to_dtype(DType::F32)).transpose();
+        let tensors = BufferedSafetensors::new(std::fs::read(&self.clips[draw.sample].path)?)?;
+        let get = |name: &str| {
+            tensors
+                .get(name)
+                .is_ok()
+                .then(|| tensors.load(name, &Device::Cpu)?.to_dtype(DType::F32))
+                .transpose()
+        };
         let (latents, text) = get("latents")?
             .zip(get("prompt_embeds")?)
             .context("it has changed since training began")?;

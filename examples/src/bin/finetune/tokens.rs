@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use candle_core::safetensors::BufferedSafetensors;
 use candle_core::{DType, Device, Tensor};
 use candle_fsdp::nn::loss::IGNORED;
 use candle_fsdp::{ModelFiles, Sharded, World};
@@ -89,9 +90,12 @@ fn pack(tokens: &[u32], seq_len: usize) -> Result<(Tensor, Tensor)> {
 }
 
 fn read_rows(path: &Path) -> Result<(Tensor, Tensor)> {
-    let mut tensors = candle_core::safetensors::load(path, &Device::Cpu)?;
-    let ids = tensors.remove("input_ids").context("it has no `input_ids`")?;
-    let labels = tensors.remove("labels").unwrap_or(ids.clone());
+    let tensors = BufferedSafetensors::new(std::fs::read(path)?)?;
+    let get = |name: &str| {
+        tensors.get(name).is_ok().then(|| tensors.load(name, &Device::Cpu)).transpose()
+    };
+    let ids = get("input_ids")?.context("it has no `input_ids`")?;
+    let labels = get("labels")?.unwrap_or(ids.clone());
     let is_usable = |tensor: &Tensor| {
         tensor.dtype().is_int() && tensor.rank() == 2 && tensor.shape() == ids.shape()
     };
@@ -99,7 +103,9 @@ fn read_rows(path: &Path) -> Result<(Tensor, Tensor)> {
         is_usable(&ids) && is_usable(&labels),
         "`input_ids` and `labels` must both be integers of [rows, tokens], not {ids:?} and {labels:?}"
     );
-    for name in tensors.keys() {
+    for (name, _) in
+        tensors.tensors().iter().filter(|(name, _)| name != "input_ids" && name != "labels")
+    {
         tracing::warn!("`{name}` in {} is not used", path.display());
     }
     Ok((ids.to_dtype(DType::I64)?, labels.to_dtype(DType::I64)?))
