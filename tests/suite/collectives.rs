@@ -1,40 +1,13 @@
 use anyhow::Result;
-use candle_core::{DType, Device, Tensor};
+use candle_core::Tensor;
 use candle_fsdp::{Error, Mesh, World};
+use candle_fsdp_tests::conformance;
 
 use crate::support::*;
 
 #[test]
-fn each_collective_equals_the_serial_result() -> Result<()> {
-    for (ranks, dtype) in
-        [(1, DType::F32), (2, DType::BF16), (3, DType::F32), (5, DType::I64), (4, DType::F64)]
-    {
-        // Small whole numbers, so that every sum is exact in every dtype.
-        let of = |rank: usize| (noise((ranks * 2, 7), rank as u64) * 20.)?.round()?.to_dtype(dtype);
-        let all = (0..ranks).map(of).collect::<Result<Vec<_>, _>>()?;
-        let (sum, root) = (Tensor::stack(&all, 0)?.sum(0)?, ranks - 1);
-        World::threads(ranks, |world| {
-            let (rank, own) = (world.rank(), &all[world.rank()]);
-            let on_root = (rank == root).then_some(own);
-            let cases = [
-                (world.all_gather(own)?, Tensor::cat(&all, 0)?),
-                (world.all_gather(&own.t()?)?, Tensor::stack(&all, 0)?.t()?.flatten_to(1)?),
-                (world.all_reduce(own)?, sum.clone()),
-                (world.reduce_scatter(own)?, sum.narrow(0, 2 * rank, 2)?),
-                (world.broadcast(on_root, root)?, all[root].clone()),
-                (world.scatter(on_root, root)?, all[root].narrow(0, 2 * rank, 2)?),
-            ];
-            for (at, (got, want)) in cases.iter().enumerate() {
-                assert_eq!(
-                    (got.dims(), got.dtype(), values(got)),
-                    (want.dims(), dtype, values(want)),
-                    "case {at}"
-                );
-            }
-            anyhow::Ok(world.barrier()?)
-        })?;
-    }
-    Ok(())
+fn threads_conform() -> Result<()> {
+    [1, 2, 3, 6].into_iter().try_for_each(|ranks| World::threads(ranks, conformance::run).map(drop))
 }
 
 #[test]
@@ -49,21 +22,12 @@ fn a_tensor_larger_than_the_segment_is_summed_in_rank_order() -> Result<()> {
 }
 
 #[test]
-fn a_hybrid_mesh_has_consecutive_shard_groups() -> Result<()> {
-    let groups = on_mesh(6, 3, |mesh| {
-        let rank = Tensor::new(mesh.all().rank() as u32, &Device::Cpu)?;
-        let members =
-            |group: &candle_fsdp::Group| anyhow::Ok(group.all_gather(&rank)?.to_vec1::<u32>()?);
-        Ok((members(mesh.shard_group())?, members(mesh.replicate_group())?))
-    })?;
-    assert_eq!(groups[4], (vec![3, 4, 5], vec![1, 4]));
-    assert_eq!(groups[2], (vec![0, 1, 2], vec![2, 5]));
+fn a_shard_size_must_divide_the_world() {
     assert_fails(
         World::threads(6, |world| Mesh::hybrid(world, 4)),
         &["shard size of 4", "6 rank(s)", "[1, 2, 3, 6]"],
     );
     assert_fails(World::threads(1, |world| Mesh::hybrid(world, 0)), &["shard size of 0"]);
-    Ok(())
 }
 
 #[test]
@@ -94,19 +58,6 @@ fn ranks_that_disagree_all_get_an_error_that_names_both_sides() -> Result<()> {
             assert_fails(result, &["ranks disagree", "rank 2", one, other]);
         }
     }
-    Ok(())
-}
-
-#[test]
-fn bad_arguments_are_errors_on_every_rank_and_the_job_goes_on() -> Result<()> {
-    World::threads(2, |world| {
-        assert_fails(world.reduce_scatter(&noise(3, 0)), &["[3]", "2 ranks"]);
-        assert_fails(world.scatter(Some(&noise(3, 0)), 0), &["[3]", "2 ranks"]);
-        assert_fails(world.broadcast(None, 1), &["needs a tensor", "member 1"]);
-        assert_fails(world.broadcast(Some(&noise(3, 0)), 2), &["member 2", "group of 2"]);
-        assert_fails(world.share(|| Err::<(), _>("no such file")), &["no such file"]);
-        world.barrier()
-    })?;
     Ok(())
 }
 

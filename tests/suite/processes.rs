@@ -23,6 +23,66 @@ fn by_hand(command: &mut Command, rank: usize, port: usize) -> &mut Command {
         .env("TORCHELASTIC_RUN_ID", job)
 }
 
+/// What srun sets for a task of two. `step` only names the job.
+pub fn srun_variables(
+    local_id: usize,
+    tasks_per_node: &str,
+    step: usize,
+) -> [(&'static str, String); 6] {
+    [
+        ("SLURM_STEP_NUM_TASKS", "2".into()),
+        ("SLURM_STEP_TASKS_PER_NODE", tasks_per_node.into()),
+        ("SLURM_NODEID", "0".into()),
+        ("SLURM_LOCALID", local_id.to_string()),
+        ("SLURM_JOB_ID", std::process::id().to_string()),
+        ("SLURM_STEP_ID", step.to_string()),
+    ]
+}
+
+fn is_running(pid: &str) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+#[track_caller]
+pub fn await_end_of(pids: &[impl AsRef<str>]) {
+    let start = Instant::now();
+    while pids.iter().any(|pid| is_running(pid.as_ref())) {
+        assert!(start.elapsed() < Duration::from_secs(30), "the ranks are still running");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[test]
+fn processes_conform() {
+    assert_eq!(succeeds(&mut rank("conform", 4)).matches("conforms").count(), 4);
+}
+
+#[test]
+fn the_tasks_of_srun_on_one_host_are_one_job() {
+    let second =
+        rank("sum", 1).envs(srun_variables(1, "2", 1)).stdout(Stdio::piped()).spawn().unwrap();
+    assert_eq!(succeeds(rank("sum", 1).envs(srun_variables(0, "2", 1))), "rank 0 of 2 has 3\n");
+    assert_eq!(second.wait_with_output().unwrap().stdout, b"rank 1 of 2 has 3\n");
+}
+
+#[test]
+fn the_launcher_of_one_host_among_several_numbers_its_ranks_after_the_others() {
+    let script =
+        r#"echo "$RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $MASTER_ADDR:$MASTER_PORT""#;
+    let launcher = |flags: &str| {
+        let mut command = program("candle-fsdp-run");
+        command.args(["--nproc", "2"]).args(flags.split(' ')).args(["sh", "-c", script]);
+        command
+    };
+    assert_says(
+        &succeeds(&mut launcher("--nnodes 3 --node-rank 1 --master-addr head")),
+        &["2/6 0/2 head:29500", "3/6 1/2 head:29500"],
+    );
+    assert_says(&succeeds(&mut launcher("--master-port 1234")), &["1/2 1/2 127.0.0.1:1234"]);
+    assert_says(&fails(&mut launcher("--nnodes 2")), &["needs a master address"]);
+    assert_says(&fails(&mut launcher("--node-rank 1")), &["more than 1 node(s)"]);
+}
+
 #[test]
 fn the_launcher_runs_any_program_with_torchruns_variables() {
     let script = r#"echo "$RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $MASTER_ADDR ${MASTER_PORT:+port} $1""#;
@@ -121,18 +181,10 @@ fn killing_the_launcher_kills_the_ranks() {
         .take(2)
         .map(Result::unwrap)
         .collect();
-    let is_running = |pid: &String| {
-        std::fs::read_to_string(format!("/proc/{pid}/stat"))
-            .is_ok_and(|stat| !stat.contains(") Z "))
-    };
-    assert!(ranks.len() == 2 && ranks.iter().all(is_running));
+    assert!(ranks.len() == 2 && ranks.iter().all(|pid| is_running(pid)));
     launcher.kill().unwrap();
     launcher.wait().unwrap();
-    let start = Instant::now();
-    while ranks.iter().any(is_running) {
-        assert!(start.elapsed() < Duration::from_secs(30), "the ranks outlived their launcher");
-        std::thread::sleep(Duration::from_millis(20));
-    }
+    await_end_of(&ranks);
 }
 
 #[test]
@@ -159,7 +211,13 @@ fn a_rank_of_another_user_is_turned_away() {
 
 #[test]
 fn a_job_that_cannot_be_joined_is_refused_not_run_as_copies() {
-    assert_says(&fails(rank("sum", 1).env("OMPI_COMM_WORLD_SIZE", "2")), &["one of 2 processes"]);
+    assert_says(&fails(rank("sum", 1).env("PMI_SIZE", "2")), &["one of 2 processes"]);
+    if !cfg!(feature = "mpi") {
+        assert_says(
+            &fails(rank("sum", 1).envs(srun_variables(0, "1(x2)", 2))),
+            &["--features mpi"],
+        );
+    }
     assert_says(
         &fails(by_hand(&mut rank("sum", 1), 0, 4).env("LOCAL_WORLD_SIZE", "1")),
         &["between hosts"],

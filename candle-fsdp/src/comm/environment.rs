@@ -3,62 +3,211 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::slurm;
+use crate::hash::stable_hash;
 use crate::{Error, Result};
 
 /// The most ranks on one host.
 pub(super) const MAX_RANKS: usize = 256;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
+/// From a `MASTER_PORT` that torchrun's agent holds to ours. Not 1, as jobs often take ports in a row.
+const PAST_THE_AGENT: u16 = 1000;
+
+/// What started a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Starter {
+    /// Or our own launcher, which sets the same variables.
+    Torchrun,
+    Mpirun,
+    Srun,
+}
 
 /// A rank's place in a job of several processes.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Placement {
     pub rank: usize,
     pub size: usize,
-    /// Tells this job from the others on the host.
+    pub local_rank: usize,
+    pub local_size: usize,
+    pub starter: Starter,
+    /// Tells this job from others.
     pub job: String,
+    /// The host of rank 0, if the launcher names it.
+    pub first_host: Option<String>,
+    /// Where rank 0 listens, if the back end needs it to.
+    pub port: u16,
 }
 
 impl Placement {
-    /// `None` if no launcher started this process.
+    /// `None` if no launcher started this process, or if it is the only task of mpirun or srun,
+    /// which leaves it free to start ranks of its own.
     pub fn from_env() -> Result<Option<Self>> {
-        let (rank, size) = match (variable::<usize>("RANK")?, variable::<usize>("WORLD_SIZE")?) {
-            (Some(rank), Some(size)) => (rank, size),
-            (_, Some(size)) if size > 1 => {
-                return Err(Error::Launch(format!("WORLD_SIZE is {size}, but RANK is not set")));
-            }
-            _ => return refuse_other_launchers().map(|()| None),
+        Variables::OF_THIS_PROCESS.placement()
+    }
+
+    /// The place of a process that no launcher started.
+    #[allow(dead_code)]
+    pub fn alone() -> Self {
+        Self::new(Starter::Torchrun, [0, 1, 0, 1], String::new())
+    }
+
+    fn new(starter: Starter, numbers: [usize; 4], job: String) -> Self {
+        let [rank, size, local_rank, local_size] = numbers;
+        // Below the ports that Linux hands to outgoing connections.
+        let port = 20_000 + (stable_hash(job.bytes()) % 9000) as u16;
+        Self { rank, size, local_rank, local_size, starter, job, first_host: None, port }
+    }
+
+    pub fn is_on_one_host(&self) -> bool {
+        self.local_size == self.size
+    }
+}
+
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+impl Variables<'_> {
+    const OF_THIS_PROCESS: Variables<'static> = Variables(&|name| std::env::var(name).ok());
+
+    /// Launchers nest, and each leaves its variables, so the innermost is tried first.
+    fn placement(&self) -> Result<Option<Placement>> {
+        let mut placement = match self.size_from("WORLD_SIZE")? {
+            Some(size) if size > 1 || self.text("RANK").is_some() => self.torchrun(size)?,
+            _ => match self.task()? {
+                Some(placement) if placement.size > 1 => placement,
+                _ => return Ok(None),
+            },
         };
-        check_size(size)?;
-        if rank >= size {
-            return Err(Error::Launch(format!("RANK is {rank}, but WORLD_SIZE is only {size}")));
-        }
-        if let Some(local) = variable::<usize>("LOCAL_WORLD_SIZE")?.filter(|local| *local != size) {
+        let Placement { size, local_rank, local_size, .. } = placement;
+        check_size(local_size)?;
+        if local_rank >= local_size || local_size > size {
             return Err(Error::Launch(format!(
-                "only {local} of this job's {size} ranks are on this host, and this build has no back end between hosts"
+                "this cannot be local rank {local_rank} of {local_size} in a job of {size} rank(s)"
             )));
         }
-        let [port, run] = ["MASTER_PORT", "TORCHELASTIC_RUN_ID"]
-            .map(|name| std::env::var(name).unwrap_or_default());
-        if size > 1 && port.is_empty() {
+        placement.first_host = self.text("MASTER_ADDR").or(placement.first_host);
+        if let Some(port) = self.number::<u16>("MASTER_PORT")? {
+            placement.port = match self.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() {
+                Some("True") => {
+                    port.checked_add(PAST_THE_AGENT).unwrap_or_else(|| port - PAST_THE_AGENT)
+                }
+                _ => port,
+            };
+        }
+        placement.job += &self.joined(&["MASTER_PORT", "CANDLE_FSDP_TOKEN"]);
+        Ok(Some(placement))
+    }
+
+    fn torchrun(&self, size: usize) -> Result<Placement> {
+        let rank = self.rank_from("RANK", "WORLD_SIZE", size)?;
+        if size > 1 && self.text("MASTER_PORT").is_none() {
             return Err(Error::Launch(
                 "MASTER_PORT is not set; it tells this job's ranks from another's".into(),
             ));
         }
-        Ok(Some(Self { rank, size, job: format!("{port}/{run}") }))
+        let local_size = self.number("LOCAL_WORLD_SIZE")?.unwrap_or(size);
+        let local_rank = self.number("LOCAL_RANK")?.unwrap_or(rank % local_size.max(1));
+        let job = self.joined(&["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"]);
+        Ok(Placement::new(Starter::Torchrun, [rank, size, local_rank, local_size], job))
     }
-}
 
-/// Under these, each process would otherwise train a copy of its own.
-fn refuse_other_launchers() -> Result<()> {
-    for name in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
-        if let Some(size) = variable::<usize>(name)?.filter(|size| *size > 1) {
-            return Err(Error::Launch(format!(
-                "this is one of {size} processes ({name}), but this build cannot join those of mpirun or srun; \
-                 start one process, with --nproc or candle-fsdp-run"
-            )));
+    /// A task of mpirun or srun.
+    fn task(&self) -> Result<Option<Placement>> {
+        if let Some(size) = self.size_from("OMPI_COMM_WORLD_SIZE")? {
+            return self.open_mpi(size).map(Some);
+        }
+        let pmi_size = self.size_from("PMI_SIZE")?;
+        if let Some((size, local_size)) = pmi_size.zip(self.number("MPI_LOCALNRANKS")?) {
+            return self.mpich(size, local_size).map(Some);
+        }
+        match (self.size_from("SLURM_STEP_NUM_TASKS")?, pmi_size) {
+            (Some(size @ 2..), _) => self.srun(size).map(Some),
+            // Each process would otherwise train a copy of its own.
+            (_, Some(size @ 2..)) => Err(Error::Launch(format!(
+                "this is one of {size} processes (PMI_SIZE) of an unknown launcher; the known ones \
+                 are candle-fsdp-run, torchrun, srun, and the mpirun of Open MPI and of MPICH"
+            ))),
+            _ => Ok(None),
         }
     }
-    Ok(())
+
+    fn open_mpi(&self, size: usize) -> Result<Placement> {
+        let numbers = [
+            self.rank_from("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", size)?,
+            size,
+            self.required("OMPI_COMM_WORLD_LOCAL_RANK")?,
+            self.required("OMPI_COMM_WORLD_LOCAL_SIZE")?,
+        ];
+        let job = self.joined(&["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"]);
+        Ok(Placement::new(Starter::Mpirun, numbers, job))
+    }
+
+    fn mpich(&self, size: usize, local_size: usize) -> Result<Placement> {
+        let rank = self.rank_from("PMI_RANK", "PMI_SIZE", size)?;
+        let numbers = [rank, size, self.required("MPI_LOCALRANKID")?, local_size];
+        // Its launcher gives the job no name, but is the parent of every rank of a host.
+        let job = match local_size == size && self.text("MASTER_PORT").is_none() {
+            true => std::os::unix::process::parent_id().to_string(),
+            false => String::new(),
+        };
+        Ok(Placement::new(Starter::Mpirun, numbers, job))
+    }
+
+    /// Ranks are numbered host by host, however srun dealt its tasks out.
+    fn srun(&self, size: usize) -> Result<Placement> {
+        let counts: String = self.required("SLURM_STEP_TASKS_PER_NODE")?;
+        let (node, local_rank): (_, usize) =
+            (self.required("SLURM_NODEID")?, self.required("SLURM_LOCALID")?);
+        let tasks = slurm::tasks_of(&counts, node).filter(|tasks| tasks.end <= size);
+        let tasks = tasks.ok_or_else(|| {
+            Error::Launch(format!(
+                "SLURM_STEP_TASKS_PER_NODE is {counts:?}, which does not place node {node} among {size} tasks"
+            ))
+        })?;
+        let numbers = [tasks.start.saturating_add(local_rank), size, local_rank, tasks.len()];
+        let job = self.joined(&["SLURM_JOB_ID", "SLURM_STEP_ID"]);
+        let first_host = self.text("SLURM_STEP_NODELIST").map(|list| slurm::first_host(&list));
+        Ok(Placement { first_host, ..Placement::new(Starter::Srun, numbers, job) })
+    }
+
+    fn size_from(&self, name: &str) -> Result<Option<usize>> {
+        match self.number::<u32>(name)? {
+            Some(0) => Err(Error::Launch(format!("{name} is 0, but a job needs a rank"))),
+            size => Ok(size.map(|size| size as usize)),
+        }
+    }
+
+    fn rank_from(&self, name: &str, size_name: &str, size: usize) -> Result<usize> {
+        match self.number(name)? {
+            Some(rank) if rank < size => Ok(rank),
+            Some(rank) => {
+                Err(Error::Launch(format!("{name} is {rank}, but {size_name} is only {size}")))
+            }
+            None => Err(Error::Launch(format!("{size_name} is {size}, but {name} is not set"))),
+        }
+    }
+
+    fn required<T: FromStr>(&self, name: &str) -> Result<T> {
+        self.number(name)?.ok_or_else(|| {
+            Error::Launch(format!("this is a task of mpirun or srun, but {name} is not set"))
+        })
+    }
+
+    fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
+        let parse = |text: String| {
+            text.trim().parse().map_err(|_| {
+                Error::Invalid(format!("{name} is {text:?}, which is not a valid number"))
+            })
+        };
+        self.text(name).map(parse).transpose()
+    }
+
+    fn joined(&self, names: &[&str]) -> String {
+        names.iter().map(|name| format!("/{}", self.text(name).unwrap_or_default())).collect()
+    }
+
+    fn text(&self, name: &str) -> Option<String> {
+        self.0(name).filter(|text| !text.is_empty())
+    }
 }
 
 pub(super) fn check_size(size: usize) -> Result<()> {
@@ -71,7 +220,7 @@ pub(super) fn check_size(size: usize) -> Result<()> {
 /// How long a rank waits for another that is alive.
 pub(super) fn timeout() -> Result<Duration> {
     const NAME: &str = "CANDLE_FSDP_TIMEOUT";
-    variable::<f64>(NAME)?.map_or(Ok(DEFAULT_TIMEOUT), |seconds| {
+    Variables::OF_THIS_PROCESS.number::<f64>(NAME)?.map_or(Ok(DEFAULT_TIMEOUT), |seconds| {
         let valid = Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
         valid.ok_or_else(|| {
             Error::Invalid(format!("{NAME} is {seconds}, not a positive number of seconds"))
@@ -79,17 +228,75 @@ pub(super) fn timeout() -> Result<Duration> {
     })
 }
 
-/// A rank's share of the cores.
-pub(super) fn threads_per_rank(ranks: usize) -> usize {
-    (std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn variable<T: FromStr>(name: &str) -> Result<Option<T>> {
-    let Some(text) = std::env::var(name).ok().filter(|text| !text.is_empty()) else {
-        return Ok(None);
-    };
-    text.trim()
-        .parse()
-        .map(Some)
-        .map_err(|_| Error::Invalid(format!("{name} is {text:?}, which is not a valid number")))
+    const SRUN: &str = "SLURM_STEP_NUM_TASKS=7 SLURM_STEP_TASKS_PER_NODE=2(x2),3 SLURM_NODEID=2 \
+        SLURM_LOCALID=1 SLURM_STEP_NODELIST=gpu[07-09] SLURM_JOB_ID=41 SLURM_STEP_ID=0";
+    const OPEN_MPI: &str = "OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 \
+        OMPI_COMM_WORLD_LOCAL_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=1";
+    const MPICH: &str = "PMI_SIZE=6 PMI_RANK=3 MPI_LOCALNRANKS=3 MPI_LOCALRANKID=0";
+    const TORCHRUN: &str =
+        "WORLD_SIZE=16 RANK=9 LOCAL_WORLD_SIZE=8 LOCAL_RANK=1 MASTER_ADDR=head MASTER_PORT=29500";
+
+    /// Later settings win.
+    fn placement(settings: &[&str]) -> Result<Option<Placement>> {
+        let value = |name: &str| {
+            let mut all = settings.iter().flat_map(|some| some.split_whitespace()).rev();
+            all.find_map(|one| Some(one.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+        };
+        Variables(&value).placement()
+    }
+
+    fn placed(settings: &[&str]) -> Placement {
+        placement(settings).unwrap().unwrap()
+    }
+
+    #[test]
+    fn the_innermost_launcher_places_a_rank() {
+        for (settings, starter, numbers) in [
+            (&[SRUN, "PMI_SIZE=7"][..], Starter::Srun, [5, 7, 1, 3]),
+            (&[SRUN, OPEN_MPI], Starter::Mpirun, [3, 4, 1, 2]),
+            (&[SRUN, MPICH], Starter::Mpirun, [3, 6, 0, 3]),
+            (&[SRUN, OPEN_MPI, TORCHRUN], Starter::Torchrun, [9, 16, 1, 8]),
+        ] {
+            let got = placed(settings);
+            assert_eq!(got.starter, starter);
+            assert_eq!([got.rank, got.size, got.local_rank, got.local_size], numbers);
+        }
+        assert!(placement(&[]).unwrap().is_none());
+        assert!(placement(&["SLURM_STEP_NUM_TASKS=1"]).unwrap().is_none());
+    }
+
+    #[test]
+    fn a_job_has_a_name_and_a_place_to_meet() {
+        let (step, next) = (placed(&[SRUN]), placed(&[SRUN, "SLURM_STEP_ID=1"]));
+        assert_eq!(step.first_host.as_deref(), Some("gpu07"));
+        assert!(step.job != next.job && step.port != next.port);
+        assert_ne!(step.job, placed(&[SRUN, "CANDLE_FSDP_TOKEN=secret"]).job);
+        let chosen = placed(&[SRUN, "MASTER_ADDR=gpu07-ib MASTER_PORT=1234"]);
+        assert_eq!((chosen.first_host.as_deref(), chosen.port), (Some("gpu07-ib"), 1234));
+
+        let agent = "TORCHELASTIC_USE_AGENT_STORE=True";
+        assert_eq!(placed(&[TORCHRUN]).port, 29500);
+        assert_eq!(placed(&[TORCHRUN, agent]).port, 30500);
+        assert_eq!(placed(&[TORCHRUN, agent, "MASTER_PORT=65000"]).port, 64000);
+    }
+
+    #[test]
+    fn variables_that_do_not_add_up_are_named() {
+        for (settings, message) in [
+            (&["WORLD_SIZE=2"][..], "RANK is not set"),
+            (&["PMI_SIZE=2"], "unknown launcher"),
+            (&[TORCHRUN, "LOCAL_RANK=8"], "local rank 8 of 8"),
+            (&[TORCHRUN, "LOCAL_WORLD_SIZE=0"], "not 0"),
+            (&[TORCHRUN, "MASTER_PORT=70000"], "MASTER_PORT is \"70000\""),
+            (&[OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE="], "LOCAL_SIZE is not set"),
+            (&[SRUN, "SLURM_NODEID=3"], "does not place node 3"),
+        ] {
+            let error = placement(settings).unwrap_err().to_string();
+            assert!(error.contains(message), "{error}");
+        }
+    }
 }

@@ -10,13 +10,15 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 
 use super::environment::{self, Placement};
-use super::{Hardware, World};
+use super::{Hardware, World, cores};
 use crate::{Error, Result};
 
 /// The exit status of a rank that stopped because another one failed.
 const BYSTANDER: u8 = 75;
 /// How long the other ranks have to end by themselves, and to say why, after one has failed.
 const GRACE: Duration = Duration::from_secs(2);
+/// The same as torchrun's.
+const DEFAULT_PORT: u16 = 29500;
 const POLL: Duration = Duration::from_millis(20);
 
 /// The whole `main` of a program with an `--nproc` option.
@@ -73,12 +75,24 @@ pub struct Launcher {
     nproc: usize,
     program: OsString,
     args: Vec<OsString>,
+    node_rank: usize,
+    nnodes: usize,
+    master_addr: Option<String>,
+    master_port: Option<u16>,
 }
 
 impl Launcher {
     /// A job of `nproc` ranks of `program`.
     pub fn new(nproc: usize, program: impl AsRef<OsStr>) -> Self {
-        Self { nproc, program: program.as_ref().into(), args: Vec::new() }
+        Self {
+            nproc,
+            program: program.as_ref().into(),
+            args: Vec::new(),
+            node_rank: 0,
+            nnodes: 1,
+            master_addr: None,
+            master_port: None,
+        }
     }
 
     /// Adds arguments, which every rank gets.
@@ -87,41 +101,85 @@ impl Launcher {
         self
     }
 
+    /// Makes these ranks those of host `node_rank` among `nnodes`, each of which runs a launcher
+    /// with the same `nproc`.
+    pub fn node(self, node_rank: usize, nnodes: usize) -> Self {
+        Self { node_rank, nnodes, ..self }
+    }
+
+    /// The name or address of host 0, which a job of several hosts needs.
+    pub fn master_addr(self, address: impl Into<String>) -> Self {
+        Self { master_addr: Some(address.into()), ..self }
+    }
+
+    /// The port of host 0 that ranks meet on. By default 29500, or a free one if there is one host.
+    pub fn master_port(self, port: u16) -> Self {
+        Self { master_port: Some(port), ..self }
+    }
+
     /// Runs the job to its end. The error names the rank that failed first, and how.
     pub fn run(&self) -> Result<()> {
         self.first_failure()?.map_or(Ok(()), |ended| Err(ended.error()))
     }
 
     fn first_failure(&self) -> Result<Option<Ended>> {
-        environment::check_size(self.nproc)?;
-        // Our own ranks open no port, but other programs expect to be given a free one.
-        let port =
-            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| listener.local_addr());
-        let port = port.map_or(29500, |address| address.port());
-        let run_id = format!("{:032x}", rand::random::<u128>());
+        self.check()?;
+        let (port, run_id) = self.meeting();
         let mut ranks = Ranks(Vec::new());
-        for rank in 0..self.nproc {
+        for rank in (0..self.nproc).map(|local_rank| self.node_rank * self.nproc + local_rank) {
             let child = self.command(rank, port, &run_id).spawn();
             ranks.0.push((rank, child.map_err(Error::io(&self.program))?));
         }
         ranks.watch().map_err(|cause| Error::Launch(format!("cannot wait for the ranks: {cause}")))
     }
 
+    fn check(&self) -> Result<()> {
+        let Self { nproc, node_rank, nnodes, .. } = *self;
+        environment::check_size(nproc)?;
+        let complaint = if node_rank >= nnodes {
+            format!("a node rank of {node_rank} needs more than {nnodes} node(s)")
+        } else if u32::try_from(nnodes.saturating_mul(nproc)).is_err() {
+            format!("{nnodes} nodes are too many")
+        } else if nnodes > 1 && self.master_addr.is_none() {
+            format!("a job of {nnodes} nodes needs a master address: that of node 0")
+        } else if self.master_port == Some(0) {
+            "the master port cannot be 0, as every rank must know it".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Launch(complaint))
+    }
+
+    /// The port and the name of the job. Several launchers must arrive at the same without talking.
+    fn meeting(&self) -> (u16, String) {
+        if self.nnodes > 1 {
+            return (self.master_port.unwrap_or(DEFAULT_PORT), "none".into());
+        }
+        let free =
+            || Some(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?.local_addr().ok()?.port());
+        let port = self.master_port.or_else(free).unwrap_or(DEFAULT_PORT);
+        (port, format!("{:032x}", rand::random::<u128>()))
+    }
+
     fn command(&self, rank: usize, port: u16, run_id: &str) -> Command {
         let mut command = Command::new(&self.program);
-        command.args(&self.args).env("MASTER_ADDR", "127.0.0.1").env("TORCHELASTIC_RUN_ID", run_id);
+        command
+            .args(&self.args)
+            .env("MASTER_ADDR", self.master_addr.as_deref().unwrap_or("127.0.0.1"))
+            .env("TORCHELASTIC_RUN_ID", run_id)
+            .env_remove("TORCHELASTIC_USE_AGENT_STORE");
         let numbers = [
             ("RANK", rank),
-            ("LOCAL_RANK", rank),
-            ("WORLD_SIZE", self.nproc),
+            ("LOCAL_RANK", rank % self.nproc),
+            ("WORLD_SIZE", self.nnodes * self.nproc),
             ("LOCAL_WORLD_SIZE", self.nproc),
-            ("GROUP_RANK", 0),
+            ("GROUP_RANK", self.node_rank),
             ("MASTER_PORT", port.into()),
         ];
         command.envs(numbers.map(|(name, number)| (name, number.to_string())));
         for name in ["RAYON_NUM_THREADS", "OMP_NUM_THREADS"] {
             if std::env::var_os(name).is_none() {
-                command.env(name, environment::threads_per_rank(self.nproc).to_string());
+                command.env(name, cores::threads_per_rank(self.nproc).to_string());
             }
         }
         if rank > 0 {
@@ -182,6 +240,7 @@ impl Ended {
     fn error(&self) -> Error {
         let hint = match self.status.signal() == Some(Signal::KILL.as_raw()) {
             true => "; the system may have run out of memory",
+            false if self.status.code() == Some(BYSTANDER.into()) => ", as another rank had failed",
             false => "",
         };
         Error::Launch(format!("rank {} ended with {}{hint}", self.rank, self.status))

@@ -3,14 +3,21 @@
 //! Each rank has one [`queue`], whose thread runs collectives in the order they were asked for, on
 //! a [`link`]. The link turns each into streams of bytes, which a [`transport`] moves.
 
+mod cores;
 mod environment;
 mod gpu;
 mod group;
 mod launch;
 mod link;
+#[cfg_attr(not(feature = "mpi"), path = "mpi/absent.rs")]
+mod mpi;
 mod queue;
+mod relay;
+#[allow(dead_code)]
+mod rendezvous;
 mod shards;
 mod shm;
+mod slurm;
 mod transport;
 mod weights;
 mod world;

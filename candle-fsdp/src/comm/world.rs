@@ -1,9 +1,9 @@
 //! All the ranks of a job.
 
-use super::Group;
-use super::environment::{self, Placement};
+use super::environment::{self, Placement, Starter};
 use super::queue::Queue;
 use super::shm::{self, Invitation};
+use super::{Group, cores, mpi};
 use crate::{Error, Result};
 
 /// What ranks compute on.
@@ -22,8 +22,8 @@ pub enum Hardware {
 pub struct World(Group);
 
 impl World {
-    /// Joins the ranks that `candle-fsdp-run` or `torchrun` started beside this process, or is the
-    /// only rank if nothing launched it.
+    /// Joins the ranks that `candle-fsdp-run`, `torchrun`, `mpirun` or `srun` started beside this
+    /// process, or is the only rank if nothing launched it.
     ///
     /// Unless `RAYON_NUM_THREADS` is set, the ranks of a host share its cores equally.
     pub fn from_env() -> Result<Self> {
@@ -39,12 +39,21 @@ impl World {
         let Some(placement) = placement else {
             return Self::single();
         };
-        if std::env::var_os("RAYON_NUM_THREADS").is_none() {
-            let threads = environment::threads_per_rank(placement.size);
-            // This fails only if the program has set the pool up already, which is its right.
-            let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
-        }
-        Self::accept(shm::rendezvous(&placement, environment::timeout()?)?)
+        let timeout = environment::timeout()?;
+        let world = match (placement.starter, placement.is_on_one_host()) {
+            (Starter::Mpirun, true) if mpi::IS_BUILT => Self(mpi::join(&placement, timeout)?),
+            (_, true) => Self::accept(shm::rendezvous(&placement, timeout)?)?,
+            (Starter::Mpirun | Starter::Srun, false) => Self(mpi::join(&placement, timeout)?),
+            (Starter::Torchrun, false) => {
+                return Err(Error::Launch(format!(
+                    "only {} of this job's {} ranks are on this host; between hosts, CPU ranks need a \
+                     build with the `mpi` feature, started by mpirun or srun",
+                    placement.local_size, placement.size
+                )));
+            }
+        };
+        cores::take_share(&world, &placement)?;
+        Ok(world)
     }
 
     /// A world of one rank, whatever the environment says.

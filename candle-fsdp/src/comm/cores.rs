@@ -1,0 +1,38 @@
+//! How many threads a rank computes on.
+
+use candle_core::{Device, Tensor};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use super::Group;
+use super::environment::{Placement, Starter};
+use crate::Result;
+use crate::hash::stable_hash;
+
+/// A rank's share of the cores that it may run on, if `ranks` may.
+pub(super) fn threads_per_rank(ranks: usize) -> usize {
+    (std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1)
+}
+
+/// Sizes the thread pool, unless `RAYON_NUM_THREADS` does. Every rank must call it.
+pub(super) fn take_share(world: &Group, placement: &Placement) -> Result<()> {
+    let rivals = match placement.starter {
+        Starter::Torchrun => placement.local_size,
+        Starter::Mpirun | Starter::Srun => ranks_bound_alike(world)?,
+    };
+    if std::env::var_os("RAYON_NUM_THREADS").is_none() {
+        // This fails only if the program has set the pool up already, which is its right.
+        let _ =
+            rayon::ThreadPoolBuilder::new().num_threads(threads_per_rank(rivals)).build_global();
+    }
+    Ok(())
+}
+
+/// mpirun and srun may bind a rank to cores of its own, to a socket, or not at all.
+fn ranks_bound_alike(world: &Group) -> Result<usize> {
+    let host = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    let cores = (0..CpuSet::MAX_CPU).map(|core| u8::from(allowed.is_set(core)));
+    let own = stable_hash(host.into_iter().chain(cores)) as i64;
+    let all = world.all_gather(&Tensor::new(own, &Device::Cpu)?)?.to_vec1::<i64>()?;
+    Ok(all.into_iter().filter(|other| *other == own).count())
+}

@@ -1,0 +1,65 @@
+//! The other ranks' side of the meeting.
+
+use std::io::{self, Write};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::time::{Duration, Instant};
+
+use super::{GREETING_LIMIT, Greeting, REFUSAL, RETRY, WELCOME, frame};
+use crate::comm::environment::Placement;
+
+const SLOWEST_RETRY: Duration = Duration::from_millis(500);
+
+/// Rank 0's bytes, and the connection to it.
+pub(super) fn join(placement: &Placement, timeout: Duration) -> io::Result<(Vec<u8>, TcpStream)> {
+    let host = match &placement.first_host {
+        _ if placement.is_on_one_host() => "127.0.0.1",
+        Some(host) => host,
+        None => {
+            return Err(io::Error::other(
+                "MASTER_ADDR is not set; on several hosts it must name the host of rank 0",
+            ));
+        }
+    };
+    let (start, port) = (Instant::now(), placement.port);
+    let mut first = loop {
+        match connect(host, port, timeout.min(GREETING_LIMIT)) {
+            Ok(first) => break first,
+            Err(_) if start.elapsed() < timeout => {
+                std::thread::sleep((start.elapsed() / 8).clamp(RETRY, SLOWEST_RETRY));
+            }
+            Err(cause) => {
+                return Err(io::Error::other(format!(
+                    "rank 0 did not come to port {port} of {host} within {timeout:?}: {cause}"
+                )));
+            }
+        }
+    };
+    // Rank 0 gives up first, and it knows which ranks are missing.
+    first.set_read_timeout(Some(timeout.saturating_add(GREETING_LIMIT)))?;
+    let no_answer = |cause: &dyn std::fmt::Display| {
+        io::Error::other(format!("no answer of rank 0 came from port {port} of {host}: {cause}"))
+    };
+    let answer = first
+        .write_all(bytemuck::bytes_of(&Greeting::of(placement)))
+        .and_then(|()| frame::read(&first))
+        .map_err(|cause| no_answer(&cause))?;
+    match answer.split_first() {
+        Some((&WELCOME, bytes)) => Ok((bytes.into(), first)),
+        Some((&REFUSAL, reason)) => Err(io::Error::other(String::from_utf8_lossy(reason))),
+        _ => Err(no_answer(&"another program listens there")),
+    }
+}
+
+/// The name is looked up each time: a scheduler may publish it only once that host is up.
+fn connect(host: &str, port: u16, limit: Duration) -> io::Result<TcpStream> {
+    let mut failure = io::Error::from(io::ErrorKind::ConnectionRefused);
+    for address in (host, port).to_socket_addrs()? {
+        match TcpStream::connect_timeout(&address, limit) {
+            // TCP lets a socket reach itself, at a local port that nobody listens on yet.
+            Ok(stream) if stream.local_addr()? == address => {}
+            Ok(stream) => return Ok(stream),
+            Err(cause) => failure = cause,
+        }
+    }
+    Err(failure)
+}

@@ -1,0 +1,114 @@
+//! Rank 0's side of the meeting.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, Read};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
+use std::time::{Duration, Instant};
+
+use super::{GREETING_LIMIT, Greeting, RETRY, refuse};
+use crate::comm::environment::Placement;
+use crate::error::some_of;
+
+/// How many connections may be waiting to greet, beyond one a rank.
+const STRANGERS: usize = 64;
+
+/// A connection to each other rank, in order. If that fails, those that came are told why.
+pub(super) fn admit(placement: &Placement, timeout: Duration) -> io::Result<Vec<TcpStream>> {
+    let mut guests = BTreeMap::new();
+    if placement.size > 1 {
+        gather(&listen(placement)?, placement, timeout, &mut guests).inspect_err(|cause| {
+            guests.values().for_each(|guest| refuse(guest, &cause.to_string()));
+        })?;
+    }
+    Ok(guests.into_values().collect())
+}
+
+pub(super) fn listen(placement: &Placement) -> io::Result<TcpListener> {
+    let (named, port) = (placement.first_host.as_deref().map(str::parse::<IpAddr>), placement.port);
+    let listener = match named {
+        _ if placement.is_on_one_host() => TcpListener::bind((Ipv4Addr::LOCALHOST, port)),
+        Some(Ok(address)) if address.is_loopback() => TcpListener::bind((address, port)),
+        Some(Ok(IpAddr::V4(_))) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)),
+        // Not on the named address: a host often resolves its own name to loopback.
+        _ => TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))
+            .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))),
+    };
+    listener.map_err(|cause| {
+        io::Error::other(format!(
+            "cannot listen on port {port}: {cause}; choose another MASTER_PORT"
+        ))
+    })
+}
+
+fn gather(
+    listener: &TcpListener,
+    placement: &Placement,
+    timeout: Duration,
+    guests: &mut BTreeMap<usize, TcpStream>,
+) -> io::Result<()> {
+    listener.set_nonblocking(true)?;
+    let (start, own, size) = (Instant::now(), Greeting::of(placement), placement.size);
+    let mut callers = VecDeque::new();
+    while guests.len() + 1 < size {
+        if start.elapsed() > timeout {
+            let missing: Vec<usize> = (1..size).filter(|rank| !guests.contains_key(rank)).collect();
+            let missing = some_of(&missing);
+            return Err(io::Error::other(format!(
+                "rank(s) [{missing}] did not come within {timeout:?}"
+            )));
+        }
+        std::thread::sleep(RETRY);
+        while callers.len() < size + STRANGERS {
+            let Some(caller) = accept(listener)? else { break };
+            callers.push_back((caller, Instant::now()));
+        }
+        for (caller, since) in std::mem::take(&mut callers) {
+            match greeting(&caller) {
+                Ok(None) if since.elapsed() < GREETING_LIMIT => callers.push_back((caller, since)),
+                Ok(None) | Err(_) => {}
+                Ok(Some(greeting)) if greeting.token != own.token => refuse(
+                    &caller,
+                    "that port belongs to another job, or to another version of candle-fsdp",
+                ),
+                Ok(Some(Greeting { rank, size: its_size, .. })) => {
+                    let rank = rank as usize;
+                    if its_size != own.size
+                        || !(1..size).contains(&rank)
+                        || guests.contains_key(&rank)
+                    {
+                        let complaint =
+                            format!("an unexpected process claims to be rank {rank} of {its_size}");
+                        refuse(&caller, &complaint);
+                        return Err(io::Error::other(complaint));
+                    }
+                    guests.insert(rank, caller);
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn accept(listener: &TcpListener) -> io::Result<Option<TcpStream>> {
+    use io::ErrorKind::{ConnectionAborted, WouldBlock};
+    match listener.accept() {
+        Ok((caller, _)) => caller.set_nonblocking(true).map(|()| Some(caller)),
+        Err(cause) if matches!(cause.kind(), WouldBlock | ConnectionAborted) => Ok(None),
+        Err(cause) => Err(cause),
+    }
+}
+
+/// `None` until all of it has come, so that a silent caller holds up nobody.
+fn greeting(mut caller: &TcpStream) -> io::Result<Option<Greeting>> {
+    let mut bytes = [0; size_of::<Greeting>()];
+    match caller.peek(&mut bytes) {
+        Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+        Ok(len) if len == bytes.len() => {
+            caller.read_exact(&mut bytes)?;
+            caller.set_nonblocking(false)?;
+            Ok(Some(bytemuck::pod_read_unaligned(&bytes)))
+        }
+        Err(cause) if cause.kind() != io::ErrorKind::WouldBlock => Err(cause),
+        _ => Ok(None),
+    }
+}
