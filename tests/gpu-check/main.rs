@@ -2,6 +2,8 @@
 
 mod attention;
 mod compare;
+#[cfg_attr(not(feature = "cuda"), path = "no_compile.rs")]
+mod compile;
 mod layers;
 mod ranks;
 mod training;
@@ -72,13 +74,24 @@ fn main() -> ExitCode {
 fn check_all(only: &[Check], emulated: bool) -> ExitCode {
     let (start, mut outcomes) = (Instant::now(), Vec::new());
     let run = |check: Check, job: &Job| {
-        job.run(check, emulated, LIMIT.saturating_sub(start.elapsed()).min(LIMIT_OF_ONE))
+        // An emulated run is only as fast as the host is idle.
+        let limit = if emulated {
+            5 * LIMIT
+        } else {
+            LIMIT.saturating_sub(start.elapsed()).min(LIMIT_OF_ONE)
+        };
+        job.run(check, emulated, limit)
     };
     let mut run_wanted = |checks: &[Check], job: &Job| {
         for &check in checks.iter().filter(|check| only.is_empty() || only.contains(check)) {
             outcomes.push(run(check, job).report(&format!("{check:?}, {job}")));
         }
     };
+    if !emulated
+        && !Outcome::of(start, compile::kernels(), String::new()).report("compiling the kernels")
+    {
+        return ExitCode::FAILURE;
+    }
     if let failed @ Outcome { passed: false, .. } = run(Check::Start, &Job::Apart(1)) {
         failed.report("starting on one GPU");
         return ExitCode::FAILURE;
@@ -93,11 +106,9 @@ fn check_all(only: &[Check], emulated: bool) -> ExitCode {
     let mut jobs: Vec<Job> =
         [2, 4].into_iter().filter(|ranks| *ranks <= gpus).map(Job::Apart).collect();
     if jobs.is_empty() {
-        // NCCL may allow neither; that is then no fault of ours.
-        let starts = |job: &Job| {
-            job.run(Check::Start, false, Duration::from_secs(25)).note(&format!("trying {job}"))
-        };
-        jobs.extend([Job::SharingAsHosts, Job::Sharing].into_iter().find(starts));
+        // Only NCCL's own refusal excuses a way of sharing. Any other failure shows in the checks.
+        let is_allowed = |job: &Job| !run(Check::Start, job).is_refused_by_nccl(job);
+        jobs.extend([Job::SharingAsHosts, Job::Sharing].into_iter().find(is_allowed));
     }
     jobs.iter().for_each(|job| run_wanted(&[Check::Collectives, Check::Training], job));
 

@@ -47,8 +47,7 @@ impl Job {
         for rank in &mut ranks {
             let _ = (rank.kill(), rank.wait());
         }
-        output.extend(result.as_ref().err().map(|error| format!("{error:#}")));
-        Outcome { passed: result.is_ok(), output, seconds: start.elapsed().as_secs_f64() }
+        Outcome::of(start, result, output)
     }
 
     fn size(&self) -> usize {
@@ -69,6 +68,7 @@ impl Job {
             ("MASTER_ADDR", "127.0.0.1"),
             ("NCCL_SOCKET_IFNAME", "lo"),
             ("NCCL_IB_DISABLE", "1"),
+            ("NCCL_DEBUG", "WARN"),
         ]);
         let over_sockets = ["NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"].map(|name| (name, "1"));
         match self {
@@ -108,19 +108,22 @@ impl std::fmt::Display for Job {
 }
 
 impl Outcome {
+    pub fn of(start: Instant, result: Result<()>, mut output: String) -> Self {
+        output.extend(result.as_ref().err().map(|error| format!("{error:#}")));
+        Self { passed: result.is_ok(), output, seconds: start.elapsed().as_secs_f64() }
+    }
+
     /// Prints it, and returns whether it passed.
     pub fn report(&self, what: &str) -> bool {
-        self.print("FAIL", what)
-    }
-
-    /// [`Self::report`] of something that is allowed to fail.
-    pub fn note(&self, what: &str) -> bool {
-        self.print("no", what)
-    }
-
-    fn print(&self, if_failed: &str, what: &str) -> bool {
-        println!("{:4} {what} ({:.1} s)", if self.passed { "ok" } else { if_failed }, self.seconds);
+        println!("{:4} {what} ({:.1} s)", if self.passed { "ok" } else { "FAIL" }, self.seconds);
         self.output.lines().for_each(|line| println!("     {line}"));
         self.passed
+    }
+
+    /// Says so, if it is.
+    pub fn is_refused_by_nccl(&self, job: &Job) -> bool {
+        let refusal =
+            self.output.lines().find(|line| line.contains("NCCL failed in connecting the ranks"));
+        refusal.inspect(|line| println!("no   {job}: {line}")).is_some()
     }
 }

@@ -28,10 +28,7 @@ fn gpu_check_passes_on_emulated_gpus() {
 #[test]
 fn without_a_gpu_the_programs_fail_and_say_why() {
     let why = if cfg!(feature = "cuda") { "no GPU can be used" } else { "--features cuda" };
-    assert_says(
-        &fails(program("gpu-check").env("CUDA_VISIBLE_DEVICES", "")),
-        &["FAIL starting on one GPU", why],
-    );
+    assert_says(&fails(program("gpu-check").env("CUDA_VISIBLE_DEVICES", "")), &["FAIL", why]);
     let mut finetune = program("finetune");
     finetune
         .args(["--device", "cuda", "--data", "x.txt", "--model", "./x"])

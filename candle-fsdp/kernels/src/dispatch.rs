@@ -81,6 +81,11 @@ impl<'a> Output<'a> {
     }
 }
 
+/// Two of candle's devices on one GPU are two streams, and nothing orders their work.
+fn on_one_stream(streams: &[&dyn gpu::Gpu]) -> bool {
+    streams.iter().all(|stream| std::ptr::addr_eq(*stream, streams[0]))
+}
+
 /// Declares `name(settings; inputs; outputs)`, which `cpu::module` and `gpu::module` both have.
 macro_rules! kernels {
     ($($(#[$doc:meta])* $module:ident::$name:ident($($setting:ident: $type:ty),*; $($input:ident),*; $($output:ident),+);)*) => {$(
@@ -92,7 +97,7 @@ macro_rules! kernels {
                     cpu::$module::$name($($setting,)* $($input,)* $($output),+);
                     Ok(())
                 }
-                ($(Input::Gpu($input),)* $(Output::Gpu($output),)+) => gpu::$module::$name($($setting,)* $($input,)* $($output),+),
+                ($(Input::Gpu($input),)* $(Output::Gpu($output),)+) if on_one_stream(&[$($input.stream(),)* $($output.stream()),+]) => gpu::$module::$name($($setting,)* $($input,)* $($output),+),
                 _ => Err(fault(stringify!($name), "its tensors are not all on one device")),
             }
         }

@@ -289,6 +289,11 @@ impl Group {
         self.alarm().raise(&format!("{cause:#}"));
     }
 
+    /// Waits for all that this rank has queued. A GPU's collective can fail after its result was handed on.
+    pub(crate) fn flush(&self) -> Result<()> {
+        self.start(|_, _| Ok(())).wait()
+    }
+
     pub(crate) fn check_not_failed(&self) -> Result<()> {
         self.alarm().check()
     }

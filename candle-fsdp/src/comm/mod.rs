@@ -13,7 +13,7 @@ mod link;
 mod mpi;
 mod queue;
 mod relay;
-#[allow(dead_code)]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 mod rendezvous;
 mod shards;
 mod shm;

@@ -8,10 +8,10 @@ use crate::memory::{Buffer, float_of, has_kernels};
 
 /// The arguments, contiguous, if our kernels can take them all.
 pub(super) fn for_kernel<const N: usize>(tensors: [&Tensor; N]) -> Result<Option<[Tensor; N]>> {
-    let device = tensors[0].device();
-    let fits =
-        |tensor: &&Tensor| tensor.device().same_device(device) && float_of(tensor.dtype()).is_ok();
-    if !has_kernels(device) || !tensors.iter().all(fits) {
+    if !tensors
+        .iter()
+        .all(|tensor| has_kernels(tensor.device()) && float_of(tensor.dtype()).is_ok())
+    {
         return Ok(None);
     }
     Ok(tensors

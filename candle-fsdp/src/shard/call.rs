@@ -36,6 +36,7 @@ impl Engine {
         replay: Option<Replay>,
     ) -> Result<Vec<Tensor>> {
         self.ending_job_on_error(|| {
+            self.check_device(&inputs).map_err(|error| self.blame(unit, error))?;
             let grad = grad_enabled();
             let joint =
                 self.announce(Intent::Enter { unit, grad, tracked: inputs.iter().any(is_tracked) });
@@ -53,7 +54,9 @@ impl Engine {
     }
 
     fn lead(&self, unit: usize, body: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
-        let outputs = body().map_err(|error| self.blame(unit, error))?;
+        let outputs = body()
+            .and_then(|outputs| self.check_device(&outputs).map(|()| outputs))
+            .map_err(|error| self.blame(unit, error))?;
         self.announce(Intent::Leave);
         Ok(outputs)
     }
@@ -117,19 +120,13 @@ impl Engine {
                     .record(unit, inputs, body, replay)
                     .map(|(outputs, core)| (outputs, Some(core)));
             }
-            // A frozen unit is traced all the same, for the check that it captures nothing tracked.
-            let outputs = match grad_enabled() {
-                true => {
-                    self.trace(
-                        unit,
-                        inputs.iter().map(Tensor::detach).collect(),
-                        &vec![false; inputs.len()],
-                        body,
-                        false,
-                    )?
-                    .0
-                }
-                false => self.evaluate(&inputs, body)?,
+            let inputs: Vec<Tensor> = inputs.iter().map(Tensor::detach).collect();
+            let outputs = if grad_enabled() {
+                // A frozen unit is traced all the same, to check that it captures nothing tracked.
+                let untracked = vec![false; inputs.len()];
+                self.trace(unit, inputs, &untracked, body, false)?.0
+            } else {
+                self.evaluate(inputs, body)?
             };
             let outputs =
                 outputs.iter().map(|output| self.outlive(unit, output)).collect::<Result<_>>()?;
@@ -167,7 +164,7 @@ impl Engine {
                     plan.name
                 );
             };
-            let outputs = self.evaluate(&inputs, body)?;
+            let outputs = self.evaluate(inputs.clone(), body)?;
             // It makes the host wait for a GPU, so there it is taken only until the unit's first backward.
             let is_checked = self.mesh.all().place().gpu().is_none()
                 || !self.usage.lock().has_run_backward(unit);
@@ -205,10 +202,10 @@ impl Engine {
         Ok((outputs, core))
     }
 
-    fn evaluate(&self, inputs: &[Tensor], body: Body) -> Result<Vec<Tensor>> {
+    fn evaluate(&self, inputs: Vec<Tensor>, body: Body) -> Result<Vec<Tensor>> {
         let _not_recording = no_grad();
         let scope = Scope { last: self.fresh_core()?, replaying: false };
-        Ok(self.in_scope(scope, || body(inputs.iter().map(Tensor::detach).collect()))?.0)
+        Ok(self.in_scope(scope, || body(inputs))?.0)
     }
 
     pub fn in_scope(

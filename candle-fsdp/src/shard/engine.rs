@@ -14,6 +14,7 @@ use super::param::{Param, is_about_a_hollow_weight};
 use super::residency::Residency;
 use super::sharder::UnitPlan;
 use super::usage::Usage;
+use crate::error::refuse;
 use crate::memory::{Float, float_of};
 use crate::{Error, Mesh};
 
@@ -75,6 +76,20 @@ impl Engine {
             engine.anchor.get_or_init(|| anchor);
         }
         Ok(engine)
+    }
+
+    /// candle lets two devices on one GPU mix, but the other one's stream would race with the gathers.
+    pub fn check_device(&self, tensors: &[Tensor]) -> Result<()> {
+        let own = self.mesh.all().device();
+        if tensors
+            .iter()
+            .any(|tensor| !tensor.device().is_cpu() && !tensor.device().same_device(&own))
+        {
+            refuse!(
+                "a tensor is on a device other than this rank's; make tensors on `world.device()`"
+            );
+        }
+        Ok(())
     }
 
     pub fn fresh_core(&self) -> Result<Tensor> {

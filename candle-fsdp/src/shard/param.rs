@@ -12,8 +12,10 @@ use crate::memory::{Buffer, Float, Place, leaf, read, swap_storage, update};
 /// Whether `error` comes from using a weight that was not gathered.
 pub(super) fn is_about_a_hollow_weight(error: &candle_core::Error) -> bool {
     let message = error.to_string();
-    // CUDA's copies do not name the dtypes.
-    message.contains("dtype mismatch in copy")
+    // Some of CUDA's ops do not name the dtype. The spelling is candle's.
+    ["dtype mismatch in copy", "does not uspport this dtype"]
+        .iter()
+        .any(|text| message.contains(text))
         || message
             .split(|c: char| !c.is_alphanumeric())
             .any(|word| word.eq_ignore_ascii_case(DType::F4.as_str()))

@@ -168,6 +168,7 @@ impl<M> Sharded<M> {
             Weight { shard: param.shard.as_tensor().clone(), len: param.sharding.len, float };
         let whole =
             self.mesh().start_gather(&format!("`{}`", param.name), vec![weight])?.wait()?.pop();
+        self.mesh().all().flush()?;
         Ok(whole.ok_or(candle_core::Error::UnwrapNone)?.into_tensor(param.whole.shape()))
     }
 

@@ -25,6 +25,10 @@ pub struct SpanMut<'a> {
 }
 
 impl<'a> Span<'a> {
+    pub(crate) fn stream(self) -> &'a dyn Gpu {
+        self.gpu
+    }
+
     pub fn address(self) -> u64 {
         self.address
     }
@@ -49,6 +53,10 @@ impl<'a> Span<'a> {
 }
 
 impl<'a> SpanMut<'a> {
+    pub(crate) fn stream(&self) -> &'a dyn Gpu {
+        self.span.gpu
+    }
+
     pub fn narrow(self, range: Range<usize>) -> Self {
         Self { span: self.span.slice(range), ..self }
     }

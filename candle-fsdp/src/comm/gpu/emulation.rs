@@ -47,11 +47,10 @@ impl Fabric for Late {
     unsafe fn queue(&mut self, members: &Members, transfers: Vec<Transfer>) -> Result<()> {
         let (wire, members) = (self.wire.clone(), members.clone());
         self.side.queue(move || {
-            // SAFETY: the caller keeps the memory until the side stream has run this, and it waits here.
             let job = wire.start(move |link, _| {
-                transfers
-                    .into_iter()
-                    .try_for_each(|transfer| unsafe { run(link, &members, transfer) })
+                // SAFETY: the caller keeps the memory until the side stream has run this, and it waits below.
+                let run = |transfer| unsafe { run(link, &members, transfer) };
+                transfers.into_iter().try_for_each(run)
             });
             // A failure has raised the alarm.
             let _ = job.wait();

@@ -44,11 +44,11 @@ pub(super) struct Communicator {
     members: Members,
     /// Held during a call, so that an abort can wait for one that is about to return.
     busy: Mutex<()>,
-    aborted: AtomicBool,
+    ended: AtomicBool,
 }
 
-// SAFETY: NCCL lets any thread use a communicator, one at a time, which `busy` sees to; and it lets one
-// thread abort it, or ask for its errors, while another is blocked in it.
+// SAFETY: NCCL lets any thread use a communicator, one at a time, which `busy` sees to; and it lets
+// another thread ask for its errors meanwhile.
 unsafe impl Send for Communicator {}
 // SAFETY: as above.
 unsafe impl Sync for Communicator {}
@@ -71,13 +71,13 @@ impl Communicator {
             )
         };
         check("connecting the ranks", result)?;
-        Ok(Self { handle, members, busy: Mutex::new(()), aborted: AtomicBool::new(false) })
+        Ok(Self { handle, members, busy: Mutex::new(()), ended: AtomicBool::new(false) })
     }
 
     /// An error that has come up since a call returned. For the thread that would abort it.
     pub fn check_health(&self) -> Result<()> {
         let mut state = ncclResult_t::ncclSuccess;
-        if !self.aborted.load(Ordering::SeqCst) {
+        if !self.ended.load(Ordering::SeqCst) {
             // SAFETY: the handle is live until this same thread aborts it.
             check("asking for errors", unsafe {
                 sys::ncclCommGetAsyncError(self.handle, &mut state)
@@ -86,12 +86,22 @@ impl Communicator {
         check("a collective", state)
     }
 
+    /// Frees the communicator once it has sent all that it owes.
+    pub fn destroy(&self) {
+        let _idle = self.busy.lock();
+        if !self.ended.swap(true, Ordering::SeqCst) {
+            // SAFETY: the handle is live and idle, and no call starts on it from now on.
+            unsafe { sys::ncclCommDestroy(self.handle) };
+        }
+    }
+
     /// Ends whatever is running or blocked, and frees the communicator.
     pub fn abort(&self) {
-        if !self.aborted.swap(true, Ordering::SeqCst) {
-            // A call that holds the lock for longer is blocked on another rank, and only this ends it.
+        if !self.ended.swap(true, Ordering::SeqCst) {
             let _idle = self.busy.try_lock_for(Duration::from_millis(500));
-            // SAFETY: the handle is live, and no call starts on it from now on.
+            // SAFETY: the handle is live, and no call starts on it from now on. A call that has held the
+            // lock this long is blocked on another rank. NCCL does not promise that an abort under it is
+            // safe, but nothing else ends it, and the job has failed already: a crash beats a hang.
             unsafe { sys::ncclCommAbort(self.handle) };
         }
     }
@@ -102,7 +112,7 @@ impl Communicator {
         calls: impl FnOnce(sys::cudaStream_t) -> Result<()>,
     ) -> Result<()> {
         let _busy = self.busy.lock();
-        if self.aborted.load(Ordering::SeqCst) {
+        if self.ended.load(Ordering::SeqCst) {
             return Err(Error::Launch("NCCL has been aborted".into()));
         }
         stream.context().bind_to_thread().w()?;
@@ -139,9 +149,10 @@ impl Communicator {
     /// # Safety
     /// As for `Fabric::queue`.
     pub unsafe fn queue(&self, transfers: &[Transfer], stream: &CudaStream) -> Result<()> {
-        // SAFETY: the caller's promise.
         self.grouped(stream, |stream| {
-            transfers.iter().try_for_each(|transfer| unsafe { self.queue_one(*transfer, stream) })
+            // SAFETY: the caller's promise.
+            let queue = |transfer: &Transfer| unsafe { self.queue_one(*transfer, stream) };
+            transfers.iter().try_for_each(queue)
         })
     }
 
@@ -255,7 +266,7 @@ impl Communicator {
 }
 
 impl Drop for Communicator {
-    /// By now its collectives have ended, or the job has failed.
+    /// For one that the watchdog never got.
     fn drop(&mut self) {
         self.abort();
     }

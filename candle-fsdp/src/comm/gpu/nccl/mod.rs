@@ -48,6 +48,8 @@ pub(in crate::comm) fn join(placement: Option<&Placement>, timeout: Duration) ->
             placement.rank,
             placement.size,
         );
+        // The first collective connects the ranks, under the timeout, so it must not be a patient one.
+        group.barrier()?;
         Ok(group.at(Place::of(&Device::Cuda(device))?))
     };
     start().inspect_err(|error: &Error| alarm.raise(&error.to_string()))

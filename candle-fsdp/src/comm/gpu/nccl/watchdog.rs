@@ -15,6 +15,8 @@ use crate::{Error, Result};
 
 const PULSE: Duration = Duration::from_millis(50);
 
+const FAREWELL: Duration = Duration::from_secs(10);
+
 pub(super) struct Watchdog {
     shared: Arc<Shared>,
     /// Dropping the sender ends the thread.
@@ -76,6 +78,8 @@ impl Watchdog {
                 watched.patrol();
             }
             watched.patrol();
+            // In the order that they were made in, which is the same on all their ranks.
+            watched.communicators.lock().drain(..).for_each(|communicator| communicator.destroy());
         })?;
         Ok(Self { shared, running: Some((stop, thread)) })
     }
@@ -122,7 +126,11 @@ impl Drop for Watchdog {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.running.take() {
             drop(stop);
-            let _ = thread.join();
+            // NCCL has been known to hang as it ends, and the process must still be able to.
+            let start = Instant::now();
+            while !thread.is_finished() && start.elapsed() < FAREWELL {
+                std::thread::sleep(PULSE / 10);
+            }
         }
     }
 }
