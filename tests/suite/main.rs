@@ -8,6 +8,8 @@ mod guards;
 mod hub;
 mod layers;
 mod loading;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod optimizer;
 mod parity;
 mod processes;

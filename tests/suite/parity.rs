@@ -17,6 +17,10 @@ const RUNS: [&str; 7] = [
 ];
 
 fn check(case: &str) {
+    check_runs(case, &RUNS, || program("finetune"));
+}
+
+pub fn check_runs(case: &str, runs: &[&str], finetune: impl Fn() -> std::process::Command) {
     let (case, folder) = (fixture(case), tempfile::tempdir().unwrap());
     let (before, want) = (read_weights(&case.join("model")), read_weights(&case.join("trained")));
     let (flags, want_steps) = (
@@ -27,10 +31,10 @@ fn check(case: &str) {
         .into_iter()
         .find(|path| path.exists())
         .unwrap();
-    for (at, run) in RUNS.iter().enumerate() {
+    for (at, run) in runs.iter().enumerate() {
         let (output, metrics) =
             (folder.path().join(at.to_string()), folder.path().join(format!("{at}.jsonl")));
-        let mut command = program("finetune");
+        let mut command = finetune();
         command.args(flags.split_whitespace()).args(run.split(' ')).args(["--save-dtype", "f32"]);
         succeeds(
             command

@@ -128,6 +128,7 @@ pub fn program(name: &str) -> Command {
         build
             .args(["build", "--workspace", "--bins", "--profile"])
             .arg(profile)
+            .args(cfg!(feature = "mpi").then_some("--features=mpi"))
             .arg("--target-dir")
             .arg(folder.parent().unwrap());
         // Some build scripts run again if they see the variables that cargo sets for a test.

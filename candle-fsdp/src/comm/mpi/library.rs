@@ -101,6 +101,8 @@ impl Library {
             if output(|given| ffi::MPI_Init_thread(null, null.cast(), wanted, given))? < wanted {
                 return Err(Error::Launch("this MPI lacks MPI_THREAD_SERIALIZED".into()));
             }
+            // By default MPI would exit the process. Communicators that are made later inherit this.
+            check(ffi::MPI_Comm_set_errhandler(ffi::RSMPI_COMM_WORLD, ffi::RSMPI_ERRORS_RETURN))?;
             by_host(describe(ffi::RSMPI_COMM_WORLD)?)?
         };
         Ok(Self { is_open: Mutex::new(true), world })
@@ -260,10 +262,13 @@ unsafe fn output<T>(call: impl FnOnce(*mut T) -> c_int) -> Result<T> {
     Ok(unsafe { value.assume_init() })
 }
 
-/// Unless it is set up otherwise, MPI prints its own errors and ends the job instead.
 fn check(code: c_int) -> Result<()> {
-    match code {
-        0 => Ok(()),
-        _ => Err(Error::Launch(format!("MPI failed with error code {code}"))),
+    if code == 0 {
+        return Ok(());
     }
+    let (mut text, mut len) = ([0u8; ffi::MPI_MAX_ERROR_STRING as usize], 0);
+    // SAFETY: `text` is as long as MPI asks, and whoever got `code` still has MPI to itself.
+    unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
+    let text = String::from_utf8_lossy(text.get(..len as usize).unwrap_or_default());
+    Err(Error::Launch(format!("MPI failed with code {code}: {text}")))
 }
