@@ -129,6 +129,7 @@ pub fn program(name: &str) -> Command {
             .args(["build", "--workspace", "--bins", "--profile"])
             .arg(profile)
             .args(cfg!(feature = "mpi").then_some("--features=mpi"))
+            .args(cfg!(feature = "cuda").then_some("--features=cuda"))
             .arg("--target-dir")
             .arg(folder.parent().unwrap());
         // Some build scripts run again if they see the variables that cargo sets for a test.

@@ -54,7 +54,10 @@ fn run_rank<E: std::fmt::Display>(
     body: impl FnOnce(&World) -> std::result::Result<(), E>,
 ) -> ExitCode {
     let own_cause = match catch_unwind(AssertUnwindSafe(|| body(world))) {
-        Ok(Ok(())) => return ExitCode::SUCCESS,
+        Ok(Ok(())) => match world.flush() {
+            Ok(()) => return ExitCode::SUCCESS,
+            Err(error) => error.to_string(),
+        },
         Ok(Err(error)) => format!("{error:#}"),
         Err(_) => "it panicked".to_owned(),
     };
