@@ -92,7 +92,7 @@ pub struct OutputArgs {
     #[arg(long = "output", value_name = "DIR")]
     pub folder: Option<PathBuf>,
     /// The dtype of the saved weights [default: the one they came in]
-    #[arg(long, value_enum, requires = "folder")]
+    #[arg(long, value_enum)]
     pub save_dtype: Option<SaveDtype>,
     /// Append a line of JSON to this file after each step
     #[arg(long, value_name = "FILE")]

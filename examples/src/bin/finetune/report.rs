@@ -68,7 +68,7 @@ impl Report {
         self.seconds += step.seconds;
         let left = self.seconds / step.step as f64 * (self.steps - step.step) as f64;
         let message = format!(
-            "loss {:.4}  {:.2} samples/s  {} of host memory a rank  {:#} left",
+            "loss {:.4}  {:.2} samples/s  {} of RAM a rank  {:#} left",
             step.loss,
             step.samples as f64 / step.seconds,
             HumanBytes(peak_memory().unwrap_or(0)),
