@@ -39,7 +39,7 @@ impl Report {
                 path.to_owned(),
             ))
         };
-        let style = ProgressStyle::with_template("{bar:20} {pos}/{len}  {wide_msg}")?;
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}")?;
         let bar =
             ProgressBar::new(steps as u64).with_style(style).with_finish(ProgressFinish::Abandon);
         Ok(Self { bar, metrics: metrics.map(open).transpose()?, steps, seconds: 0. })
