@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use candle_core::{Result, Shape, Tensor, TensorId};
 use parking_lot::Mutex;
 
-use super::ops::{hang, take_gradient, tap};
+use super::ops::{hang, tap};
 use crate::accumulator::Accumulator;
 use crate::memory::{Buffer, Place, float_of};
 
@@ -66,7 +66,7 @@ impl Edge {
         let owned = (sum.clone(), registration.clone());
         let tensor = hang(core, values, shape, move |_, gradient| {
             let (sum, _registration) = &owned;
-            sum.add(take_gradient(gradient)?)?;
+            sum.add(Buffer::take_from(gradient)?)?;
             Ok(None)
         })?;
         registration

@@ -18,4 +18,4 @@ pub(crate) use edge::{Edge, Registration, is_tracked};
 pub use mode::{NoGrad, no_grad};
 pub(crate) use mode::{grad_enabled, set_grad};
 pub(crate) use node::{Node, Sinks, record};
-pub(crate) use ops::{core_after, fresh_core, take_gradient, tap};
+pub(crate) use ops::{core_after, fresh_core, tap};

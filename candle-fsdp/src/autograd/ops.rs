@@ -78,9 +78,3 @@ pub(crate) fn tap(
         Ok(gradient()?.map(|buffer| buffer.into_tensor(tensor.shape())))
     })
 }
-
-/// Takes over the memory of a gradient that candle has finished with. candle makes each by an
-/// addition, so nothing else shares it.
-pub(crate) fn take_gradient(gradient: &Tensor) -> Result<Buffer> {
-    Buffer::take_from(gradient)
-}

@@ -49,7 +49,8 @@ impl Buffer {
         Self::like(&tensor, tensor.elem_count(), |out| kernels::copy(read(&tensor)?.input(), out))
     }
 
-    /// Takes over the memory of a tensor that shares it with no other, and leaves it hollow.
+    /// Takes over the memory of a tensor that shares it with no other, and leaves it hollow. A gradient
+    /// that candle has finished with is one, since candle makes each by an addition.
     pub fn take_from(tensor: &Tensor) -> Result<Self> {
         let Some((0, len)) = tensor.layout().contiguous_offsets() else {
             return Self::copy_of(tensor);

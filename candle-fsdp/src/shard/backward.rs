@@ -113,7 +113,7 @@ impl Engine {
             let sums =
                 self.param_by_id.get(id).and_then(|param| self.params[*param].gradient.as_ref());
             if let Some((sums, gradient)) = sums.zip(store.get_id(*id)) {
-                sums.whole.add(autograd::take_gradient(gradient)?)?;
+                sums.whole.add(Buffer::take_from(gradient)?)?;
             }
         }
         Ok(())
