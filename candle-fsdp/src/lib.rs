@@ -21,6 +21,7 @@ mod hash;
 mod load;
 mod memory;
 mod mesh;
+mod pattern;
 mod shard;
 
 pub use autograd::{NoGrad, no_grad};
@@ -32,4 +33,7 @@ pub use comm::{Group, Hardware, Launcher, World, run};
 pub use error::{Error, Result};
 pub use load::{Export, ModelFiles, ShardedVarBuilder, Source};
 pub use mesh::Mesh;
-pub use shard::{FullyShard, MixedPrecision, ShardConfig, Sharded, Sharder, Stats, Tensors, Unit};
+pub use shard::{
+    FullyShard, MixedPrecision, Network, Placement, ShardConfig, Sharded, Sharder, Stats, Tensors,
+    Unit,
+};

@@ -10,7 +10,7 @@ use super::fill::Checkpoint;
 use super::seeded::Seeded;
 use super::{ModelFiles, Source};
 use crate::shard::Blueprint;
-use crate::{Error, FullyShard, Mesh, Result, ShardConfig, Sharded};
+use crate::{Error, FullyShard, Mesh, Result, ShardConfig, Sharded, Sharder};
 
 /// Builds a model so that no rank ever holds more than its share of the weights.
 ///
@@ -108,6 +108,14 @@ impl ShardedVarBuilder {
         self,
         construct: impl FnOnce(VarBuilder) -> candle_core::Result<M>,
     ) -> Result<Sharded<M>> {
+        self.build_choosing(construct, M::fully_shard)
+    }
+
+    fn build_choosing<M>(
+        self,
+        construct: impl FnOnce(VarBuilder) -> candle_core::Result<M>,
+        choose: impl FnOnce(&M, &mut Sharder) -> candle_core::Result<()>,
+    ) -> Result<Sharded<M>> {
         let Self { origin, mesh, config, shared_disk } = self;
         match origin {
             Origin::Seed(_) if shared_disk => {
@@ -115,11 +123,17 @@ impl ShardedVarBuilder {
             }
             Origin::Seed(seed) => {
                 let seeded = Seeded(seed);
-                let (model, mut blueprint) = Blueprint::record(&mesh, &config, &seeded, construct)?;
-                let inits = std::mem::take(&mut blueprint.inits);
-                let model =
-                    Sharded::new(model, blueprint, &mesh, &config, &format!("seed {seed}"))?;
-                seeded.fill(model.params(), &inits, mesh.shard_group().rank())?;
+                let (model, blueprint) = Blueprint::record(&mesh, &config, &seeded, construct)?;
+
+                let model = Sharded::new(
+                    model,
+                    choose,
+                    blueprint,
+                    &mesh,
+                    &config,
+                    &format!("seed {seed}"),
+                )?;
+                seeded.fill(model.params())?;
                 Ok(model)
             }
             Origin::Files(files) => {
@@ -132,7 +146,7 @@ impl ShardedVarBuilder {
                 let (model, blueprint) = Blueprint::record(&mesh, &config, &checkpoint, construct)?;
                 checkpoint.warn_of_extras(&blueprint);
                 let mut model =
-                    Sharded::new(model, blueprint, &mesh, &config, "weights from files")?;
+                    Sharded::new(model, choose, blueprint, &mesh, &config, "weights from files")?;
                 checkpoint.fill(model.params()).inspect_err(|error| mesh.all().abort(error))?;
                 model.bytes_read = checkpoint.catalog.bytes_read();
                 Ok(model)

@@ -120,7 +120,7 @@ impl Export {
                 }
             };
             match part {
-                Part::Weight(param, float) if model.mesh().replicate_group().rank() == 0 => {
+                Part::Weight(param, float) if param.layout.is_first_replica() => {
                     write(&to_bytes(&model.gather(param, *float)?)?)
                 }
                 Part::Weight(..) => {}

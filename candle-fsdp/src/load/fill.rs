@@ -7,7 +7,7 @@ use candle_nn::Init;
 use super::catalog::{Catalog, Entry};
 use crate::error::{refuse, some_of};
 use crate::memory::{Float, dtype_of, float_of};
-use crate::shard::{Blueprint, Param, Supply};
+use crate::shard::{Blueprint, Layout, Param, Supply};
 use crate::{Mesh, Result};
 
 /// Elements that rank 0 reads at a time, for all ranks together.
@@ -59,7 +59,11 @@ impl Checkpoint {
     }
 
     fn fill_one(&self, entry: &Entry, param: &Param) -> Result<()> {
-        let (shards, sharding) = (self.mesh.shard_group(), param.sharding);
+        let shards = param.layout.mesh.shard_group();
+        let sharding = crate::comm::Sharding {
+            len: param.layout.shape.elem_count(),
+            shard_len: param.layout.shard_len(),
+        };
         let step = CHUNK / shards.size();
         for start in (0..sharding.shard_len).step_by(step) {
             let within = start..sharding.shard_len.min(start + step);
@@ -74,7 +78,7 @@ impl Checkpoint {
                 for (shard, bytes) in bytes.chunks_exact_mut(len).enumerate() {
                     self.catalog.read(entry, sharding.place(shard, within.clone()), bytes)?;
                 }
-                self.spread(&param.name, len, bytes)?
+                Self::spread(&param.layout, len, bytes)?
             };
             // What lies past the tensor's end was not read, and stays zero.
             if !own.is_empty() {
@@ -94,8 +98,12 @@ impl Checkpoint {
     }
 
     /// Rank 0 scatters to the first copy of the model, whose ranks pass their parts on to their replicas.
-    fn spread(&self, name: &str, len: usize, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
-        let (shards, replicas) = (self.mesh.shard_group(), self.mesh.replicate_group());
+    fn spread(
+        Layout { name, mesh, .. }: &Layout,
+        len: usize,
+        mut bytes: Vec<u8>,
+    ) -> Result<Vec<u8>> {
+        let (shards, replicas) = (mesh.shard_group(), mesh.replicate_group());
         if replicas.rank() == 0 && shards.size() > 1 {
             bytes =
                 shards.receive_from_first(format!("the loading of `{name}`"), true, len, bytes)?;

@@ -19,12 +19,19 @@ const ELEMENT_LIMIT: usize = 1 << 36;
 pub(super) struct Seeded(pub u64);
 
 impl Seeded {
-    pub fn fill(&self, params: &[Param], inits: &[Init], shard: usize) -> candle_core::Result<()> {
-        params.iter().zip(inits).try_for_each(|(param, init)| {
-            let own = param.sharding.place(shard, 0..param.sharding.shard_len);
-            let mut values = vec![0.; own.len()];
-            self.draw(&param.name, param.whole.shape(), *init, own.start, &mut values);
-            param.fill(0, &Tensor::from_vec(values, own.len(), &Device::Cpu)?)
+    pub fn fill(&self, params: &[Param]) -> candle_core::Result<()> {
+        params.iter().try_for_each(|param| {
+            let mut values = vec![0.; param.layout.shard_len()];
+            for (at, run) in param.layout.own_region().runs() {
+                self.draw(
+                    &param.name,
+                    &param.layout.shape,
+                    param.init,
+                    run.start,
+                    &mut values[at..][..run.len()],
+                );
+            }
+            param.fill(0, &Tensor::from_vec(values, param.layout.shard_len(), &Device::Cpu)?)
         })
     }
 

@@ -37,6 +37,19 @@ impl Mesh {
         })
     }
 
+    /// The same ranks, each with a whole copy.
+    pub(crate) fn replicated(&self) -> Self {
+        let alone = self.all.strided(self.all.rank(), 1, 1);
+        Self { all: self.all.clone(), shard: alone, replicate: self.all.clone() }
+    }
+
+    /// This rank's copy of the model, as if there were no other.
+    #[allow(dead_code)]
+    pub(crate) fn without_replicas(&self) -> Self {
+        let alone = self.all.strided(self.all.rank(), 1, 1);
+        Self { all: self.shard.clone(), shard: self.shard.clone(), replicate: alone }
+    }
+
     /// Every rank of the mesh.
     pub fn all(&self) -> &Group {
         &self.all

@@ -11,7 +11,7 @@ impl Mesh {
         self.shard.start_gather(name.into(), weights)
     }
 
-    /// Adds this rank's shard of the mean over all ranks to each gradient's accumulator.
+    /// Adds this rank's shard of the sum over all ranks, divided by `divisor`, to each gradient's accumulator.
     ///
     /// Nothing needs to wait for it by name: it ends before any later collective starts, frees the
     /// whole gradients as it does, and makes that collective fail if it has.
@@ -19,14 +19,15 @@ impl Mesh {
         &self,
         name: &str,
         wire: Float,
+        divisor: f64,
         gradients: Vec<Gradient>,
     ) -> Result<()> {
-        if self.all.size() == 1 {
+        if self.all.size() == 1 && divisor == 1. {
             return gradients.into_iter().try_for_each(|Gradient { whole, shard }| {
                 whole.map_or(Ok(()), |whole| shard.add(whole))
             });
         }
-        let (replicas, factor) = (self.replicate.members().clone(), 1. / self.all.size() as f32);
+        let (replicas, factor) = (self.replicate.members().clone(), 1. / divisor as f32);
         self.shard.start_reduce(Reduction { name: name.into(), wire, replicas, factor }, gradients)
     }
 }

@@ -5,17 +5,30 @@ use candle_core::{DType, Device, Tensor, Var};
 use candle_fsdp_kernels as kernels;
 
 use crate::memory::{Buffer, Float, Place, has_kernels, read};
+use crate::shard::Layout;
 use crate::{Error, Mesh, Result};
 
 /// The L2 norm of the gradients of the shards `vars`, over the whole model. Each element counts
 /// once, however many replicas there are, and every rank gets the same number.
 pub fn grad_norm(gradients: &GradStore, vars: &[Var], mesh: &Mesh) -> Result<f64> {
-    let gradients: Vec<&Tensor> = vars.iter().filter_map(|var| gradients.get(var)).collect();
-    // One read for all of them, since on a GPU each would wait for it.
-    let squares: f64 =
-        sums_of_squares(&gradients)?.to_vec1::<f32>()?.into_iter().map(f64::from).sum();
     // Replicas hold the same gradients to the last bit, so one copy of the model is the whole sum.
-    let squares = mesh.shard_group().all_reduce(&Tensor::new(squares, &Device::Cpu)?)?;
+    let counts = |var: &&Var| {
+        Layout::of(var)
+            .map_or(mesh.replicate_group().rank() == 0, |layout| layout.is_first_replica())
+    };
+    // Offloaded gradients are on the CPU, and the others may be on a GPU.
+    let (on_cpu, on_gpu): (Vec<&Tensor>, _) = vars
+        .iter()
+        .filter(counts)
+        .filter_map(|var| gradients.get(var))
+        .partition(|gradient| gradient.device().is_cpu());
+    let mut squares = 0.;
+    for gradients in [on_cpu, on_gpu] {
+        // One read for all of them, since on a GPU each would wait for it.
+        squares +=
+            sums_of_squares(&gradients)?.to_vec1::<f32>()?.into_iter().map(f64::from).sum::<f64>();
+    }
+    let squares = mesh.all().all_reduce(&Tensor::new(squares, &Device::Cpu)?)?;
     Ok(squares.to_scalar::<f64>()?.sqrt())
 }
 

@@ -135,6 +135,7 @@ impl Engine {
             self.mesh.start_reduce(
                 &format!("unit `{}`", self.units[unit].name),
                 self.wire,
+                self.mesh.all().size() as f64,
                 gradients,
             )?;
         }

@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 
 use super::ShardConfig;
 use super::param::{Param, is_about_a_hollow_weight};
+use crate::Mesh;
 use crate::error::refuse;
 use crate::memory::{Float, float_of};
-use crate::{Group, Mesh};
 
 /// Where a model's values come from.
 pub(crate) trait Supply: Sync {
@@ -31,8 +31,6 @@ pub(crate) trait Supply: Sync {
 #[derive(Default)]
 pub(crate) struct Blueprint {
     pub params: Vec<Param>,
-    /// How each of `params` starts if nothing is loaded.
-    pub inits: Vec<Init>,
     pub buffers: BTreeMap<String, Tensor>,
     index: HashMap<String, usize>,
     pub(super) requests: Requests,
@@ -84,7 +82,7 @@ impl Blueprint {
     ) -> Result<(M, Self)> {
         float_of(config.precision.compute).map_err(|error| error.context("the compute dtype"))?;
         let blueprint = Mutex::new(Self::default());
-        let backend = Backend { blueprint: &blueprint, config, supply, shards: mesh.shard_group() };
+        let backend = Backend { blueprint: &blueprint, config, supply, mesh };
         let outer = BUILDING.replace(Some(blueprint.lock().requests.clone()));
         let model = construct(VarBuilder::from_backend(
             Box::new(backend),
@@ -116,7 +114,7 @@ struct Backend<'a> {
     blueprint: &'a Mutex<Blueprint>,
     config: &'a ShardConfig,
     supply: &'a dyn Supply,
-    shards: &'a Group,
+    mesh: &'a Mesh,
 }
 
 impl Backend<'_> {
@@ -134,7 +132,7 @@ impl Backend<'_> {
                 .supply
                 .buffer(name, shape, init)?
                 .to_dtype(dtype)?
-                .to_device(&self.shards.device())?;
+                .to_device(&self.mesh.all().device())?;
             // Batch norm updates a variable in place, but copies anything else, and we would then
             // save the statistics that it started with.
             let buffer = if statistic { Var::from_tensor(&buffer)?.into_inner() } else { buffer };
@@ -151,10 +149,11 @@ impl Backend<'_> {
             shape.clone(),
             float,
             stored,
-            self.shards,
+            init,
+            self.mesh,
             trainable,
         )?);
-        blueprint.inits.push(init);
+
         Ok(())
     }
 }
@@ -168,7 +167,7 @@ impl SimpleBackend for Backend<'_> {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
-        if !device.same_device(&self.shards.device()) {
+        if !device.same_device(&self.mesh.all().device()) {
             refuse!(
                 "`{name}` is asked for on {:?}, which is not the device of this rank",
                 device.location()

@@ -2,6 +2,8 @@
 
 use candle_core::DType;
 
+use crate::pattern::Patterns;
+
 /// The dtypes of computation and of gradient traffic. Master weights, accumulated gradients and
 /// optimizer state are f32 whatever these are, and inputs are never cast.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +41,7 @@ impl Default for MixedPrecision {
 /// dots included. A pattern that matches nothing is an error.
 #[derive(Clone, Debug, Default)]
 pub struct ShardConfig {
+    pub(super) name: Option<String>,
     pub(super) precision: MixedPrecision,
     pub(super) activation_checkpointing: bool,
     pub(super) no_prefetch: bool,
@@ -52,6 +55,11 @@ impl ShardConfig {
     /// Everything in f32 and trainable, and nothing recomputed.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Names the network in errors and checkpoints; `model` by default.
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
     }
 
     /// Sets the dtypes of computation and of gradient traffic.
@@ -72,69 +80,28 @@ impl ShardConfig {
 
     /// These weights are sharded, but get no gradient and are not among the model's variables.
     pub fn freeze(mut self, pattern: impl Into<String>) -> Self {
-        self.frozen.0.push(pattern.into());
+        self.frozen.push(pattern);
         self
     }
 
     /// These weights are gathered as f32 under mixed precision. A constructor can ask for the same
     /// with `vb.to_dtype(DType::F32)`.
     pub fn keep_f32(mut self, pattern: impl Into<String>) -> Self {
-        self.kept_f32.0.push(pattern.into());
+        self.kept_f32.push(pattern);
         self
     }
 
     /// These tensors are not weights: every rank loads them whole and at once, so a constructor may
     /// compute with them. Integer tensors and those called `running_*` always are buffers.
     pub fn buffer(mut self, pattern: impl Into<String>) -> Self {
-        self.buffers.0.push(pattern.into());
+        self.buffers.push(pattern);
         self
     }
 
     /// These weights may get no gradient in the first backward pass, and units of these names may
     /// ignore an input. Otherwise either is an error, as it is how a cut gradient shows.
     pub fn possibly_unused(mut self, pattern: impl Into<String>) -> Self {
-        self.possibly_unused.0.push(pattern.into());
+        self.possibly_unused.push(pattern);
         self
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub(super) struct Patterns(Vec<String>);
-
-impl Patterns {
-    pub fn matches(&self, name: &str) -> bool {
-        self.0.iter().any(|pattern| covers(pattern, name))
-    }
-
-    /// A pattern that matches none of `names`.
-    pub fn idle(&self, names: &[&str]) -> Option<&String> {
-        self.0.iter().find(|pattern| !names.iter().any(|name| covers(pattern, name)))
-    }
-}
-
-fn covers(pattern: &str, name: &str) -> bool {
-    let mut parts = pattern.split('*');
-    let Some(rest) = parts.next().and_then(|first| name.strip_prefix(first)) else { return false };
-    let Some(last) = parts.next_back() else { return rest.is_empty() };
-    let rest = parts.try_fold(rest, |rest, part| rest.split_once(part).map(|(_, after)| after));
-    rest.is_some_and(|rest| rest.ends_with(last))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::covers;
-
-    #[test]
-    fn a_pattern_covers_the_whole_name() {
-        for (pattern, name) in
-            [("*", ""), ("a.b", "a.b"), ("a.*", "a.0.w"), ("*.w*t", "a.weight"), ("a*a*a", "aaa")]
-        {
-            assert!(covers(pattern, name), "{pattern} should match {name}");
-        }
-        for (pattern, name) in
-            [("a", "a.b"), ("b", "a.b"), ("a*a", "a"), ("*.bias", "a.bias.x"), ("a.?", "a.b")]
-        {
-            assert!(!covers(pattern, name), "{pattern} should not match {name}");
-        }
     }
 }

@@ -20,6 +20,7 @@ use crate::{Error, Mesh};
 
 /// It is used from its rank's thread only, and no lock is held while a unit's body runs.
 pub(super) struct Engine {
+    pub name: String,
     pub mesh: Mesh,
     pub params: Vec<Param>,
     pub buffers: BTreeMap<String, Tensor>,
@@ -53,6 +54,7 @@ impl Engine {
             float_of(config.precision.reduce).map_err(|error| error.context("the reduce dtype"))?;
         let engine = Arc::new(Self {
             fingerprint: agree_on_plan(mesh, &params, &units, origin)?,
+            name: config.name.clone().unwrap_or("model".into()),
             mesh: mesh.clone(),
             wire,
             unit_names: units.iter().map(|unit| unit.name.clone()).collect(),

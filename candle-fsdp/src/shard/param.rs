@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use candle_core::{DType, Result, Shape, Tensor, Var};
+use candle_nn::Init;
 
+use super::layout::{Layout, Listing, Placement};
+use crate::Mesh;
 use crate::accumulator::Accumulator;
 use crate::autograd::{Edge, Registration, tap};
-use crate::comm::{Group, Sharding};
 use crate::memory::{Buffer, Float, Place, leaf, read, swap_storage, update};
 
 /// Whether `error` comes from using a weight that was not gathered.
@@ -28,11 +30,16 @@ pub(crate) struct Param {
     pub float: Float,
     /// The dtype of the file that it came from.
     pub stored: Float,
-    pub sharding: Sharding,
+    /// How it starts if nothing is loaded.
+    pub init: Init,
+    /// Whether it is added to the model, as an adapter is, so that the model's files need not have it.
+    pub is_new: bool,
+    pub layout: Arc<Layout>,
     /// This rank's share of the f32 master weight.
     pub shard: Var,
     /// `None` if frozen.
     pub(super) gradient: Option<Gradients>,
+    _listing: Listing,
 }
 
 /// Both in f32.
@@ -51,26 +58,31 @@ impl Param {
         shape: Shape,
         float: Float,
         stored: Float,
-        shards: &Group,
+        init: Init,
+        mesh: &Mesh,
         trainable: bool,
     ) -> Result<Self> {
-        let (sharding, place) = (Sharding::new(shape.elem_count(), shards.size()), shards.place());
+        let (layout, place) =
+            (Arc::new(Layout::new(name, &shape, mesh, Placement::Elements)?), mesh.all().place());
         // A tensor takes its dtype from its first storage, and keeps it.
         let whole = leaf(Buffer::unfilled(place, float, 0)?.into_storage(), shape, trainable);
         swap_storage(&whole, place.hollow()?)?;
         let gradient = trainable.then(|| {
-            let [sum, shard] = [sharding.len, sharding.shard_len]
+            let [sum, shard] = [whole.elem_count(), layout.shard_len()]
                 .map(|len| Arc::new(Accumulator::new(place, Float::F32, len)));
             let edge = Edge { core: tap(&whole, || Ok(None))?, sum: sum.clone() };
             Result::Ok(Gradients { whole: sum, shard, _edge: edge.register(&whole) })
         });
-        let shard = Var::zeros(sharding.shard_len, DType::F32, &place.device())?;
+        let shard = Var::zeros(&layout.shard_shape, DType::F32, &place.device())?;
         Ok(Self {
             name: name.into(),
             whole,
             float,
             stored,
-            sharding,
+            init,
+            is_new: false,
+            _listing: layout.list(&shard),
+            layout,
             shard,
             gradient: gradient.transpose()?,
         })
@@ -80,8 +92,13 @@ impl Param {
         self.gradient.is_some()
     }
 
+    /// Whether it can differ from what the model was built with.
+    pub fn is_state(&self) -> bool {
+        self.is_trainable()
+    }
+
     pub(super) fn whole_bytes(&self) -> usize {
-        self.sharding.len * self.float.size()
+        self.whole.elem_count() * self.float.size()
     }
 
     /// Every view of the weight, and every edge of a graph that holds it, sees the change.

@@ -8,7 +8,7 @@ use std::collections::{HashMap, VecDeque};
 use candle_core::Result;
 
 use super::engine::Engine;
-use crate::comm::{Gathering, Weight};
+use crate::comm::Gathering;
 
 /// Prefetch goes past units this small, such as a block that has only its norms left...
 const SMALL: usize = 4 << 20;
@@ -133,11 +133,7 @@ impl Engine {
         counts.gathers += 1;
         let weights = self.units[unit].params.iter().map(|&at| {
             let param = &self.params[at];
-            Weight {
-                shard: param.shard.as_tensor().clone(),
-                len: param.sharding.len,
-                float: param.float,
-            }
+            param.layout.piece(param.shard.as_tensor().clone(), param.float)
         });
         self.mesh.start_gather(&format!("unit `{}`", self.units[unit].name), weights.collect())
     }

@@ -8,11 +8,11 @@ use candle_core::{Module, Tensor, Var};
 use candle_nn::VarMap;
 
 use super::engine::Engine;
+use super::network::{Handle, Network};
 use super::sharder::ROOT;
 use super::unit::Binding;
 use super::usage::CURE;
-use super::{Blueprint, FullyShard, Param, ShardConfig, Sharder, Unit};
-use crate::comm::Weight;
+use super::{Blueprint, Param, ShardConfig, Sharder, Unit};
 use crate::error::refuse;
 use crate::memory::Float;
 use crate::{Error, Mesh, Result};
@@ -48,10 +48,11 @@ pub struct Stats {
     pub reductions: usize,
 }
 
-impl<M: FullyShard> Sharded<M> {
+impl<M> Sharded<M> {
     /// The shards are still zeros. `origin` says what will fill them, for the ranks to compare.
     pub(crate) fn new(
         model: M,
+        choose: impl FnOnce(&M, &mut Sharder) -> candle_core::Result<()>,
         blueprint: Blueprint,
         mesh: &Mesh,
         config: &ShardConfig,
@@ -59,7 +60,7 @@ impl<M: FullyShard> Sharded<M> {
     ) -> Result<Self> {
         let root = Unit::around(model, ROOT.into());
         let mut sharder = Sharder::new(&blueprint, config);
-        root.module().fully_shard(&mut sharder)?;
+        choose(root.module(), &mut sharder)?;
         let (plans, bindings): (_, Vec<_>) =
             sharder.finish(root.binding.clone())?.into_iter().unzip();
         let engine = Engine::new(mesh, config, blueprint, plans, origin)?;
@@ -149,11 +150,11 @@ impl<M> Sharded<M> {
     pub fn stats(&self) -> Stats {
         let counts = self.engine.residency.lock().counts;
         Stats {
-            parameters: self.params().iter().map(|param| param.sharding.len).sum(),
+            parameters: self.params().iter().map(|param| param.layout.shape.elem_count()).sum(),
             shard_bytes: self
                 .params()
                 .iter()
-                .map(|param| param.sharding.shard_len * Float::F32.size())
+                .map(|param| param.layout.shard_len() * Float::F32.size())
                 .sum(),
             bytes_read: self.bytes_read,
             peak_gathered_bytes: counts.peak_bytes,
@@ -164,12 +165,7 @@ impl<M> Sharded<M> {
     }
 
     pub(crate) fn gather(&self, param: &Param, float: Float) -> Result<Tensor> {
-        let weight =
-            Weight { shard: param.shard.as_tensor().clone(), len: param.sharding.len, float };
-        let whole =
-            self.mesh().start_gather(&format!("`{}`", param.name), vec![weight])?.wait()?.pop();
-        self.mesh().all().flush()?;
-        Ok(whole.ok_or(candle_core::Error::UnwrapNone)?.into_tensor(param.whole.shape()))
+        param.layout.gather(&param.shard, float)
     }
 
     pub(crate) fn params(&self) -> &[Param] {
@@ -178,6 +174,12 @@ impl<M> Sharded<M> {
 
     pub(crate) fn buffers(&self) -> &BTreeMap<String, Tensor> {
         &self.engine.buffers
+    }
+}
+
+impl<M> Network for Sharded<M> {
+    fn handle(&self) -> Handle {
+        Handle(self.engine.clone())
     }
 }
 

@@ -56,7 +56,7 @@ impl Usage {
     pub fn new(params: &[Param], units: &[UnitPlan], config: &ShardConfig) -> Self {
         let state = |param: &Param| WeightState {
             cleared: !param.is_trainable()
-                || param.sharding.len == 0
+                || param.whole.elem_count() == 0
                 || config.possibly_unused.matches(&param.name),
             ..WeightState::default()
         };

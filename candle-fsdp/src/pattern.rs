@@ -1,0 +1,46 @@
+//! Patterns for names: `*` is any run of characters, and a pattern covers the whole name.
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Patterns(Vec<String>);
+
+impl Patterns {
+    pub fn push(&mut self, pattern: impl Into<String>) {
+        self.0.push(pattern.into());
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.0.iter().any(|pattern| covers(pattern, name))
+    }
+
+    /// A pattern that matches none of `names`.
+    pub fn idle(&self, names: &[&str]) -> Option<&String> {
+        self.0.iter().find(|pattern| !names.iter().any(|name| covers(pattern, name)))
+    }
+}
+
+pub(crate) fn covers(pattern: &str, name: &str) -> bool {
+    let mut parts = pattern.split('*');
+    let Some(rest) = parts.next().and_then(|first| name.strip_prefix(first)) else { return false };
+    let Some(last) = parts.next_back() else { return rest.is_empty() };
+    let rest = parts.try_fold(rest, |rest, part| rest.split_once(part).map(|(_, after)| after));
+    rest.is_some_and(|rest| rest.ends_with(last))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::covers;
+
+    #[test]
+    fn a_pattern_covers_the_whole_name() {
+        for (pattern, name) in
+            [("*", ""), ("a.b", "a.b"), ("a.*", "a.0.w"), ("*.w*t", "a.weight"), ("a*a*a", "aaa")]
+        {
+            assert!(covers(pattern, name), "{pattern} should match {name}");
+        }
+        for (pattern, name) in
+            [("a", "a.b"), ("b", "a.b"), ("a*a", "a"), ("*.bias", "a.bias.x"), ("a.?", "a.b")]
+        {
+            assert!(!covers(pattern, name), "{pattern} should not match {name}");
+        }
+    }
+}

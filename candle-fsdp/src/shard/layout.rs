@@ -1,0 +1,181 @@
+//! Where the elements of a weight live. All arithmetic on shards is here.
+
+use std::collections::HashMap;
+
+use std::sync::{Arc, LazyLock};
+
+use candle_core::{Result, Shape, Tensor, TensorId};
+use parking_lot::Mutex;
+
+use super::{FileTensor, Region};
+use crate::Mesh;
+use crate::comm::Weight;
+use crate::error::refuse;
+use crate::memory::{Buffer, Float};
+
+/// How one weight is spread over the ranks of a shard group.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Placement {
+    /// The flattened weight is cut into equal parts, and a shard is flat. This is the fastest.
+    #[default]
+    Elements,
+    /// It is cut along this dimension, and a shard keeps the others. The size need not divide. Past
+    /// the first dimension, each gather and each gradient costs a copy more.
+    Dimension(usize),
+    /// Every rank holds all of it, and its gradient is averaged over all.
+    Replicated,
+}
+
+#[derive(Debug)]
+pub(crate) struct Layout {
+    pub name: String,
+    pub shape: Shape,
+    /// Its shard group holds one copy of the weight, and its replicas hold the same shards.
+    pub mesh: Mesh,
+    pub placement: Placement,
+    /// The same on every rank, and padded with zeros.
+    pub shard_shape: Shape,
+}
+
+/// The layouts of the live shards. Optimizers know a shard only as a variable.
+static LAYOUTS: LazyLock<Mutex<HashMap<TensorId, Arc<Layout>>>> = LazyLock::new(Mutex::default);
+
+/// Keeps a shard's layout findable.
+pub(super) struct Listing(TensorId);
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        // Dropped after the lock is released, since the last handle to a mesh waits for its queue.
+        let layout = LAYOUTS.lock().remove(&self.0);
+        drop(layout);
+    }
+}
+
+impl Layout {
+    pub(super) fn new(
+        name: &str,
+        shape: &Shape,
+        mesh: &Mesh,
+        placement: Placement,
+    ) -> Result<Self> {
+        let (mut dims, shards) = (shape.dims().to_vec(), mesh.shard_group().size());
+        match placement {
+            Placement::Elements => dims = vec![shape.elem_count().div_ceil(shards)],
+            Placement::Dimension(dim) if dim < dims.len() => dims[dim] = dims[dim].div_ceil(shards),
+            Placement::Dimension(dim) => {
+                refuse!("`{name}` is {shape:?}, so it cannot be cut along dimension {dim}")
+            }
+            Placement::Replicated => {}
+        }
+        Ok(Self {
+            name: name.into(),
+            shape: shape.clone(),
+            mesh: if placement == Placement::Replicated { mesh.replicated() } else { mesh.clone() },
+            placement,
+            shard_shape: dims.into(),
+        })
+    }
+
+    /// The layout of the weight that `shard` belongs to, if it is a live model's.
+    pub fn of(shard: &Tensor) -> Option<Arc<Self>> {
+        LAYOUTS.lock().get(&shard.id()).cloned()
+    }
+
+    pub(super) fn list(self: &Arc<Self>, shard: &Tensor) -> Listing {
+        LAYOUTS.lock().insert(shard.id(), self.clone());
+        Listing(shard.id())
+    }
+
+    pub fn shard_len(&self) -> usize {
+        self.shard_shape.elem_count()
+    }
+
+    /// Whether this rank's shard is the copy that counts, where each element must count once.
+    pub fn is_first_replica(&self) -> bool {
+        self.mesh.replicate_group().rank() == 0
+    }
+
+    /// What that member of the shard group holds.
+    pub fn region(&self, member: usize) -> Region {
+        let Placement::Dimension(dim) = self.placement else {
+            let (len, held) = (self.shape.elem_count(), self.shard_len());
+            let held = member * held..(member + 1) * held;
+            return Region { start: 0, rows: 1, width: len, stride: len, pitch: len, held };
+        };
+        let ([rows, size, inner], part) = (self.around(dim), self.shard_shape.dims()[dim]);
+        let [from, to] = [member, member + 1].map(|member| size.min(member * part) * inner);
+        Region {
+            start: from,
+            rows,
+            width: to - from,
+            stride: size * inner,
+            pitch: part * inner,
+            held: 0..self.shard_len(),
+        }
+    }
+
+    pub fn own_region(&self) -> Region {
+        self.region(self.mesh.shard_group().rank())
+    }
+
+    /// The tensors that a Hub checkpoint holds this weight as, in order.
+    pub fn file_tensors(&self) -> Vec<FileTensor> {
+        FileTensor::list(&self.name, &self.shape)
+    }
+
+    /// The whole of a weight or of its optimizer state, on the mesh's device, from what each member of
+    /// the shard group passes.
+    pub fn gather(&self, shard: &Tensor, float: Float) -> crate::Result<Tensor> {
+        let weight = self.piece(shard.to_device(&self.mesh.all().device())?, float);
+        let joined =
+            self.mesh.start_gather(&format!("`{}`", self.name), vec![weight])?.wait()?.pop();
+        self.mesh.all().flush()?;
+        let joined = joined.ok_or(candle_core::Error::UnwrapNone)?;
+        Ok(self.whole_from(joined)?.into_tensor(&self.shape))
+    }
+
+    /// What a gather is asked for. [`Self::whole_from`] makes the weight of its result.
+    pub(super) fn piece(&self, shard: Tensor, float: Float) -> Weight {
+        let len = match self.interleaving() {
+            Some(_) => self.mesh.shard_group().size() * self.shard_len(),
+            None => self.shape.elem_count(),
+        };
+        Weight { shard, len, float }
+    }
+
+    /// The weight, from its shards laid end to end.
+    pub(super) fn whole_from(&self, joined: Buffer) -> Result<Buffer> {
+        let Some(([rows, size, inner], part)) = self.interleaving() else { return Ok(joined) };
+        let shards = self.mesh.shard_group().size();
+        let by_row = joined.into_tensor((shards, rows, part * inner)).transpose(0, 1)?;
+        let padded = by_row.reshape((rows, shards * part * inner))?;
+        Buffer::take_from(&padded.narrow(1, 0, size * inner)?)
+    }
+
+    /// The shards of `whole` laid end to end. Padding at the very end may be left out.
+    pub(super) fn joined_from(&self, whole: Buffer) -> Result<Buffer> {
+        let Some(([rows, size, inner], part)) = self.interleaving() else { return Ok(whole) };
+        let shards = self.mesh.shard_group().size();
+        let padded = whole.into_tensor((rows, size * inner)).pad_with_zeros(
+            1,
+            0,
+            (shards * part - size) * inner,
+        )?;
+        Buffer::take_from(&padded.reshape((rows, shards, part * inner))?.transpose(0, 1)?)
+    }
+
+    /// Where shards are not contiguous in the weight: its sizes around the cut, and a shard's part of the middle one.
+    fn interleaving(&self) -> Option<([usize; 3], usize)> {
+        let Placement::Dimension(dim) = self.placement else { return None };
+        let around = self.around(dim);
+        (around[0] > 1 && self.mesh.shard_group().size() > 1 && self.shard_len() > 0)
+            .then(|| (around, self.shard_shape.dims()[dim]))
+    }
+
+    /// The elements before, along and after a dimension.
+    fn around(&self, dim: usize) -> [usize; 3] {
+        let dims = self.shape.dims();
+        [dims[..dim].iter().product(), dims[dim], dims[dim + 1..].iter().product()]
+    }
+}

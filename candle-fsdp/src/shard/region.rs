@@ -1,0 +1,36 @@
+//! The elements of a weight that one shard holds.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+/// `rows` runs of `width` elements of the flattened weight, the first at `start` and each `stride`
+/// after the last. Laid end to end, each padded to `pitch`, they are a sequence of which the shard is
+/// the part `held`. Whatever of the shard is in no row is padding.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Region {
+    pub start: usize,
+    pub rows: usize,
+    pub width: usize,
+    pub stride: usize,
+    pub pitch: usize,
+    pub held: Range<usize>,
+}
+
+impl Region {
+    /// The region of elements `within` of the shard, as if they were a shard.
+    pub fn part(&self, within: Range<usize>) -> Self {
+        Self { held: self.held.start + within.start..self.held.start + within.end, ..*self }
+    }
+
+    /// Each run's offset in the shard and its range in the flattened weight. Both ascend.
+    pub fn runs(&self) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        let Self { start, rows, width, stride, pitch, held } = self.clone();
+        let touched = held.start / pitch.max(1)..rows.min(held.end.div_ceil(pitch.max(1)));
+        touched.filter_map(move |row| {
+            let (from, to) = (held.start.max(row * pitch), held.end.min(row * pitch + width));
+            let in_weight = |at: usize| start + row * stride + (at - row * pitch);
+            (from < to).then(|| (from - held.start, in_weight(from)..in_weight(to)))
+        })
+    }
+}
