@@ -22,6 +22,7 @@ mod load;
 mod memory;
 mod mesh;
 mod pattern;
+mod random;
 mod shard;
 
 pub use autograd::{NoGrad, no_grad};
@@ -33,6 +34,7 @@ pub use comm::{Group, Hardware, Launcher, World, run};
 pub use error::{Error, Result};
 pub use load::{Export, ModelFiles, ShardedVarBuilder, Source};
 pub use mesh::Mesh;
+pub use random::RandomState;
 pub use shard::{
     FullyShard, MixedPrecision, Network, Placement, ShardConfig, Sharded, Sharder, Stats, Tensors,
     Unit,

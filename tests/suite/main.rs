@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod collectives;
+mod dropout;
 mod examples;
 mod gpu;
 mod guards;

@@ -117,6 +117,8 @@ impl ShardedVarBuilder {
         choose: impl FnOnce(&M, &mut Sharder) -> candle_core::Result<()>,
     ) -> Result<Sharded<M>> {
         let Self { origin, mesh, config, shared_disk } = self;
+        let members = mesh.all().members();
+        crate::random::set_rank(members.ranks[members.me]);
         match origin {
             Origin::Seed(_) if shared_disk => {
                 Err(Error::Invalid("a model made from a seed reads no disk, shared or not".into()))

@@ -10,6 +10,7 @@
 
 mod activation;
 mod attention;
+mod dropout;
 mod embedding;
 mod linear;
 pub mod loss;
@@ -21,6 +22,7 @@ mod softmax;
 
 pub use attention::Attention;
 pub use candle_nn::LayerNormConfig;
+pub use dropout::Dropout;
 pub use embedding::{Embedding, embedding};
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
@@ -28,6 +30,7 @@ pub use norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 /// Fused functions without weights of their own.
 pub mod ops {
     pub use super::activation::{gelu, silu_mul, swiglu};
+    pub use super::dropout::dropout;
     pub use super::norm::functions::{
         layer_norm, modulated_layer_norm, modulated_rms_norm, rms_norm,
     };

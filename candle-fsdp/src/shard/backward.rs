@@ -99,8 +99,8 @@ impl Engine {
         if first_run.is_some() && Some(fingerprint(&outputs)?) != first_run {
             refuse!(
                 "checkpointed unit `{}` gave other outputs when it was run again, so its gradients would be \
-                 wrong; it must not draw random numbers (dropout), and nothing that it reads may change \
-                 between forward and backward",
+                 wrong; it must draw no random numbers but those of candle_fsdp::nn::Dropout, and nothing that \
+                 it reads may change between forward and backward",
                 self.units[unit].name
             );
         }

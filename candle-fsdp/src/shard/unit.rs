@@ -9,6 +9,7 @@ use super::blueprint::{Requests, Span};
 use super::call::Replay;
 use super::engine::Engine;
 use super::tensors::{Tensors, flatten, refill};
+use crate::RandomState;
 use crate::error::refuse;
 
 /// A module that can be sharded: its weights then exist only during its calls.
@@ -97,7 +98,10 @@ impl<M> Unit<M> {
             |_| -> Replay {
                 let (module, body, mut form) = (self.module.clone(), body.clone(), inputs.clone());
                 form.visit(&mut |tensor| *tensor = tensor.detach());
-                Box::new(move |inputs| Ok(flatten(&mut body(&module, refill(form, inputs))?)))
+                let random = RandomState::current();
+                Box::new(move |inputs| {
+                    Ok(flatten(&mut random.during(|| body(&module, refill(form, inputs)))?))
+                })
             },
         );
         through(binding, inputs, |inputs| body(&self.module, inputs), replay)

@@ -1,0 +1,71 @@
+//! The random numbers of layers, which a checkpointed unit must draw a second time.
+
+use std::cell::Cell;
+
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+use serde::{Deserialize, Serialize};
+
+thread_local! {
+    static STATE: Cell<RandomState> = const { Cell::new(RandomState::new(0)) };
+    /// Not part of the state, so that ranks given one state still draw different numbers.
+    static RANK: Cell<usize> = const { Cell::new(0) };
+}
+
+/// All that decides the next masks of [`crate::nn::Dropout`] on this thread, besides its rank.
+///
+/// A thread starts with the seed 0, and every mask moves it on. To resume a run exactly, either save
+/// [`current`](Self::current) on each rank, or start each step from its number and save nothing:
+///
+/// ```
+/// # let (seed, step) = (7, 100);
+/// candle_fsdp::RandomState::new(seed).at_step(step).install();
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RandomState {
+    seed: u64,
+    step: u64,
+    draws: u64,
+}
+
+impl RandomState {
+    /// The start of a run.
+    pub const fn new(seed: u64) -> Self {
+        Self { seed, step: 0, draws: 0 }
+    }
+
+    /// The start of a step, whatever was drawn before it.
+    pub const fn at_step(self, step: u64) -> Self {
+        Self { step, ..Self::new(self.seed) }
+    }
+
+    /// This thread's.
+    pub fn current() -> Self {
+        STATE.get()
+    }
+
+    /// Makes it this thread's.
+    pub fn install(self) {
+        STATE.set(self);
+    }
+
+    /// Runs `body` from this state, and leaves the thread's as it was.
+    pub(crate) fn during<T>(self, body: impl FnOnce() -> T) -> T {
+        let outer = STATE.replace(self);
+        let result = body();
+        outer.install();
+        result
+    }
+}
+
+pub(crate) fn set_rank(rank: usize) {
+    RANK.set(rank);
+}
+
+/// A generator that no other draw, step or rank has.
+pub(crate) fn next_generator() -> ChaCha8Rng {
+    let state @ RandomState { seed, step, draws } = STATE.get();
+    STATE.set(RandomState { draws: draws.wrapping_add(1), ..state });
+    let key = [seed, step, draws, RANK.get() as u64].map(u64::to_le_bytes);
+    ChaCha8Rng::from_seed(bytemuck::cast(key))
+}
