@@ -1,28 +1,66 @@
-//! One transformer block: self-attention, attention to the text, and a feed-forward network.
+//! Transformer blocks: self-attention, attention to the text, and a feed-forward network.
 
 use candle_core::{DType, Module, Result, Tensor};
-use candle_fsdp::Unit;
 use candle_fsdp::nn::rotary_emb::rope_i_thd;
 use candle_fsdp::nn::{self, LayerNorm, Linear, RmsNorm, ops};
+use candle_fsdp::{Sharder, Unit};
 use candle_nn::VarBuilder;
 
 use super::WanConfig;
+use super::condition::Condition;
 use super::layers::{Mlp, Modulation, linear};
 
 /// Cosines and sines.
-type Rotary = (Tensor, Tensor);
+pub(super) type Rotary = (Tensor, Tensor);
 
-pub(super) struct Block {
-    pub attn1: Unit<Attention>,
-    pub attn2: Unit<Attention>,
-    pub ffn: Unit<Mlp>,
+/// Blocks that run one after the other: the backbone, or one group beside it.
+pub(super) struct Stack(Vec<Unit<Block>>);
+
+impl Stack {
+    pub fn new(config: &WanConfig, len: usize, vb: VarBuilder) -> Result<Self> {
+        let block = |at| Unit::new(vb.pp(at), |vb| Block::new(config, vb));
+        (0..len).map(block).collect::<Result<_>>().map(Self)
+    }
+
+    /// `observe` sees each block's number and output.
+    pub fn forward(
+        &self,
+        mut x: Tensor,
+        condition: &Condition,
+        rotary: &Rotary,
+        mut observe: impl FnMut(usize, &Tensor),
+    ) -> Result<Tensor> {
+        for (at, block) in self.0.iter().enumerate() {
+            let inputs =
+                (x, condition.text.clone(), condition.projected_time.clone(), rotary.clone());
+            x = block.call_replayable(inputs, Block::forward)?;
+            observe(at, &x);
+        }
+        Ok(x)
+    }
+
+    pub fn fully_shard(&self, sharder: &mut Sharder) -> Result<()> {
+        for block in &self.0 {
+            sharder.shard(&block.module().attn1)?;
+            sharder.shard(&block.module().attn2)?;
+            sharder.shard(&block.module().ffn)?;
+            sharder.shard(block)?;
+        }
+        Ok(())
+    }
+}
+
+struct Block {
+    attn1: Unit<Attention>,
+    attn2: Unit<Attention>,
+    ffn: Unit<Mlp>,
     norm2: Option<LayerNorm>,
     modulation: Modulation<6>,
     eps: f32,
 }
 
 impl Block {
-    pub fn new(config: &WanConfig, vb: VarBuilder) -> Result<Self> {
+    fn new(config: &WanConfig, vb: VarBuilder) -> Result<Self> {
         let (dim, ffn_dim, eps) = (config.dim(), config.0.ffn_dim, config.0.eps);
         let norm2 = || nn::layer_norm(dim, eps, vb.pp("norm2").to_dtype(DType::F32));
         Ok(Self {
@@ -40,10 +78,7 @@ impl Block {
         })
     }
 
-    pub fn forward(
-        &self,
-        (x, text, time, rotary): (Tensor, Tensor, Tensor, Rotary),
-    ) -> Result<Tensor> {
+    fn forward(&self, (x, text, time, rotary): (Tensor, Tensor, Tensor, Rotary)) -> Result<Tensor> {
         let [shift, scale, gate, ffn_shift, ffn_scale, ffn_gate] = self.modulation.rows(&time)?;
 
         let normed = ops::modulated_layer_norm(&x, &shift, &scale, self.eps)?;
@@ -62,7 +97,7 @@ impl Block {
     }
 }
 
-pub(super) struct Attention {
+struct Attention {
     to_q: Linear,
     to_k: Linear,
     to_v: Linear,

@@ -46,6 +46,11 @@ impl ConditionEmbedder {
         })
     }
 
+    pub fn embed_text(&self, text: &Tensor) -> Result<Tensor> {
+        text.apply(&self.text_embedder)
+    }
+
+    /// `text` is embedded already, since the chunks of a video share it.
     pub fn forward(&self, timestep: &Tensor, text: &Tensor) -> Result<Condition> {
         let [first, second] = &self.time_embedder;
         let angles =
@@ -59,7 +64,7 @@ impl ConditionEmbedder {
         Ok(Condition {
             projected_time: time.silu()?.apply(&self.time_proj)?.reshape((time.dim(0)?, 6, ()))?,
             time: time.unsqueeze(1)?,
-            text: text.apply(&self.text_embedder)?,
+            text: text.clone(),
         })
     }
 }

@@ -8,6 +8,9 @@ const QK_NORM: &str = "rms_norm_across_heads";
 
 /// The `config.json` of diffusers' `WanTransformer3DModel`. What it leaves out has diffusers' default.
 ///
+/// `enable_mcp` adds `num_mcp_modules` (3) groups of `mcp_blocks_per_group` (3) blocks, fed by the layers
+/// `mcp_hidden_collect_layers` (3, 11, 19 and 29); see [`super::Wan::forward_with_branches`].
+///
 /// Any other option that is set, such as those of image-to-video, is refused by name.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Json")]
@@ -29,6 +32,10 @@ pub(super) struct Json {
     qk_norm: Value,
     pub eps: f64,
     pub rope_max_seq_len: usize,
+    enable_mcp: bool,
+    num_mcp_modules: usize,
+    pub mcp_blocks_per_group: usize,
+    pub mcp_hidden_collect_layers: Vec<usize>,
     #[serde(flatten)]
     rest: Map<String, Value>,
 }
@@ -49,6 +56,10 @@ impl Default for Json {
             qk_norm: QK_NORM.into(),
             eps: 1e-6,
             rope_max_seq_len: 1024,
+            enable_mcp: false,
+            num_mcp_modules: 3,
+            mcp_blocks_per_group: 3,
+            mcp_hidden_collect_layers: vec![3, 11, 19, 29],
             rest: Map::new(),
         }
     }
@@ -73,6 +84,11 @@ impl WanConfig {
     /// The frames, height and width of a patch.
     pub fn patch_size(&self) -> [usize; 3] {
         self.0.patch_size
+    }
+
+    /// The groups of blocks beside the backbone: none unless `enable_mcp` is set.
+    pub fn branches(&self) -> usize {
+        if self.0.enable_mcp { self.0.num_mcp_modules } else { 0 }
     }
 
     /// The patches along each axis of latents of these frames, height and width, if the model takes them.
@@ -127,6 +143,29 @@ impl TryFrom<Json> for WanConfig {
                 json.attention_head_dim
             ));
         }
+        if json.enable_mcp {
+            json.check_branches()?;
+        }
         Ok(config)
+    }
+}
+
+impl Json {
+    fn check_branches(&self) -> Result<(), String> {
+        let (groups, blocks) = (self.num_mcp_modules, self.mcp_blocks_per_group);
+        check_sizes(
+            ("num_mcp_modules * mcp_blocks_per_group", groups.saturating_mul(blocks)),
+            &[("num_mcp_modules", groups), ("mcp_blocks_per_group", blocks)],
+        )?;
+        let layers = &self.mcp_hidden_collect_layers;
+        if !layers.is_sorted_by(|a, b| a < b)
+            || layers.last().is_none_or(|last| *last >= self.num_layers)
+        {
+            return Err(format!(
+                "`mcp_hidden_collect_layers` is {layers:?}, but must name some of the {} layers, from 0, in rising order",
+                self.num_layers
+            ));
+        }
+        Ok(())
     }
 }

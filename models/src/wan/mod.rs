@@ -4,6 +4,7 @@
 //! f32, as they do in diffusers.
 
 mod block;
+mod branches;
 mod condition;
 mod config;
 mod layers;
@@ -11,12 +12,13 @@ mod positions;
 
 use candle_core::{DType, Result, Tensor};
 use candle_fsdp::nn::{Linear, ops};
-use candle_fsdp::{FullyShard, Sharder, Unit};
+use candle_fsdp::{FullyShard, Sharder};
 use candle_nn::VarBuilder;
 pub use config::WanConfig;
 
-use self::block::Block;
-use self::condition::ConditionEmbedder;
+use self::block::Stack;
+use self::branches::Branches;
+use self::condition::{Condition, ConditionEmbedder};
 use self::layers::{Modulation, linear, linear_of_shape};
 use crate::limits::invalid;
 
@@ -25,7 +27,8 @@ pub struct Wan {
     /// A convolution whose stride is its size, which is a linear layer on each patch.
     patch_embedding: Linear,
     condition_embedder: ConditionEmbedder,
-    blocks: Vec<Unit<Block>>,
+    blocks: Stack,
+    branches: Option<Branches>,
     modulation: Modulation<2>,
     proj_out: Linear,
     config: WanConfig,
@@ -36,14 +39,15 @@ impl Wan {
     /// Asks `vb` for the tensors of a diffusers checkpoint.
     pub fn new(config: &WanConfig, vb: VarBuilder) -> Result<Self> {
         let (dim, [frames, height, width]) = (config.dim(), config.patch_size());
-        let block = |at| Unit::new(vb.pp("blocks").pp(at), |vb| Block::new(config, vb));
+
         Ok(Self {
             patch_embedding: linear_of_shape(
                 (dim, config.in_channels(), frames, height, width),
                 vb.pp("patch_embedding"),
             )?,
             condition_embedder: ConditionEmbedder::new(config, vb.pp("condition_embedder"))?,
-            blocks: (0..config.0.num_layers).map(block).collect::<Result<_>>()?,
+            blocks: Stack::new(config, config.0.num_layers, vb.pp("blocks"))?,
+            branches: (config.branches() > 0).then(|| Branches::new(config, &vb)).transpose()?,
             modulation: Modulation::new(dim, &vb)?,
             proj_out: linear(
                 dim,
@@ -58,7 +62,76 @@ impl Wan {
     /// `latents` is `[batch, channels, frames, height, width]`, `timestep` is `[batch]`, from 0 to
     /// 1,000, and `text` is `[batch, tokens, text_dim]`. They may have any float dtype; the timestep is
     /// never rounded. The result has the latents' size, in the compute dtype.
+    ///
+    /// It runs the backbone alone, whether or not the model has branches.
     pub fn forward(&self, latents: &Tensor, timestep: &Tensor, text: &Tensor) -> Result<Tensor> {
+        Ok(self.predict(latents, timestep, text, &[])?.0)
+    }
+
+    /// [`forward`](Self::forward), and a prediction from each group of blocks that `enable_mcp` adds.
+    ///
+    /// `later` has the noisy latents and timestep of a later chunk for each group, in the shapes of the
+    /// first two arguments. The hidden states of the chosen layers are joined and fused by an MLP. A
+    /// group projects those and its chunk's tokens to one stream, and runs its blocks on that. The
+    /// embedders and the head are the backbone's.
+    pub fn forward_with_branches(
+        &self,
+        latents: &Tensor,
+        timestep: &Tensor,
+        text: &Tensor,
+        later: &[(Tensor, Tensor)],
+    ) -> Result<(Tensor, Vec<Tensor>)> {
+        let fits = |(chunk, time): &(Tensor, Tensor)| {
+            chunk.shape() == latents.shape() && time.shape() == timestep.shape()
+        };
+        if later.len() != self.config.branches() || !later.iter().all(fits) {
+            let shapes: Vec<_> =
+                later.iter().map(|(chunk, time)| (chunk.shape(), time.shape())).collect();
+            return invalid(format!(
+                "a Wan of {} branches needs as many later chunks of {:?}, not {shapes:?}",
+                self.config.branches(),
+                (latents.shape(), timestep.shape())
+            ));
+        }
+        self.predict(latents, timestep, text, later)
+    }
+
+    fn predict(
+        &self,
+        latents: &Tensor,
+        timestep: &Tensor,
+        text: &Tensor,
+        later: &[(Tensor, Tensor)],
+    ) -> Result<(Tensor, Vec<Tensor>)> {
+        let grid = self.check(latents, timestep, text)?;
+        // Attention sees only differences of positions, so the later chunks can use these too.
+        let rotary =
+            positions::rotary_tables(grid, self.config.0.attention_head_dim, latents.device())?;
+        let text = self.condition_embedder.embed_text(&text.to_dtype(self.dtype)?)?;
+        let branches = self.branches.as_ref().filter(|_| !later.is_empty());
+
+        let (condition, mut hidden) =
+            (self.condition_embedder.forward(timestep, &text)?, Vec::new());
+        let x =
+            self.blocks.forward(self.embed(latents, grid)?, &condition, &rotary, |layer, x| {
+                if branches.is_some() && self.config.0.mcp_hidden_collect_layers.contains(&layer) {
+                    hidden.push(x.clone());
+                }
+            })?;
+        let prediction = self.head(&x, &condition, grid)?;
+        let Some(branches) = branches else { return Ok((prediction, Vec::new())) };
+
+        let fused = branches.fuse(&hidden)?;
+        let predictions = branches.groups.iter().zip(later).map(|(group, (latents, timestep))| {
+            let condition = self.condition_embedder.forward(timestep, &text)?;
+            let x = group.merge(&fused, &self.embed(latents, grid)?)?;
+            self.head(&group.blocks.forward(x, &condition, &rotary, |_, _| ())?, &condition, grid)
+        });
+        Ok((prediction, predictions.collect::<Result<_>>()?))
+    }
+
+    /// Returns the patches along each axis.
+    fn check(&self, latents: &Tensor, timestep: &Tensor, text: &Tensor) -> Result<[usize; 3]> {
         let (config, (batch, channels, frames, height, width)) = (&self.config, latents.dims5()?);
         let text_fits = matches!(*text.dims(), [samples, _, dim] if samples == batch && dim == config.text_dim());
         if channels != config.in_channels() || timestep.dims() != [batch] || !text_fits {
@@ -71,32 +144,25 @@ impl Wan {
                 text.shape()
             ));
         }
-        let grid = config.grid([frames, height, width])?;
-        let rotary = positions::rotary_tables(grid, config.0.attention_head_dim, latents.device())?;
-        let condition = self.condition_embedder.forward(timestep, &text.to_dtype(self.dtype)?)?;
+        config.grid([frames, height, width])
+    }
 
-        let mut x = positions::patchify(&latents.to_dtype(self.dtype)?, grid, config.patch_size())?
-            .apply(&self.patch_embedding)?;
-        for block in &self.blocks {
-            let inputs =
-                (x, condition.text.clone(), condition.projected_time.clone(), rotary.clone());
-            x = block.call_replayable(inputs, Block::forward)?;
-        }
+    fn embed(&self, latents: &Tensor, grid: [usize; 3]) -> Result<Tensor> {
+        positions::patchify(&latents.to_dtype(self.dtype)?, grid, self.config.patch_size())?
+            .apply(&self.patch_embedding)
+    }
+
+    fn head(&self, x: &Tensor, condition: &Condition, grid: [usize; 3]) -> Result<Tensor> {
         let [shift, scale] = self.modulation.rows(&condition.time)?;
-        let x = ops::modulated_layer_norm(&x, &shift, &scale, config.0.eps as f32)?
+        let x = ops::modulated_layer_norm(x, &shift, &scale, self.config.0.eps as f32)?
             .apply(&self.proj_out)?;
-        positions::unpatchify(&x, grid, config.patch_size())
+        positions::unpatchify(&x, grid, self.config.patch_size())
     }
 }
 
 impl FullyShard for Wan {
     fn fully_shard(&self, sharder: &mut Sharder) -> Result<()> {
-        for block in &self.blocks {
-            sharder.shard(&block.module().attn1)?;
-            sharder.shard(&block.module().attn2)?;
-            sharder.shard(&block.module().ffn)?;
-            sharder.shard(block)?;
-        }
-        Ok(())
+        self.blocks.fully_shard(sharder)?;
+        self.branches.iter().try_for_each(|branches| branches.fully_shard(sharder))
     }
 }
