@@ -5,6 +5,7 @@ noise and sigma, and samples are taken in order.
 """
 
 import argparse
+import fnmatch
 import json
 import os
 import tempfile
@@ -33,6 +34,10 @@ def options() -> argparse.Namespace:
     rates = {"--lr": 2e-5, "--weight-decay": 0.0, "--adam-eps": 1e-8, "--max-grad-norm": 1.0}
     for flag, value in rates.items():
         parser.add_argument(flag, type=float, default=value)
+    parser.add_argument("--lr-schedule", choices=["constant", "linear", "cosine"])
+    parser.add_argument("--warmup-steps", type=int, default=0)
+    parser.add_argument("--param-group", action="append", default=[])
+    parser.add_argument("--adapter", type=Path, help="trains this PEFT adapter; needs --unsharded")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--param-dtype", choices=["f32", "bf16"], default="f32")
     parser.add_argument("--no-shuffle", action="store_true", required=True)
@@ -43,8 +48,8 @@ def options() -> argparse.Namespace:
         args.nproc = 1
     if args.unsharded and args.param_dtype != "f32":
         parser.error("mixed precision comes from FSDP2, so --unsharded is f32")
-    if args.output and not args.unsharded:
-        parser.error("--output needs --unsharded")
+    if (args.output or args.adapter) and not args.unsharded:
+        parser.error("--output and --adapter need --unsharded")
     if args.batch_size % args.nproc:
         parser.error("FSDP2 needs every rank to have a sample: --nproc must divide --batch-size")
     return args
@@ -88,6 +93,27 @@ def summed_loss(model: Any, sample: Sample, dtype: torch.dtype) -> torch.Tensor:
     return torch.nn.functional.mse_loss(flow.float(), noise - latents)
 
 
+def make_optimizer(model: Any, args: argparse.Namespace) -> tuple[torch.optim.AdamW, Any]:
+    """The optimizer, and its schedule if there is one."""
+    left = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    groups: list[dict[str, Any]] = []
+    for text in [*args.param_group, "*"]:
+        pattern, *settings = text.split(",")
+        pairs = (setting.split("=") for setting in settings)
+        groups.append({key.replace("-", "_"): float(value) for key, value in pairs})
+        groups[-1]["params"] = [left.pop(name) for name in fnmatch.filter(left, pattern)]
+    optimizer = torch.optim.AdamW(
+        groups, args.lr, eps=args.adam_eps, weight_decay=args.weight_decay, fused=True
+    )
+    if not args.lr_schedule:
+        return optimizer, None
+
+    from transformers import get_scheduler
+
+    name = args.lr_schedule.replace("constant", "constant_with_warmup")
+    return optimizer, get_scheduler(name, optimizer, args.warmup_steps, args.steps)
+
+
 def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // args.nproc, 1))
     if args.device == "cuda":
@@ -96,6 +122,10 @@ def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=args.nproc)
     model, units, samples = load(args)
     dtype = torch.bfloat16 if args.param_dtype == "bf16" else torch.float32
+    if args.adapter:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, args.adapter, is_trainable=True)
     if args.unsharded:
         model.to(args.device)
     else:
@@ -104,9 +134,7 @@ def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
         for unit in [*units, model]:
             fully_shard(unit, mesh=mesh, mp_policy=policy)
     model.train()
-    optimizer = torch.optim.AdamW(
-        model.parameters(), args.lr, eps=args.adam_eps, weight_decay=args.weight_decay, fused=True
-    )
+    optimizer, schedule = make_optimizer(model, args)
     for step in range(args.steps):
         began, loss = time.perf_counter(), torch.zeros((), dtype=torch.float64, device=args.device)
         positions = range(step * args.batch_size, (step + 1) * args.batch_size)
@@ -119,6 +147,8 @@ def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
         norm: Any = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
+        if schedule:
+            schedule.step()
         dist.all_reduce(loss)
         line = {
             "step": step + 1,

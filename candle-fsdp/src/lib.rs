@@ -9,8 +9,10 @@
 //! `candle_nn`'s cut the gradient.
 #![warn(missing_docs)]
 
+pub mod data;
 pub mod nn;
 pub mod optim;
+pub mod train;
 
 mod accumulator;
 mod autograd;

@@ -57,6 +57,7 @@ pub enum Precision {
     #[default]
     F32,
     Bf16,
+    F16,
 }
 
 impl From<Precision> for DType {
@@ -64,6 +65,7 @@ impl From<Precision> for DType {
         match precision {
             Precision::F32 => Self::F32,
             Precision::Bf16 => Self::BF16,
+            Precision::F16 => Self::F16,
         }
     }
 }

@@ -108,6 +108,12 @@ fn a_config_option_that_is_not_implemented_is_refused_by_name() {
             .with_json("model/config.json", |config| config[option] = value)
             .is_refused("", &[option]);
     }
+    Job::wan()
+        .with_json("model/config.json", |config| {
+            config["enable_mcp"] = true.into();
+            config["mcp_hidden_collect_layers"] = json!([0]);
+        })
+        .is_refused("", &["enable_mcp"]);
 }
 
 #[test]
@@ -189,6 +195,9 @@ fn flags_that_cannot_work_are_refused() {
     job.is_refused("--metrics model", &["cannot write metrics"]);
     job.is_refused("--shard-size 3", &["shard size of 3", "2 rank(s)"]);
     job.is_refused("--seq-len 8", &["--seq-len"]);
+    job.is_refused("--loss-scale 8", &["--loss-scale needs"]);
+    job.is_refused("--param-group *.bias,lr=1", &["`*.bias` matches no trainable weight"]);
+    job.is_refused("--param-group *,rate=1", &["--param-group", "lr=RATE"]);
     job.is_refused("--lr -1", &["--lr"]);
     job.is_refused("--batch-size 0", &["--batch-size"]);
 }
@@ -198,7 +207,7 @@ fn a_run_that_diverges_stops_and_saves_nothing() {
     let job = Job::llama();
     assert_says(
         &fails(&mut job.command("--lr 1e38 --steps 5 --output out")),
-        &["gradient norm is"],
+        &["in step 2", "weights were left as they were"],
     );
     assert_eq!(job.path("out").read_dir().unwrap().count(), 0);
 }

@@ -95,11 +95,12 @@ fn shuffling_drawn_noise_and_random_weights_depend_on_the_seed_not_on_the_mesh()
         )
     };
     let (alone, spread, other) =
-        (train("--nproc 1"), train("--nproc 3 --micro-batch-size 2"), train("--seed 1"));
+        (train("--nproc 1"), train("--nproc 3 --micro-batch-size 2"), train("--seed 2"));
     for step in 0..4 {
         assert!(
             (spread[step] / alone[step] - 1.).abs() < 1e-5
-                && (other[step] / alone[step] - 1.).abs() > 1e-3
+                && (other[step] / alone[step] - 1.).abs() > 1e-3,
+            "{alone:?} {spread:?} {other:?}"
         );
     }
     assert_eq!(train("--nproc 3 --micro-batch-size 2"), spread, "a run repeats bit for bit");

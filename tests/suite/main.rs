@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod collectives;
+mod data;
 mod dropout;
 mod examples;
 mod gpu;
@@ -17,3 +18,4 @@ mod processes;
 mod random_models;
 mod sharding;
 mod support;
+mod trainer;

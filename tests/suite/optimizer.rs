@@ -1,8 +1,8 @@
 use anyhow::Result;
 use candle_core::backprop::GradStore;
-use candle_core::{Module, Tensor, Var};
+use candle_core::{Device, Module, Tensor, Var};
 use candle_fsdp::ShardConfig;
-use candle_fsdp::optim::{AdamW, clip_grad_norm, grad_norm};
+use candle_fsdp::optim::{AdamW, LossScaler, ParamGroup, Schedule, clip_grad_norm, grad_norm};
 use candle_nn::{Optimizer, ParamsAdamW};
 
 use crate::support::*;
@@ -74,5 +74,70 @@ fn a_variable_without_a_gradient_is_not_stepped_and_keeps_its_own_count() -> Res
         AdamW::new(vec![], ParamsAdamW { eps: 0., ..Default::default() }),
         &["positive eps"],
     );
+    Ok(())
+}
+
+#[test]
+fn schedules_equal_those_of_transformers() {
+    for case in read_lines(&fixture("recipes/schedules.jsonl")) {
+        let [steps, warm_up] = ["steps", "warm_up"].map(|key| case[key].as_u64().unwrap());
+        let decay = match case["name"].as_str().unwrap() {
+            "linear" => Schedule::linear(steps),
+            "cosine" => Schedule::cosine(steps),
+            _ => Schedule::constant(),
+        };
+        let mut schedule = decay.warm_up(warm_up);
+        for want in case["factors"].as_array().unwrap() {
+            assert!(
+                (schedule.factor() - want.as_f64().unwrap()).abs() < 1e-15,
+                "{schedule:?} in {case}"
+            );
+            schedule.advance();
+        }
+    }
+}
+
+#[test]
+fn the_loss_scaler_follows_pytorchs_on_every_rank_though_only_one_overflows() -> Result<()> {
+    on_mesh(3, 3, |mesh| {
+        // Rank 0 holds the recorded weight, and the others' gradients are zero unless they overflow.
+        let rank = mesh.all().rank();
+        let weight = Var::new(&[if rank == 0 { 2f32 } else { 0. }], &Device::Cpu)?;
+        let params = ParamsAdamW { lr: 0.1, eps: 0.5, weight_decay: 0.1, ..Default::default() };
+        let mut optimizer = AdamW::new(vec![weight.clone()], params)?;
+        let mut scaler = LossScaler::default().growth_interval(3);
+        for want in read_lines(&fixture("recipes/loss-scaler.jsonl")) {
+            let overflows = want["overflows"] == true;
+            let loss = (weight.sqr()?.sum_all()?
+                * if overflows && rank == 2 { f64::INFINITY } else { 1. })?;
+            let norm = scaler.step(&mut optimizer, &scaler.scale(&loss)?.backward()?, mesh, 3.)?;
+            assert_eq!(
+                (norm.is_finite(), Some(scaler.factor())),
+                (!overflows, want["scale"].as_f64())
+            );
+            let want = if rank == 0 { want["weight"].as_f64().unwrap() } else { 0. };
+            assert!((values(&weight)[0] - want).abs() < 2e-6);
+        }
+        Ok(())
+    })?;
+    assert_fails(LossScaler::starting_at(0.), &["loss scale"]);
+    Ok(())
+}
+
+#[test]
+fn a_parameter_group_needs_a_weight_and_usable_settings() -> Result<()> {
+    on_mesh(1, 1, |mesh| {
+        let model = seeded(mesh, ShardConfig::new().freeze("1.*"), linears(2))?;
+        let with = |groups: &[ParamGroup]| {
+            AdamW::with_groups(model.vars(), Default::default(), groups.into())
+        };
+        assert_fails(with(&[ParamGroup::new("1.*")]), &["`1.*` matches no trainable weight"]);
+        assert_fails(
+            with(&[ParamGroup::new("*"), ParamGroup::new("*.bias")]),
+            &["`*.bias`", "earlier group"],
+        );
+        assert_fails(with(&[ParamGroup::new("*").lr(-1.)]), &["at least 0"]);
+        Ok(())
+    })?;
     Ok(())
 }

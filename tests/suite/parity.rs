@@ -1,12 +1,16 @@
 //! `finetune` against runs recorded from unsharded PyTorch by `fixtures/record.py`.
 
+use std::path::Path;
+use std::process::Command;
+
 use crate::support::*;
 
 /// Relative errors of the loss, the gradient norm, and how far each weight moved.
 const F32_LIMITS: [f64; 3] = [2e-6, 2e-5, 1e-3];
 const BF16_LIMITS: [f64; 3] = [2e-3, 1e-2, 0.2];
+const F16_LIMITS: [f64; 3] = [5e-4, 2e-3, 0.05];
 
-const RUNS: [&str; 7] = [
+const RUNS: [&str; 8] = [
     "--nproc 1",
     "--nproc 2 --micro-batch-size 2",
     "--nproc 3 --shared-disk",
@@ -14,19 +18,30 @@ const RUNS: [&str; 7] = [
     "--nproc 4 --shard-size 2",
     "--nproc 2 --activation-checkpointing",
     "--nproc 4 --param-dtype bf16 --reduce-dtype bf16 --activation-checkpointing",
+    "--nproc 3 --param-dtype f16 --reduce-dtype f16 --loss-scale 1024",
 ];
 
 fn check(case: &str) {
     check_runs(case, &RUNS, || program("finetune"));
 }
 
-pub fn check_runs(case: &str, runs: &[&str], finetune: impl Fn() -> std::process::Command) {
-    let (case, folder) = (fixture(case), tempfile::tempdir().unwrap());
-    let (before, want) = (read_weights(&case.join("model")), read_weights(&case.join("trained")));
-    let (flags, want_steps) = (
-        std::fs::read_to_string(fixture("flags.txt")).unwrap(),
-        read_lines(&case.join("metrics.jsonl")),
-    );
+pub fn check_runs(case: &str, runs: &[&str], finetune: impl Fn() -> Command) {
+    compare(&fixture(case), &fixture(case), runs, finetune);
+}
+
+/// A model trained with the further flags of a folder of `fixtures/record_recipes.py`.
+fn check_recipe(recipe: &str, case: &str, runs: &[&str]) {
+    compare(&fixture(case), &fixture("recipes").join(recipe), runs, || program("finetune"));
+}
+
+fn compare(case: &Path, recorded: &Path, runs: &[&str], finetune: impl Fn() -> Command) {
+    let folder = tempfile::tempdir().unwrap();
+    let (before, want) =
+        (read_weights(&case.join("model")), read_weights(&recorded.join("trained")));
+    let flags = [fixture("flags.txt"), recorded.join("flags.txt")]
+        .map(|path| std::fs::read_to_string(path).unwrap_or_default())
+        .concat();
+    let want_steps = read_lines(&recorded.join("metrics.jsonl"));
     let data = [case.join("clips"), case.join("rows.safetensors")]
         .into_iter()
         .find(|path| path.exists())
@@ -48,8 +63,13 @@ pub fn check_runs(case: &str, runs: &[&str], finetune: impl Fn() -> std::process
                 .arg(&metrics),
         );
 
-        let [loss_limit, norm_limit, update_limit] =
-            if run.contains("bf16") { BF16_LIMITS } else { F32_LIMITS };
+        let [loss_limit, norm_limit, update_limit] = if run.contains("bf16") {
+            BF16_LIMITS
+        } else if run.contains("f16") {
+            F16_LIMITS
+        } else {
+            F32_LIMITS
+        };
         let steps = read_lines(&metrics);
         assert_eq!(steps.len(), want_steps.len());
         for (got, want) in steps.iter().zip(&want_steps) {
@@ -85,4 +105,9 @@ fn llama_tied_with_biases_a_padding_id_and_an_old_config() {
 #[test]
 fn llama_from_indexed_bf16() {
     check("llama-indexed");
+}
+
+#[test]
+fn parameter_groups_on_a_cosine_schedule_with_warm_up() {
+    check_recipe("groups", "llama-indexed", &["--nproc 3"]);
 }

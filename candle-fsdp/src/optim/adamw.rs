@@ -6,6 +6,7 @@ use candle_fsdp_kernels::{self as kernels, AdamWStep};
 use candle_nn::{Optimizer, ParamsAdamW};
 
 use super::clip::{clip_factor, grad_norm};
+use super::group::{ParamGroup, assign};
 use crate::error::refuse;
 use crate::memory::{has_kernels, read, update};
 use crate::{Mesh, Result};
@@ -15,16 +16,19 @@ use crate::{Mesh, Result};
 /// Each variable counts its own steps: one without a gradient is left alone, decay included.
 #[derive(Debug)]
 pub struct AdamW {
-    vars: Vec<Var>,
-    states: Vec<State>,
-    params: ParamsAdamW,
+    pub(super) vars: Vec<Var>,
+    pub(super) states: Vec<State>,
+    pub(super) params: ParamsAdamW,
+    pub(super) groups: Vec<ParamGroup>,
+    rate_factor: f64,
 }
 
 #[derive(Debug)]
-struct State {
-    steps: u64,
-    first: Tensor,
-    second: Tensor,
+pub(super) struct State {
+    group: Option<usize>,
+    pub steps: u64,
+    pub first: Tensor,
+    pub second: Tensor,
 }
 
 impl State {
@@ -52,6 +56,30 @@ impl State {
 }
 
 impl AdamW {
+    /// An optimizer whose `groups` of weights have their own rate or decay. A weight is in the first
+    /// group that matches it, and a group that gets no weight is an error.
+    pub fn with_groups(
+        vars: Vec<Var>,
+        params: ParamsAdamW,
+        groups: Vec<ParamGroup>,
+    ) -> Result<Self> {
+        check(&params)?;
+        groups.iter().try_for_each(|group| check(&group.over(&params)))?;
+        if let Some(var) = vars.iter().find(|var| var.dtype() != DType::F32) {
+            refuse!("this AdamW steps f32 variables, not {}", var.dtype().as_str());
+        }
+        let state = |(var, group): (&Var, _)| {
+            Ok(State { group, steps: 0, first: var.zeros_like()?, second: var.zeros_like()? })
+        };
+        let states = vars.iter().zip(assign(&vars, &groups)?).map(state).collect::<Result<_>>()?;
+        Ok(Self { vars, states, params, groups, rate_factor: 1. })
+    }
+
+    /// From now on every group's learning rate is multiplied by this: a [`super::Schedule`]'s factor.
+    pub fn set_rate_factor(&mut self, factor: f64) {
+        self.rate_factor = factor;
+    }
+
     /// [`super::clip_grad_norm`] and a step, without a pass over the gradients to scale them.
     /// Returns the norm before clipping.
     pub fn step_clipped(
@@ -65,12 +93,27 @@ impl AdamW {
         Ok(norm)
     }
 
+    /// The same for gradients that are `loss_scale` times too large. A norm that is not finite is
+    /// returned, not an error, and nothing is stepped.
+    pub(crate) fn step_if_finite(
+        &mut self,
+        gradients: &GradStore,
+        mesh: &Mesh,
+        max_norm: f64,
+        loss_scale: f64,
+    ) -> Result<f64> {
+        let norm = grad_norm(gradients, &self.vars, mesh)? / loss_scale;
+        if norm.is_finite() {
+            self.step_scaled(gradients, clip_factor(norm, max_norm)? / loss_scale)?;
+        }
+        Ok(norm)
+    }
+
     fn step_scaled(
         &mut self,
         gradients: &GradStore,
         gradient_scale: f64,
     ) -> candle_core::Result<()> {
-        let ParamsAdamW { lr, beta1, beta2, eps, weight_decay } = self.params;
         for (var, state) in self.vars.iter().zip(&mut self.states) {
             let Some(gradient) = gradients.get(var) else { continue };
             if gradient.shape() != var.shape() {
@@ -80,10 +123,13 @@ impl AdamW {
                     gradient.shape()
                 );
             }
+            let ParamsAdamW { lr, beta1, beta2, eps, weight_decay } = state
+                .group
+                .map_or(self.params.clone(), |group| self.groups[group].over(&self.params));
             state.steps += 1;
             let step = AdamWStep {
                 number: state.steps,
-                lr,
+                lr: lr * self.rate_factor,
                 beta1,
                 beta2,
                 eps,
@@ -96,29 +142,25 @@ impl AdamW {
     }
 }
 
+fn check(params: &ParamsAdamW) -> Result<()> {
+    let ParamsAdamW { lr, beta1, beta2, eps, weight_decay } = *params;
+    let in_range = [lr, weight_decay].iter().all(|value| (0. ..f64::INFINITY).contains(value))
+        && [beta1, beta2].iter().all(|beta| (0. ..1.).contains(beta));
+    // With an eps of zero, an element that has had no gradient, as padding has not, becomes NaN.
+    if !in_range || !(eps as f32).is_normal() || eps < 0. {
+        refuse!(
+            "AdamW needs a rate and a decay of at least 0, betas in [0, 1) and a positive eps, not {params:?}"
+        );
+    }
+    Ok(())
+}
+
+/// The learning rate is that of the weights whose group sets none, before the rate factor.
 impl Optimizer for AdamW {
     type Config = ParamsAdamW;
 
     fn new(vars: Vec<Var>, params: ParamsAdamW) -> candle_core::Result<Self> {
-        let ParamsAdamW { lr, beta1, beta2, eps, weight_decay } = params;
-        let in_range = [lr, weight_decay].iter().all(|value| (0. ..f64::INFINITY).contains(value))
-            && [beta1, beta2].iter().all(|beta| (0. ..1.).contains(beta));
-        // With an eps of zero, an element that has had no gradient, as padding has not, becomes NaN.
-        if !in_range || !(eps as f32).is_normal() || eps < 0. {
-            refuse!(
-                "AdamW needs a rate and a decay of at least 0, betas in [0, 1) and a positive eps, not {params:?}"
-            );
-        }
-        if let Some(var) = vars.iter().find(|var| var.dtype() != DType::F32) {
-            refuse!("this AdamW steps f32 variables, not {}", var.dtype().as_str());
-        }
-        let state =
-            |var: &Var| Ok(State { steps: 0, first: var.zeros_like()?, second: var.zeros_like()? });
-        Ok(Self {
-            states: vars.iter().map(state).collect::<candle_core::Result<_>>()?,
-            vars,
-            params,
-        })
+        Ok(Self::with_groups(vars, params, Vec::new())?)
     }
 
     fn step(&mut self, gradients: &GradStore) -> candle_core::Result<()> {

@@ -1,7 +1,13 @@
-//! Optimizer steps and gradient clipping on shards.
+//! Optimizer steps on shards, with clipping, schedules and loss scaling.
 
 mod adamw;
 mod clip;
+mod group;
+mod scaler;
+mod schedule;
 
 pub use adamw::AdamW;
 pub use clip::{clip_grad_norm, grad_norm};
+pub use group::ParamGroup;
+pub use scaler::LossScaler;
+pub use schedule::Schedule;

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::safetensors::BufferedSafetensors;
 use candle_core::{DType, Device, Tensor};
-use candle_fsdp::{Sharded, World};
-use candle_fsdp_models::wan::{Wan, WanConfig};
-use candle_nn::VarBuilder;
+use candle_fsdp::World;
+use candle_fsdp::data::{Dataset, Draw};
+use candle_fsdp_models::wan::WanConfig;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use safetensors::Dtype;
@@ -17,13 +17,19 @@ use safetensors::tensor::Metadata;
 use serde::{Deserialize, Serialize};
 
 use crate::args::DataArgs;
-use crate::batches::Draw;
-use crate::train::Task;
 
 const TIMESTEPS: f64 = 1000.;
 
+/// Clips of one size, as the model sees them.
+pub struct Noised {
+    pub latents: Tensor,
+    pub timesteps: Tensor,
+    pub text: Tensor,
+    /// From the clean latents to the noise: what the model should predict.
+    pub flow: Tensor,
+}
+
 pub struct Clips {
-    config: WanConfig,
     clips: Vec<Clip>,
     seed: u64,
 }
@@ -37,8 +43,12 @@ struct Clip {
 
 impl Clips {
     /// Rank 0 checks every file's header. Each rank reads a clip when its turn comes.
-    pub fn open(args: &DataArgs, config: WanConfig, world: &World) -> Result<Self> {
+    pub fn open(args: &DataArgs, config: &WanConfig, world: &World) -> Result<Self> {
         ensure!(args.seq_len.is_none(), "--seq-len packs text, and this model trains on clips");
+        ensure!(
+            config.branches() == 0,
+            "`enable_mcp` is set, but clips hold no later chunks for its branches: set it to false, or train with `Wan::forward_with_branches`"
+        );
         let (inputs, outputs) = (config.in_channels(), config.out_channels());
         ensure!(
             inputs == outputs,
@@ -48,13 +58,13 @@ impl Clips {
             let paths = list(&args.path)
                 .with_context(|| format!("cannot train on {}", args.path.display()))?;
             let clip = |path: PathBuf| {
-                let size = size_of_clip(&path, &config)
+                let size = size_of_clip(&path, config)
                     .with_context(|| format!("cannot train on {}", path.display()))?;
                 anyhow::Ok(Clip { path, size })
             };
             paths.into_iter().map(clip).collect::<Result<Vec<_>>>()
         })?;
-        Ok(Self { config, clips, seed: args.seed })
+        Ok(Self { clips, seed: args.seed })
     }
 
     /// The latents, noise, sigma and text of a draw, in f32.
@@ -71,8 +81,7 @@ impl Clips {
             .zip(get("prompt_embeds")?)
             .context("it has changed since training began")?;
         let mut random = ChaCha8Rng::seed_from_u64(self.seed);
-        // Stream 0 is the sampler's.
-        random.set_stream(draw.position + 1);
+        random.set_stream(draw.position);
         let drawn_sigma = random.random::<f32>();
         let sigma =
             get("sigma")?.map_or(Ok(drawn_sigma), |sigma| sigma.reshape(())?.to_scalar())?;
@@ -153,43 +162,36 @@ fn size_of_clip(path: &Path, config: &WanConfig) -> Result<[usize; 4]> {
     Ok(size)
 }
 
-impl Task for Clips {
-    type Model = Wan;
-
-    fn build(&self, vb: VarBuilder) -> candle_core::Result<Wan> {
-        Wan::new(&self.config, vb)
-    }
+impl Dataset for Clips {
+    type MicroBatch = Noised;
 
     fn samples(&self) -> usize {
         self.clips.len()
     }
 
-    fn size_of(&self, sample: usize) -> impl PartialEq {
-        self.clips[sample].size
+    fn fit_together(&self, sample: usize, other: usize) -> bool {
+        self.clips[sample].size == self.clips[other].size
     }
 
-    fn terms(&self, _: usize) -> usize {
-        1
-    }
-
-    fn loss_sum(&self, model: &Sharded<Wan>, draws: &[Draw]) -> Result<Tensor> {
+    fn load(&self, draws: &[Draw]) -> candle_core::Result<Noised> {
         let read = |draw: &Draw| {
-            self.read(*draw).with_context(|| {
-                format!("cannot train on {}", self.clips[draw.sample].path.display())
+            self.read(*draw).map_err(|cause| {
+                let path = self.clips[draw.sample].path.display();
+                candle_core::Error::Msg(format!("cannot train on {path}: {cause:#}"))
             })
         };
-        let clips = draws.iter().map(read).collect::<Result<Vec<_>>>()?;
+        let clips = draws.iter().map(read).collect::<candle_core::Result<Vec<_>>>()?;
         let stacked = |part: usize| {
-            Tensor::stack(&clips.iter().map(|clip| &clip[part]).collect::<Vec<_>>(), 0)?
-                .to_device(&model.mesh().all().device())
+            Tensor::stack(&clips.iter().map(|clip| &clip[part]).collect::<Vec<_>>(), 0)
         };
         let (latents, noise, sigma, text) = (stacked(0)?, stacked(1)?, stacked(2)?, stacked(3)?);
 
         let share = sigma.reshape((draws.len(), 1, 1, 1, 1))?;
-        let noisy = (latents.broadcast_mul(&(1. - &share)?)? + noise.broadcast_mul(&share)?)?;
-        let prediction = model.run(|wan| wan.forward(&noisy, &(&sigma * TIMESTEPS)?, &text))?;
-        let errors = (prediction.to_dtype(DType::F32)? - (noise - latents)?)?.sqr()?;
-        // candle adds one element at a time, which in f32 loses digits over a whole clip.
-        Ok(errors.to_dtype(DType::F64)?.flatten_from(1)?.mean(1)?.sum_all()?)
+        Ok(Noised {
+            latents: (latents.broadcast_mul(&(1. - &share)?)? + noise.broadcast_mul(&share)?)?,
+            timesteps: (sigma * TIMESTEPS)?,
+            text,
+            flow: (noise - latents)?,
+        })
     }
 }

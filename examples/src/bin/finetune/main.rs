@@ -1,9 +1,11 @@
 //! Fine-tunes a Wan video transformer or a Llama, fully sharded.
 
 mod args;
-mod batches;
+
 mod clips;
+mod metrics;
 mod report;
+mod task;
 mod text;
 mod tokens;
 mod train;
@@ -13,7 +15,6 @@ use std::process::ExitCode;
 use anyhow::Result;
 use candle_fsdp::{ReusingAllocator, World};
 use candle_fsdp_examples::{Architecture, show_warnings};
-use clap::Parser;
 
 use self::args::Args;
 use self::clips::Clips;
@@ -24,7 +25,7 @@ use self::train::train;
 static ALLOCATOR: ReusingAllocator = ReusingAllocator::new();
 
 fn main() -> ExitCode {
-    let args = Args::parse();
+    let args = Args::from_command_line();
     show_warnings();
     args.ranks.run(|world| finetune(&args, world))
 }
@@ -34,10 +35,10 @@ fn finetune(args: &Args, world: &World) -> Result<()> {
     let (files, architecture) = args.model.open(world)?;
     match architecture {
         Architecture::Llama(config) => {
-            train(&Tokens::open(&args.data, *config, &files, world)?, args, &files, &mesh)
+            train(&*config, Tokens::open(&args.data, &config, &files, world)?, args, &files, &mesh)
         }
         Architecture::Wan(config) => {
-            train(&Clips::open(&args.data, *config, world)?, args, &files, &mesh)
+            train(&*config, Clips::open(&args.data, &config, world)?, args, &files, &mesh)
         }
     }
 }

@@ -1,48 +1,36 @@
 //! Progress on the terminal and in the metrics file. Only rank 0 has one.
 
-use std::fs::File;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use candle_fsdp::Sharded;
+use candle_fsdp::train::{Outcome, Step};
 use candle_fsdp_examples::peak_memory;
 use indicatif::{
     HumanBytes, HumanCount, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle,
 };
-use serde::Serialize;
 
-#[derive(Serialize)]
-pub struct Step {
-    pub step: usize,
-    pub loss: f64,
-    /// Before clipping.
-    pub grad_norm: f64,
-    pub seconds: f64,
-    pub samples: usize,
-}
+use crate::metrics::Metrics;
 
 pub struct Report {
     bar: ProgressBar,
-    metrics: Option<(File, PathBuf)>,
-    steps: usize,
-    seconds: f64,
+    metrics: Option<Metrics>,
+    steps: u64,
+    /// How many steps this process has made, and in what time.
+    timed: (u64, Duration),
 }
 
 impl Report {
-    pub fn new(metrics: Option<&Path>, steps: usize) -> Result<Self> {
-        let open = |path: &Path| {
-            let file = std::fs::create_dir_all(path.parent().unwrap_or(path))
-                .and_then(|()| File::options().create(true).append(true).open(path));
-            anyhow::Ok((
-                file.with_context(|| format!("cannot write metrics to {}", path.display()))?,
-                path.to_owned(),
-            ))
-        };
+    pub fn new(metrics: Option<&Path>, steps: u64) -> Result<Self> {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}")?;
-        let bar =
-            ProgressBar::new(steps as u64).with_style(style).with_finish(ProgressFinish::Abandon);
-        Ok(Self { bar, metrics: metrics.map(open).transpose()?, steps, seconds: 0. })
+        let bar = ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::Abandon);
+        Ok(Self {
+            bar,
+            metrics: metrics.map(Metrics::open).transpose()?,
+            steps,
+            timed: Default::default(),
+        })
     }
 
     pub fn start<M>(&self, model: &Sharded<M>, samples: usize) {
@@ -58,24 +46,31 @@ impl Report {
         self.bar.tick();
     }
 
-    pub fn step(&mut self, step: Step) -> Result<()> {
-        if let Some((file, path)) = &mut self.metrics {
-            // One write, so that a reader never sees half a line.
-            let line = serde_json::to_string(&step)? + "\n";
-            file.write_all(line.as_bytes())
-                .with_context(|| format!("cannot write metrics to {}", path.display()))?;
-        }
-        self.seconds += step.seconds;
-        let left = self.seconds / step.step as f64 * (self.steps - step.step) as f64;
+    pub fn say(&self, message: &str) {
+        self.bar.suspend(|| eprintln!("{message}"));
+    }
+
+    pub fn step(&mut self, step: &Step, took: Duration) -> Result<()> {
+        self.metrics.iter_mut().try_for_each(|metrics| metrics.append(step, took))?;
+        self.timed = (self.timed.0 + 1, self.timed.1 + took);
+        let left =
+            self.timed.1.as_secs_f64() / self.timed.0 as f64 * (self.steps - step.number) as f64;
         let message = format!(
             "loss {:.4}  {:.2} samples/s  {} of RAM a rank  {:#} left",
             step.loss,
-            step.samples as f64 / step.seconds,
+            step.samples as f64 / took.as_secs_f64(),
             HumanBytes(peak_memory().unwrap_or(0)),
-            HumanDuration(std::time::Duration::from_secs_f64(left.min(u32::MAX.into())))
+            HumanDuration(Duration::from_secs_f64(left.min(u32::MAX.into())))
         );
         if self.bar.is_hidden() {
-            eprintln!("step {}/{}  {message}", step.step, self.steps);
+            eprintln!("step {}/{}  {message}", step.number, self.steps);
+        }
+        if step.outcome != Outcome::Applied {
+            let cause = match step.outcome {
+                Outcome::Overflow => "its gradients overflowed f16, so the loss scale is halved",
+                _ => "its loss or gradient is not finite",
+            };
+            self.say(&format!("step {} was skipped: {cause}", step.number));
         }
         self.bar.set_message(message);
         self.bar.inc(1);

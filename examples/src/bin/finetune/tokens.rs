@@ -5,32 +5,33 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::safetensors::BufferedSafetensors;
 use candle_core::{DType, Device, Tensor};
+use candle_fsdp::data::{Dataset, Draw};
 use candle_fsdp::nn::loss::IGNORED;
-use candle_fsdp::{ModelFiles, Sharded, World};
+use candle_fsdp::{ModelFiles, World};
 use candle_fsdp_examples::tokenizer;
-use candle_fsdp_models::llama::{Llama, LlamaConfig};
-use candle_nn::VarBuilder;
+use candle_fsdp_models::llama::LlamaConfig;
 
 use crate::args::DataArgs;
-use crate::batches::Draw;
 use crate::text::tokenize;
-use crate::train::Task;
 
 const DEFAULT_SEQ_LEN: usize = 512;
 
 pub struct Tokens {
-    config: LlamaConfig,
-    /// Both `[rows, tokens]`.
-    ids: Tensor,
-    labels: Tensor,
+    rows: Rows,
     counted: Vec<usize>,
+}
+
+/// Both `[rows, tokens]`.
+pub struct Rows {
+    pub ids: Tensor,
+    pub labels: Tensor,
 }
 
 impl Tokens {
     /// Rank 0 reads the data, and the other ranks get it from there.
     pub fn open(
         args: &DataArgs,
-        config: LlamaConfig,
+        config: &LlamaConfig,
         files: &ModelFiles,
         world: &World,
     ) -> Result<Self> {
@@ -70,12 +71,9 @@ impl Tokens {
             read().with_context(|| format!("cannot train on {}", path.display()))
         })?;
         let (ids, labels) = rows.unzip();
-        Ok(Self {
-            config,
-            ids: world.broadcast(ids.as_ref(), 0)?,
-            labels: world.broadcast(labels.as_ref(), 0)?,
-            counted,
-        })
+        let (ids, labels) =
+            (world.broadcast(ids.as_ref(), 0)?, world.broadcast(labels.as_ref(), 0)?);
+        Ok(Self { rows: Rows { ids, labels }, counted })
     }
 }
 
@@ -130,26 +128,20 @@ fn count_labels(ids: &Tensor, labels: &Tensor, vocabulary: usize) -> Result<Vec<
     Ok(counted)
 }
 
-impl Task for Tokens {
-    type Model = Llama;
-
-    fn build(&self, vb: VarBuilder) -> candle_core::Result<Llama> {
-        Llama::new(&self.config, vb)
-    }
+impl Dataset for Tokens {
+    type MicroBatch = Rows;
 
     fn samples(&self) -> usize {
         self.counted.len()
     }
 
-    fn size_of(&self, _: usize) -> impl PartialEq {}
-
     fn terms(&self, sample: usize) -> usize {
         self.counted[sample]
     }
 
-    fn loss_sum(&self, model: &Sharded<Llama>, draws: &[Draw]) -> Result<Tensor> {
+    fn load(&self, draws: &[Draw]) -> candle_core::Result<Rows> {
         let rows = Tensor::from_iter(draws.iter().map(|draw| draw.sample as i64), &Device::Cpu)?;
-        let (ids, labels) = (self.ids.index_select(&rows, 0)?, self.labels.index_select(&rows, 0)?);
-        Ok(model.run(|llama| llama.loss_sum(&ids, &labels))?)
+        let Rows { ids, labels } = &self.rows;
+        Ok(Rows { ids: ids.index_select(&rows, 0)?, labels: labels.index_select(&rows, 0)? })
     }
 }

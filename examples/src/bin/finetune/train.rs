@@ -2,103 +2,58 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, Result};
-use candle_core::{DType, Device, Tensor};
-use candle_fsdp::optim::AdamW;
-use candle_fsdp::{Export, FullyShard, Mesh, ModelFiles, Sharded, ShardedVarBuilder};
-use candle_nn::{Optimizer, VarBuilder};
+use anyhow::Result;
+use candle_core::DType;
+use candle_fsdp::data::Dataset;
+use candle_fsdp::{Mesh, ModelFiles, ShardedVarBuilder};
 
 use crate::args::Args;
-use crate::batches::{Draw, Sampler, micro_batches};
-use crate::report::{Report, Step};
+use crate::report::Report;
+use crate::task::Task;
 
-/// A kind of model with its data and loss.
-pub trait Task {
-    type Model: FullyShard;
-
-    fn build(&self, vb: VarBuilder) -> candle_core::Result<Self::Model>;
-
-    /// At least one.
-    fn samples(&self) -> usize;
-
-    /// Samples can share a micro-batch if this is equal.
-    fn size_of(&self, sample: usize) -> impl PartialEq;
-
-    /// How many of the terms that the loss is a mean of are this sample's.
-    fn terms(&self, sample: usize) -> usize;
-
-    /// The sum of those terms over a micro-batch.
-    fn loss_sum(&self, model: &Sharded<Self::Model>, draws: &[Draw]) -> Result<Tensor>;
-}
-
-pub fn train<T: Task>(task: &T, args: &Args, files: &ModelFiles, mesh: &Mesh) -> Result<()> {
-    let export =
-        args.output.folder.as_ref().map(|folder| Export::like(files, folder)).transpose()?;
-    let mut sampler = Sampler::new(task.samples(), &args.data);
-    let steps = args.data.steps.unwrap_or(sampler.steps_in_a_pass());
+pub fn train<T: Task, D: Dataset<MicroBatch = T::MicroBatch>>(
+    task: &T,
+    data: D,
+    args: &Args,
+    files: &ModelFiles,
+    mesh: &Mesh,
+) -> Result<()> {
+    let export = args.output.export(files)?;
+    let loader = args.data.loader(data, mesh)?;
+    let steps = args.data.steps.unwrap_or(loader.sampler().batches_in_an_epoch() as u64);
+    let compute = args.model.compute_dtype(mesh);
+    let uses_f16 = [compute, args.sharding.reduce_dtype.into()].contains(&DType::F16);
+    let booster = args.optimizer.booster(steps, uses_f16)?.seed(args.data.seed);
     let mut report = (mesh.all().rank() == 0)
         .then(|| Report::new(args.output.metrics.as_deref(), steps))
         .transpose()?;
 
+    let config = args.sharding.config(compute);
     let builder = match args.random_init {
-        true => ShardedVarBuilder::from_seed(args.data.seed, mesh, args.shard_config(mesh)),
-        false => ShardedVarBuilder::from_files(files, mesh, args.shard_config(mesh))
-            .shared_disk(args.model.shared_disk),
+        true => ShardedVarBuilder::from_seed(args.data.seed, mesh, config),
+        false => {
+            ShardedVarBuilder::from_files(files, mesh, config).shared_disk(args.model.shared_disk)
+        }
     };
-    let model = builder.build(|vb| task.build(vb))?;
-    let mut optimizer = AdamW::new(model.vars(), args.optimizer.adamw())?;
-    report.iter_mut().for_each(|report| report.start(&model, task.samples()));
+    let mut trainer = booster.boost(builder.build(|vb| task.build(vb))?, loader, T::loss_sum)?;
+    if let Some(report) = &report {
+        report.start(trainer.model(), trainer.loader().data().samples());
+    }
 
-    for step in 1..=steps {
-        let (start, batch) = (Instant::now(), sampler.next_batch());
-        let loss = accumulate(task, &model, &batch, args.data.micro_batch_size.get())?;
-        let grad_norm = optimizer
-            .step_clipped(&model.take_gradients()?, mesh, args.optimizer.max_norm())
-            .with_context(|| format!("step {step} had a loss of {loss}"))?;
+    while trainer.steps() < steps {
+        let start = Instant::now();
+        let step = trainer.step()?;
         if let Some(report) = &mut report {
-            report.step(Step {
-                step,
-                loss,
-                grad_norm,
-                seconds: start.elapsed().as_secs_f64(),
-                samples: batch.len(),
-            })?;
+            report.step(&step, start.elapsed())?;
         }
     }
-    drop((report, optimizer));
+    drop(report);
 
     if let Some((export, folder)) = export.zip(args.output.folder.as_ref()) {
-        args.output
-            .save_dtype
-            .into_iter()
-            .map(Into::into)
-            .fold(export, Export::dtype)
-            .save(&model)?;
+        export.save(&trainer.into_model())?;
         if mesh.all().rank() == 0 {
             eprintln!("saved in {}", folder.display());
         }
     }
     Ok(())
-}
-
-/// Leaves the gradient of the batch's mean loss in the model, and returns that loss.
-fn accumulate<T: Task>(
-    task: &T,
-    model: &Sharded<T::Model>,
-    batch: &[Draw],
-    micro_batch_size: usize,
-) -> Result<f64> {
-    let ranks = model.mesh().all();
-    let terms = batch.iter().map(|draw| task.terms(draw.sample)).sum::<usize>().max(1) as f64;
-    // Summed where it is computed, so that the host waits for a GPU once, not after each micro-batch.
-    let mut loss = Tensor::zeros((), DType::F64, &ranks.device())?;
-    for draws in micro_batches(batch, ranks.rank(), ranks.size(), micro_batch_size, |sample| {
-        task.size_of(sample)
-    }) {
-        let sum = if draws.is_empty() { model.skip()? } else { task.loss_sum(model, &draws)? };
-        loss = (loss + sum.detach().to_dtype(DType::F64)?)?;
-        // Gradients are averaged over ranks, and these parts of one mean must be added.
-        model.accumulate(&(sum * (ranks.size() as f64 / terms))?)?;
-    }
-    Ok(ranks.all_reduce(&loss.to_device(&Device::Cpu)?)?.to_scalar::<f64>()? / terms)
 }

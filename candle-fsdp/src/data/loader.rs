@@ -1,0 +1,192 @@
+//! Reading a rank's micro-batches, ahead of their turn.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, sync_channel};
+use std::thread::JoinHandle;
+
+use super::split::Split;
+use super::{Dataset, Draw, Sampler};
+use crate::{Error, Group, Result};
+
+/// The channel's room is allocated at once.
+const MOST_PREFETCHED: usize = 1 << 16;
+
+/// Gives a rank its part of each of a [`Sampler`]'s batches. It calls no collective.
+pub struct DataLoader<D: Dataset> {
+    data: Arc<D>,
+    /// At the first batch that has not been handed out, however far the reader is ahead.
+    pub(super) sampler: Sampler,
+    split: Split,
+    prefetch: usize,
+    reader: Option<Reader<D::MicroBatch>>,
+}
+
+impl<D: Dataset> DataLoader<D> {
+    /// Deals each batch out to the members of `group`, which is usually `mesh.all()`.
+    pub fn new(data: D, sampler: Sampler, group: &Group) -> Result<Self> {
+        if sampler.samples != data.samples() {
+            return Err(Error::Invalid(format!(
+                "a sampler of {} sample(s) cannot draw from a data set of {}",
+                sampler.samples,
+                data.samples()
+            )));
+        }
+        let split = Split { rank: group.rank(), ranks: group.size(), limit: 1 };
+        Ok(Self { data: Arc::new(data), sampler, split, prefetch: 2, reader: None })
+    }
+
+    /// The most samples that a rank takes at once; 1 by default.
+    pub fn micro_batch_size(self, samples: NonZeroUsize) -> Self {
+        Self { split: Split { limit: samples.get(), ..self.split }, reader: None, ..self }
+    }
+
+    /// How many micro-batches a thread reads ahead; 2 by default, and at most 65,536. With 0 there is no thread.
+    pub fn prefetch(self, micro_batches: usize) -> Self {
+        Self { prefetch: micro_batches.min(MOST_PREFETCHED), reader: None, ..self }
+    }
+
+    /// The data set.
+    pub fn data(&self) -> &D {
+        &self.data
+    }
+
+    /// The sampler, which is at the next batch.
+    pub fn sampler(&self) -> &Sampler {
+        &self.sampler
+    }
+
+    /// The sampler, to move it. What was read ahead is dropped.
+    pub fn sampler_mut(&mut self) -> &mut Sampler {
+        self.reader = None;
+        &mut self.sampler
+    }
+
+    /// The next step's batch.
+    pub fn next_batch(&mut self) -> Result<Batch<'_, D>> {
+        if self.reader.is_none() && self.prefetch > 0 {
+            self.reader = Some(self.start_reader()?);
+        }
+        let draws = self.sampler.next_batch();
+        Ok(Batch {
+            samples: draws.len(),
+            terms: draws.iter().map(|draw| self.data.terms(draw.sample)).sum(),
+            left: self.split.micro_batches(&draws, &*self.data).into_iter(),
+            loader: self,
+        })
+    }
+
+    /// A loader for other ranks would repeat samples, and weigh them wrongly.
+    pub(crate) fn check_is_for(&self, group: &Group) -> Result<()> {
+        let Split { rank, ranks, .. } = self.split;
+        if (rank, ranks) != (group.rank(), group.size()) {
+            return Err(Error::Invalid(format!(
+                "the loader was made for rank {rank} of {ranks}, but the model is on rank {} of {}",
+                group.rank(),
+                group.size()
+            )));
+        }
+        Ok(())
+    }
+
+    /// The thread makes the same plan with a sampler of its own, so only the data need be sent.
+    fn start_reader(&self) -> Result<Reader<D::MicroBatch>> {
+        let (data, mut sampler, split) = (self.data.clone(), self.sampler.clone(), self.split);
+        // One more waits in the thread's hands.
+        let (sender, loaded) = sync_channel(self.prefetch - 1);
+        let read = move || {
+            loop {
+                for draws in split.micro_batches(&sampler.next_batch(), &*data) {
+                    if sender.send(load(&*data, &draws)).is_err() {
+                        return;
+                    }
+                }
+            }
+        };
+        let thread = std::thread::Builder::new().name("loader".into()).spawn(read);
+        let thread = thread
+            .map_err(|cause| Error::Launch(format!("cannot start the loader's thread: {cause}")))?;
+        Ok(Reader { loaded, _thread: Joined(Some(thread)) })
+    }
+}
+
+impl<D: Dataset> std::fmt::Debug for DataLoader<D> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "a loader at position {}", self.sampler.position())
+    }
+}
+
+fn load<D: Dataset>(data: &D, draws: &[Draw]) -> Result<Option<D::MicroBatch>> {
+    Ok((!draws.is_empty()).then(|| data.load(draws)).transpose()?)
+}
+
+/// One step's samples. It iterates over this rank's micro-batches.
+///
+/// Every rank has equally many. One that is `None` has no samples: the rank must then call the model's
+/// `skip`, to serve its shards to the others.
+pub struct Batch<'a, D: Dataset> {
+    loader: &'a mut DataLoader<D>,
+    samples: usize,
+    terms: usize,
+    left: std::vec::IntoIter<Vec<Draw>>,
+}
+
+impl<D: Dataset> Batch<'_, D> {
+    /// How many samples it has on all ranks.
+    pub fn samples(&self) -> usize {
+        self.samples
+    }
+
+    /// The sum of their [`Dataset::terms`].
+    pub fn terms(&self) -> usize {
+        self.terms
+    }
+
+    /// Times this, the summed losses of the micro-batches give the gradient of the whole batch's mean.
+    /// It includes the number of ranks, as gradients are averaged over them.
+    pub fn loss_weight(&self) -> f64 {
+        self.loader.split.ranks as f64 / self.terms.max(1) as f64
+    }
+}
+
+impl<D: Dataset> Iterator for Batch<'_, D> {
+    type Item = Result<Option<D::MicroBatch>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let draws = self.left.next()?;
+        let panicked = |_| Err(Error::Invalid("the data set panicked as it was read".into()));
+        Some(match &self.loader.reader {
+            Some(reader) => reader.loaded.recv().unwrap_or_else(panicked),
+            None => load(&*self.loader.data, &draws),
+        })
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.left.size_hint()
+    }
+}
+
+impl<D: Dataset> ExactSizeIterator for Batch<'_, D> {}
+
+impl<D: Dataset> Drop for Batch<'_, D> {
+    fn drop(&mut self) {
+        // The rest of this batch must not pass for the next one.
+        if self.left.len() > 0 {
+            self.loader.reader = None;
+        }
+    }
+}
+
+/// Dropping the receiver ends the thread, so it comes first.
+struct Reader<T> {
+    loaded: Receiver<Result<Option<T>>>,
+    _thread: Joined,
+}
+
+struct Joined(Option<JoinHandle<()>>);
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        self.0.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,34 @@
+//! Which samples each step takes, on which rank, and loading them ahead of time.
+//!
+//! A [`Sampler`] decides the batches of the whole job, so they do not depend on how many ranks there
+//! are. A [`DataLoader`] cuts each into this rank's micro-batches and reads them from a [`Dataset`].
+
+mod loader;
+mod sampler;
+mod split;
+
+pub use loader::{Batch, DataLoader};
+pub use sampler::{Draw, LastBatch, Sampler};
+
+/// Samples that every rank can read by their number.
+pub trait Dataset: Send + Sync + 'static {
+    /// Some samples, in the form that the loss takes them.
+    type MicroBatch: Send + 'static;
+
+    /// How many there are.
+    fn samples(&self) -> usize;
+
+    /// Reads at least one sample. It runs on the loader's own thread, so it must call no collective.
+    fn load(&self, draws: &[Draw]) -> candle_core::Result<Self::MicroBatch>;
+
+    /// The loss of a batch is a mean of terms, such as one for each counted token. This is how many of
+    /// them are the sample's.
+    fn terms(&self, _sample: usize) -> usize {
+        1
+    }
+
+    /// Whether two samples can share a micro-batch, as those of one size can.
+    fn fit_together(&self, _sample: usize, _other: usize) -> bool {
+        true
+    }
+}

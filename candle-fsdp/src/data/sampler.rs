@@ -1,0 +1,136 @@
+//! The order of the samples.
+
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+
+use crate::{Error, Result};
+
+/// One use of a sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Draw {
+    /// Its number in the data set.
+    pub sample: usize,
+    /// Its place in the run, which no other draw has. Noise that is seeded with this is the same on
+    /// every mesh, and after a resume.
+    pub position: u64,
+}
+
+/// What becomes of the samples that are left over at the end of an epoch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LastBatch {
+    /// They are a smaller batch, so each epoch has every sample exactly once.
+    #[default]
+    Uneven,
+    /// They are left out of this epoch.
+    Drop,
+    /// The first samples of the next epoch fill their batch up.
+    Fill,
+}
+
+/// Goes through a data set again and again, in batches of the whole job. Every rank has one, and all
+/// give the same batches.
+#[derive(Clone, Debug)]
+pub struct Sampler {
+    pub(super) samples: usize,
+    pub(super) batch_size: usize,
+    pub(super) seed: Option<u64>,
+    pub(super) last_batch: LastBatch,
+    position: u64,
+    /// An epoch, and its shuffled order.
+    order: Option<(u64, Vec<usize>)>,
+}
+
+impl Sampler {
+    /// Takes `samples` in order, `batch_size` at a time over all ranks, which need not divide it.
+    pub fn new(samples: usize, batch_size: usize, last_batch: LastBatch) -> Result<Self> {
+        let complaint = if samples == 0 {
+            "the data set is empty".into()
+        } else if batch_size == 0 {
+            "a batch needs at least one sample".into()
+        } else if last_batch == LastBatch::Drop && samples < batch_size {
+            format!(
+                "dropping the last batch leaves none: there are {samples} sample(s), and a batch is {batch_size}"
+            )
+        } else {
+            return Ok(Self {
+                samples,
+                batch_size,
+                seed: None,
+                last_batch,
+                position: 0,
+                order: None,
+            });
+        };
+        Err(Error::Invalid(complaint))
+    }
+
+    /// Gives each epoch an order of its own, which depends on `seed` and the epoch's number alone.
+    pub fn shuffle(self, seed: u64) -> Self {
+        Self { seed: Some(seed), order: None, ..self }
+    }
+
+    /// How many batches it takes to get through an epoch from its start.
+    pub fn batches_in_an_epoch(&self) -> usize {
+        match self.last_batch {
+            LastBatch::Drop => self.samples / self.batch_size,
+            LastBatch::Uneven | LastBatch::Fill => self.samples.div_ceil(self.batch_size),
+        }
+    }
+
+    /// The epoch that the next batch starts in, from 0.
+    pub fn epoch(&self) -> u64 {
+        self.position / self.samples as u64
+    }
+
+    /// How many samples have been drawn or dropped. It does not depend on the mesh.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// Goes to the start of an epoch.
+    pub fn set_epoch(&mut self, epoch: u32) {
+        self.seek(u64::from(epoch) * self.samples as u64);
+    }
+
+    /// Goes on from a [`position`](Self::position), which may be that of a run with another batch size.
+    pub fn seek(&mut self, position: u64) {
+        self.position = position;
+        if self.last_batch == LastBatch::Drop && self.left_in_epoch() < self.batch_size {
+            self.position += self.left_in_epoch() as u64;
+        }
+    }
+
+    /// The draws of all ranks for one step.
+    pub fn next_batch(&mut self) -> Vec<Draw> {
+        let len = match self.last_batch {
+            LastBatch::Uneven => self.batch_size.min(self.left_in_epoch()),
+            LastBatch::Drop | LastBatch::Fill => self.batch_size,
+        };
+        let positions = self.position..self.position + len as u64;
+        self.seek(positions.end);
+        positions.map(|position| Draw { sample: self.sample_at(position), position }).collect()
+    }
+
+    fn left_in_epoch(&self) -> usize {
+        self.samples - (self.position % self.samples as u64) as usize
+    }
+
+    fn sample_at(&mut self, position: u64) -> usize {
+        let samples = self.samples as u64;
+        let (epoch, at) = (position / samples, (position % samples) as usize);
+        let Some(seed) = self.seed else { return at };
+        self.order.take_if(|(shuffled_for, _)| *shuffled_for != epoch);
+        let (_, order) = self.order.get_or_insert_with(|| {
+            let mut random = ChaCha8Rng::seed_from_u64(seed);
+            // Counted from the end, which leaves the streams of the same seed's positions to the data set.
+            random.set_stream(!epoch);
+            let mut order: Vec<usize> = (0..self.samples).collect();
+            order.shuffle(&mut random);
+            (epoch, order)
+        });
+        order[at]
+    }
+}
