@@ -16,6 +16,7 @@ pub mod train;
 
 mod accumulator;
 mod autograd;
+mod check;
 mod comm;
 mod error;
 mod hash;
@@ -29,15 +30,16 @@ mod shard;
 
 pub use autograd::{NoGrad, no_grad};
 pub use candle_fsdp_kernels::memory::ReusingAllocator;
+pub use check::{Agreement, check_against_unsharded};
 #[cfg(feature = "emulation")]
 #[doc(hidden)]
 pub use comm::on_emulated_gpus;
 pub use comm::{Group, Hardware, Launcher, World, run};
 pub use error::{Error, Result};
-pub use load::{Export, ModelFiles, ShardedVarBuilder, Source};
+pub use load::{Export, Initial, ModelFiles, ShardedVarBuilder, Source, Strictness};
 pub use mesh::Mesh;
 pub use random::RandomState;
 pub use shard::{
-    FullyShard, MixedPrecision, Network, Placement, ShardConfig, Sharded, Sharder, Stats, Tensors,
-    Unit,
+    FullyShard, LoadReport, MixedPrecision, Network, Placement, ShardConfig, Sharded, Sharder,
+    Stats, Tensors, Unit,
 };

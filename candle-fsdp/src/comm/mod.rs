@@ -28,6 +28,6 @@ pub use group::Group;
 pub use launch::{Launcher, run};
 pub(crate) use link::Members;
 pub(crate) use queue::Pending;
-pub(crate) use shards::Sharding;
+
 pub(crate) use weights::{Gathering, Gradient, Reduction, Weight};
 pub use world::{Hardware, World};

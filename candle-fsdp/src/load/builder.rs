@@ -1,16 +1,19 @@
 //! The way in: from a checkpoint or a seed, and a constructor, to a sharded model.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::PoisonError;
 
-use candle_nn::VarBuilder;
+use candle_core::{Shape, Tensor};
+use candle_nn::{VarBuilder, VarMap};
 use serde::de::DeserializeOwned;
 
 use super::catalog::Catalog;
-use super::fill::Checkpoint;
-use super::seeded::Seeded;
-use super::{ModelFiles, Source};
+use super::loader::Loader;
+use super::options::Options;
+use super::{Initial, ModelFiles, Source, Strictness};
 use crate::shard::Blueprint;
-use crate::{Error, FullyShard, Mesh, Result, ShardConfig, Sharded, Sharder};
+use crate::{Error, FullyShard, LoadReport, Mesh, Result, ShardConfig, Sharded, Sharder};
 
 /// Builds a model so that no rank ever holds more than its share of the weights.
 ///
@@ -48,13 +51,13 @@ pub struct ShardedVarBuilder {
     origin: Origin,
     mesh: Mesh,
     config: ShardConfig,
-    shared_disk: bool,
+    options: Options,
 }
 
-#[derive(Debug)]
 enum Origin {
     Files(ModelFiles),
-    Seed(u64),
+    Memory(HashMap<String, Tensor>),
+    Seed,
 }
 
 impl ShardedVarBuilder {
@@ -68,38 +71,84 @@ impl ShardedVarBuilder {
         Ok(Self::from_files(&ModelFiles::open(Source::folder(path), mesh.all())?, mesh, config))
     }
 
-    /// Weights from safetensors, in one file or indexed, in f32, bf16 or f16. Rank 0 reads them piece
-    /// by piece and sends each rank its slices.
-    ///
-    /// A tensor that is missing or has another shape is an error. One that the model does not ask for
-    /// is a warning, through `tracing`.
+    /// Weights from safetensors, or else from PyTorch's `.bin` files, in one file or indexed, in f32, bf16
+    /// or f16. Rank 0 reads them piece by piece and sends each rank its slices.
     pub fn from_files(files: &ModelFiles, mesh: &Mesh, config: ShardConfig) -> Self {
-        Self {
-            origin: Origin::Files(files.clone()),
-            mesh: mesh.clone(),
-            config,
-            shared_disk: false,
-        }
+        Self::new(Origin::Files(files.clone()), mesh, config)
+    }
+
+    /// Weights and buffers from rank 0's `tensors`, on any device, which are copied. What the other
+    /// ranks pass is not looked at.
+    pub fn from_tensors(
+        tensors: HashMap<String, Tensor>,
+        mesh: &Mesh,
+        config: ShardConfig,
+    ) -> Self {
+        Self::new(Origin::Memory(tensors), mesh, config)
+    }
+
+    /// [`from_tensors`](Self::from_tensors) for the variables of an unsharded model.
+    pub fn from_var_map(map: &VarMap, mesh: &Mesh, config: ShardConfig) -> Self {
+        let vars = map.data().lock().unwrap_or_else(PoisonError::into_inner);
+        let tensors = vars.iter().map(|(name, var)| (name.clone(), var.as_detached_tensor()));
+        Self::from_tensors(tensors.collect(), mesh, config)
     }
 
     /// Weights drawn as the constructor's `Init` hints say. They depend on the seed, the name and the
     /// element's index alone, so they are the same on every mesh.
     pub fn from_seed(seed: u64, mesh: &Mesh, config: ShardConfig) -> Self {
-        Self { origin: Origin::Seed(seed), mesh: mesh.clone(), config, shared_disk: false }
+        Self::new(Origin::Seed, mesh, config).seed(seed)
+    }
+
+    fn new(origin: Origin, mesh: &Mesh, config: ShardConfig) -> Self {
+        Self { origin, mesh: mesh.clone(), config, options: Options::default() }
     }
 
     /// Each rank reads its own slices, from the paths at which rank 0 found the files.
-    pub fn shared_disk(self, shared_disk: bool) -> Self {
-        Self { shared_disk, ..self }
+    pub fn shared_disk(mut self, shared_disk: bool) -> Self {
+        self.options.shared_disk = shared_disk;
+        self
+    }
+
+    /// The checkpoint's names are the model's after this text, such as `model.`. Its other tensors are
+    /// left alone, as another model's.
+    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.options.prefix = prefix.into();
+        self
+    }
+
+    /// Whether a missing or an unexpected tensor is an error. [`Sharded::load_report`] lists both.
+    pub fn strictness(mut self, strictness: Strictness) -> Self {
+        self.options.strictness = strictness;
+        self
+    }
+
+    /// The seed of the weights that are drawn and not loaded, such as adapters; 0 by default.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.options.seed = seed;
+        self
+    }
+
+    /// Says, by name and shape, how the weights and buffers that the checkpoint lacks start; without a
+    /// checkpoint, that is all of them. `None` leaves one as it would be without this.
+    ///
+    /// It may be asked more than once, and must give the same answers on every rank.
+    pub fn init(
+        mut self,
+        init: impl Fn(&str, &Shape) -> Option<Initial> + Send + Sync + 'static,
+    ) -> Self {
+        self.options.init = Some(Box::new(init));
+        self
     }
 
     /// The `config.json` that came with the weights, for the constructor.
     pub fn model_config<T: DeserializeOwned>(&self) -> Result<T> {
         match &self.origin {
             Origin::Files(files) => files.config(),
-            Origin::Seed(_) => {
-                Err(Error::Invalid("a model made from a seed has no config.json".into()))
-            }
+            origin => Err(Error::Invalid(format!(
+                "a model made from {} has no config.json",
+                origin.kind()
+            ))),
         }
     }
 
@@ -116,43 +165,62 @@ impl ShardedVarBuilder {
         construct: impl FnOnce(VarBuilder) -> candle_core::Result<M>,
         choose: impl FnOnce(&M, &mut Sharder) -> candle_core::Result<()>,
     ) -> Result<Sharded<M>> {
-        let Self { origin, mesh, config, shared_disk } = self;
-        let members = mesh.all().members();
-        crate::random::set_rank(members.ranks[members.me]);
-        match origin {
-            Origin::Seed(_) if shared_disk => {
-                Err(Error::Invalid("a model made from a seed reads no disk, shared or not".into()))
-            }
-            Origin::Seed(seed) => {
-                let seeded = Seeded(seed);
-                let (model, blueprint) = Blueprint::record(&mesh, &config, &seeded, construct)?;
+        let Self { origin, mesh, config, options } = self;
+        let (all, agreed) = (mesh.all(), format!("weights from {} ({options:?})", origin.kind()));
+        crate::random::set_rank(all.members().ranks[all.rank()]);
+        let loader = Loader { catalog: origin.open(&options, &mesh)?, options: &options, all };
 
-                let model = Sharded::new(
-                    model,
-                    choose,
-                    blueprint,
-                    &mesh,
-                    &config,
-                    &format!("seed {seed}"),
-                )?;
-                seeded.fill(model.params())?;
-                Ok(model)
+        let (model, blueprint) = Blueprint::record(&mesh, &config, &loader, construct)?;
+        let report = loader.report(&blueprint)?;
+        let mut model = Sharded::new(model, choose, blueprint, &mesh, &config, &agreed)?;
+        loader.fill(model.params()).inspect_err(|error| all.abort(error))?;
+        model.bytes_read = loader.catalog.map_or(0, |catalog| catalog.bytes_read());
+        model.report = report;
+        Ok(model)
+    }
+}
+
+impl<M> Sharded<M> {
+    /// The names that were missing from the checkpoint that it was built from, and those left over.
+    pub fn load_report(&self) -> &LoadReport {
+        &self.report
+    }
+}
+
+impl Origin {
+    fn kind(&self) -> &'static str {
+        match self {
+            Self::Files(_) => "files",
+            Self::Memory(_) => "tensors in memory",
+            Self::Seed => "a seed",
+        }
+    }
+
+    fn open(self, options: &Options, mesh: &Mesh) -> Result<Option<Catalog>> {
+        let kind = self.kind();
+        let idle = |why| Err(Error::Invalid(format!("a model made from {kind} {why}")));
+        let catalog = match self {
+            Self::Files(files) => Catalog::of(&files)?,
+            _ if options.shared_disk => return idle("reads no disk, shared or not"),
+            Self::Memory(tensors) => {
+                Catalog::in_memory("rank 0's map of tensors", mesh.all(), || Ok(tensors))?
             }
-            Origin::Files(files) => {
-                let checkpoint = Checkpoint {
-                    name: files.source.to_string(),
-                    catalog: Catalog::of(&files)?,
-                    mesh: mesh.clone(),
-                    shared_disk,
-                };
-                let (model, blueprint) = Blueprint::record(&mesh, &config, &checkpoint, construct)?;
-                checkpoint.warn_of_extras(&blueprint);
-                let mut model =
-                    Sharded::new(model, choose, blueprint, &mesh, &config, "weights from files")?;
-                checkpoint.fill(model.params()).inspect_err(|error| mesh.all().abort(error))?;
-                model.bytes_read = checkpoint.catalog.bytes_read();
-                Ok(model)
+            Self::Seed
+                if !options.prefix.is_empty() || options.strictness != Strictness::default() =>
+            {
+                return idle("has no checkpoint for a prefix or a strictness to apply to");
             }
+            Self::Seed => return Ok(None),
+        };
+        catalog.under(&options.prefix).map(Some)
+    }
+}
+
+impl std::fmt::Debug for Origin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Files(files) => files.fmt(f),
+            other => f.write_str(other.kind()),
         }
     }
 }

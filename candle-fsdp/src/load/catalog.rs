@@ -1,40 +1,65 @@
-//! Where each tensor of a checkpoint lies, from the safetensors headers alone.
+//! Where each tensor of a checkpoint lies. Every rank has this, and none of the data.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::Read;
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use candle_core::DType;
+use candle_core::Tensor;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::{Deserialize, Serialize};
 
-use super::ModelFiles;
-use crate::{Error, Result};
+use super::{ModelFiles, pickle};
+use crate::memory::to_bytes;
+use crate::{Error, Group, Result};
 
 /// The names of the weights in transformers and in diffusers.
-pub(super) const WEIGHTS: [&str; 2] = ["model.safetensors", "diffusion_pytorch_model.safetensors"];
+pub(crate) const WEIGHTS: [&str; 2] = ["model.safetensors", "diffusion_pytorch_model.safetensors"];
+/// The same, where they were saved with `torch.save`.
+const PICKLES: [&str; 2] = ["pytorch_model.bin", "diffusion_pytorch_model.bin"];
 /// The format's own limit.
 const HEADER_LIMIT: u64 = 100_000_000;
 
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Catalog {
-    paths: Vec<PathBuf>,
+pub(crate) struct Catalog {
+    /// For messages.
+    pub name: String,
     pub entries: BTreeMap<String, Entry>,
+    paths: Vec<PathBuf>,
+    /// On rank 0.
+    #[serde(skip)]
+    in_memory: HashMap<String, Tensor>,
     #[serde(skip)]
     bytes_read: AtomicU64,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
-    file: usize,
-    offset: u64,
+    pub(super) home: Home,
+}
+
+/// In this order, files are read from front to back.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Home {
+    Safetensors { file: usize, offset: u64 },
+    Pickle { file: usize, key: String },
+    Memory { key: String },
+}
+
+/// The data of one entry.
+pub(super) enum Contents<'a> {
+    /// It is not mapped: a mapping would count against the process's memory, and kill it if the file shrank.
+    InFile {
+        path: &'a Path,
+        offset: u64,
+        bytes_read: &'a AtomicU64,
+    },
+    Whole(Vec<u8>),
 }
 
 #[derive(Deserialize)]
@@ -43,80 +68,138 @@ struct Index {
 }
 
 impl Catalog {
-    /// Rank 0 fetches the weights and reads their headers; every rank gets the result.
+    /// A model's weights: its safetensors, or else its `.bin` files.
     pub fn of(files: &ModelFiles) -> Result<Self> {
+        Self::of_first(files, &[WEIGHTS, PICKLES].concat())
+    }
+
+    /// The first of `names` that is there, whole or with an index. Rank 0 fetches it and reads its
+    /// headers; every rank gets the result.
+    pub fn of_first(files: &ModelFiles, names: &[&str]) -> Result<Self> {
         files.group.share(|| {
-            for name in WEIGHTS {
+            let mut catalog = Self { name: files.source.to_string(), ..Self::default() };
+            for name in names {
+                let is_pickle = name.ends_with(".bin");
                 if let Some(path) = files.fetch(name)? {
-                    let mut catalog = Self::default();
-                    return catalog.add_file(&path, |_| true).map(|()| catalog);
+                    return catalog.add_file(&path, is_pickle, |_| true).map(|()| catalog);
                 }
                 let name = format!("{name}.index.json");
                 if let Some(index) = files.read_here(&name)? {
-                    return Self::from_index(
-                        files,
-                        &name,
-                        serde_json::from_slice(&index)
-                            .map_err(|cause| files.invalid(&name, cause))?,
-                    );
+                    let index = serde_json::from_slice(&index)
+                        .map_err(|cause| files.invalid(&name, cause))?;
+                    return catalog.add_indexed(files, &name, index, is_pickle).map(|()| catalog);
                 }
             }
-            Err(files.lacks(&format!("{}, whole or indexed", WEIGHTS.join(" or "))))
+            Err(files.lacks(&format!("{}, whole or indexed", names.join(" or "))))
         })
     }
 
-    fn from_index(
+    /// The tensors that `make` returns on rank 0. No other rank calls it.
+    pub fn in_memory(
+        name: &str,
+        group: &Group,
+        make: impl FnOnce() -> Result<HashMap<String, Tensor>>,
+    ) -> Result<Self> {
+        let mut in_memory = HashMap::new();
+        let entries = group.share(|| {
+            in_memory = make()?;
+            let entry = |(key, tensor): (&String, &Tensor)| {
+                let home = Home::Memory { key: key.clone() };
+                (
+                    key.clone(),
+                    Entry { dtype: tensor.dtype().into(), shape: tensor.dims().into(), home },
+                )
+            };
+            Result::Ok(in_memory.iter().map(entry).collect())
+        })?;
+        Ok(Self { name: name.into(), entries, in_memory, ..Self::default() })
+    }
+
+    /// The tensors whose names start with `prefix`, without it.
+    pub fn under(self, prefix: &str) -> Result<Self> {
+        if prefix.is_empty() {
+            return Ok(self);
+        }
+        let example =
+            self.entries.keys().next().map_or(String::new(), |name| format!("; one is `{name}`"));
+        let strip =
+            |(name, entry): (String, Entry)| Some((name.strip_prefix(prefix)?.to_owned(), entry));
+        let entries: BTreeMap<_, _> = self.entries.into_iter().filter_map(strip).collect();
+        if entries.is_empty() {
+            return Err(Error::Load(format!(
+                "no name in {} starts with the prefix `{prefix}`{example}",
+                self.name
+            )));
+        }
+        Ok(Self { name: format!("{}, under `{prefix}`,", self.name), entries, ..self })
+    }
+
+    fn add_indexed(
+        &mut self,
         files: &ModelFiles,
         index_name: &str,
         Index { weight_map }: Index,
-    ) -> Result<Self> {
-        let mut catalog = Self::default();
+        is_pickle: bool,
+    ) -> Result<()> {
         for file in weight_map.values().collect::<BTreeSet<_>>() {
             let path = files
                 .fetch(file)?
                 .ok_or_else(|| files.lacks(&format!("{file}, which {index_name} names")))?;
-            catalog.add_file(&path, |tensor| {
+            self.add_file(&path, is_pickle, |tensor| {
                 weight_map.get(tensor).is_none_or(|listed| listed == file)
             })?;
         }
-        match weight_map.iter().find(|(tensor, _)| !catalog.entries.contains_key(*tensor)) {
+        match weight_map.iter().find(|(tensor, _)| !self.entries.contains_key(*tensor)) {
             Some((tensor, file)) => Err(files.invalid(
                 index_name,
                 format!("it says that `{tensor}` is in {file}, but it is not"),
             )),
-            None => Ok(catalog),
+            None => Ok(()),
         }
     }
 
-    fn add_file(&mut self, path: &Path, belongs_here: impl Fn(&str) -> bool) -> Result<()> {
-        let (start, header) = read_header(path)?;
-        for (name, info) in header.tensors().into_iter().filter(|(name, _)| belongs_here(name)) {
-            let offset = start + info.data_offsets.0 as u64;
-            self.entries.insert(
-                name,
-                Entry {
-                    dtype: info.dtype,
-                    shape: info.shape.clone(),
-                    file: self.paths.len(),
-                    offset,
-                },
-            );
+    fn add_file(
+        &mut self,
+        path: &Path,
+        is_pickle: bool,
+        belongs_here: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        let file = self.paths.len();
+        let mut add = |name: String, dtype, shape: &[usize], home| {
+            if belongs_here(&name) {
+                self.entries.insert(name, Entry { dtype, shape: shape.into(), home });
+            }
+        };
+        if is_pickle {
+            for info in pickle::list(path)? {
+                let home = Home::Pickle { file, key: info.name.clone() };
+                add(info.name, info.dtype.into(), info.layout.dims(), home);
+            }
+        } else {
+            let (start, header) = read_header(path)?;
+            for (name, info) in header.tensors() {
+                let offset = start + info.data_offsets.0 as u64;
+                add(name, info.dtype, &info.shape, Home::Safetensors { file, offset });
+            }
         }
         self.paths.push(std::path::absolute(path).map_err(Error::io(path))?);
         Ok(())
     }
 
-    /// Reads `elements` of a tensor into the front of `out`. It is not mapped: a mapping would count
-    /// against the process's memory, and kill it if the file shrank.
-    pub fn read(&self, entry: &Entry, elements: Range<usize>, out: &mut [u8]) -> Result<()> {
-        let (path, size) = (&self.paths[entry.file], entry.dtype.bitsize() / 8);
-        let (out, offset) =
-            (&mut out[..elements.len() * size], entry.offset + (elements.start * size) as u64);
-        File::open(path)
-            .and_then(|file| file.read_exact_at(out, offset))
-            .map_err(Error::io(path))?;
-        self.bytes_read.fetch_add(out.len() as u64, Ordering::Relaxed);
-        Ok(())
+    pub(super) fn open(&self, entry: &Entry) -> Result<Contents<'_>> {
+        Ok(match &entry.home {
+            &Home::Safetensors { file, offset } => {
+                Contents::InFile { path: &self.paths[file], offset, bytes_read: &self.bytes_read }
+            }
+            Home::Pickle { file, key } => {
+                let bytes = pickle::read(&self.paths[*file], key)?;
+                self.bytes_read.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+                Contents::Whole(bytes)
+            }
+            Home::Memory { key } => Contents::Whole(to_bytes(
+                self.in_memory.get(key).ok_or(candle_core::Error::UnwrapNone)?,
+            )?),
+        })
     }
 
     pub fn bytes_read(&self) -> u64 {
@@ -124,19 +207,29 @@ impl Catalog {
     }
 }
 
-impl Entry {
-    pub fn candle_dtype(&self) -> candle_core::Result<DType> {
-        self.dtype.try_into()
-    }
-
-    /// Its place among all the tensors of all the files.
-    pub fn position(&self) -> (usize, u64) {
-        (self.file, self.offset)
+impl Contents<'_> {
+    /// Fills `out` from byte `start` on.
+    pub fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
+        match self {
+            Self::InFile { path, offset, bytes_read } => {
+                File::open(path)
+                    .and_then(|file| file.read_exact_at(out, offset + start as u64))
+                    .map_err(Error::io(path))?;
+                bytes_read.fetch_add(out.len() as u64, Ordering::Relaxed);
+            }
+            Self::Whole(bytes) => match bytes.get(start..start + out.len()) {
+                Some(bytes) => out.copy_from_slice(bytes),
+                None => {
+                    return Err(Error::Load("a file of weights changed while it was read".into()));
+                }
+            },
+        }
+        Ok(())
     }
 }
 
 /// Returns where the data starts, too.
-fn read_header(path: &Path) -> Result<(u64, Metadata)> {
+pub(crate) fn read_header(path: &Path) -> Result<(u64, Metadata)> {
     let invalid = |cause: String| {
         Error::Load(format!("{} is not a whole safetensors file: {cause}", path.display()))
     };

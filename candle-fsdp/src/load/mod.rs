@@ -6,10 +6,16 @@ mod export;
 mod files;
 mod fill;
 mod hub;
+mod loader;
+mod options;
+mod pickle;
 mod seeded;
 mod source;
+mod stored;
 
 pub use builder::ShardedVarBuilder;
 pub use export::Export;
 pub use files::ModelFiles;
+pub use options::{Initial, Strictness};
+pub(crate) use seeded::Drawn;
 pub use source::Source;

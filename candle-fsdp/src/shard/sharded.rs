@@ -26,6 +26,7 @@ pub struct Sharded<M> {
     root: Unit<M>,
     engine: Arc<Engine>,
     pub(crate) bytes_read: u64,
+    pub(crate) report: super::LoadReport,
 }
 
 /// What one rank holds, and what it has done since the model was built.
@@ -67,7 +68,7 @@ impl<M> Sharded<M> {
         for (unit, binding) in bindings.iter().enumerate() {
             binding.get_or_init(|| Binding { engine: engine.clone(), unit });
         }
-        Ok(Self { root, engine, bytes_read: 0 })
+        Ok(Self { root, engine, bytes_read: 0, report: Default::default() })
     }
 }
 

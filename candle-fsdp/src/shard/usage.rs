@@ -6,7 +6,7 @@ use super::sharder::UnitPlan;
 use super::{Param, ShardConfig};
 use crate::error::{refuse, some_of};
 
-pub(super) const CURE: &str = "candle_nn's RmsNorm, LayerNorm, rms_norm, layer_norm, softmax_last_dim and rope \
+pub(crate) const CURE: &str = "candle_nn's RmsNorm, LayerNorm, rms_norm, layer_norm, softmax_last_dim and rope \
     functions cut gradients: use those of the same names in candle_fsdp::nn";
 
 /// Which of a unit's first 64 inputs needed a gradient, and which of those led to an output.

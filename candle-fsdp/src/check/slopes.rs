@@ -1,0 +1,75 @@
+//! Finding cut gradients, by comparing each weight's with finite differences.
+
+use std::collections::BTreeMap;
+
+use candle_core::Tensor;
+
+use super::twin::{Twin, gaussian, probe};
+use super::{dot, mean_over, norm};
+use crate::error::some_of;
+use crate::shard::CURE;
+use crate::{Error, Result, no_grad};
+
+/// A cut may happen to be square to one random direction.
+const DIRECTIONS: u64 = 2;
+/// Nudges, relative to the weight's size. Rounding, curvature, a kink or a jump makes their slopes
+/// differ from each other. Only a wrong gradient is far from all of them at once.
+const STEPS: [f64; 4] = [3e-3, -3e-3, 1e-3, -1e-3];
+/// The size that a weight of zeros is taken to have.
+const SMALLEST_WEIGHT: f64 = 1e-2;
+/// The share of a gradient that may be missing.
+const SLACK: f64 = 0.02;
+/// What rounding does to the outputs, relative to their size.
+const ROUNDING: f64 = 5e-7;
+
+pub(super) fn check(
+    twin: &Twin,
+    outputs: &[Tensor],
+    gradients: &BTreeMap<String, Tensor>,
+) -> Result<()> {
+    let _evaluating = no_grad();
+    let own_size = outputs.iter().map(norm).sum::<Result<f64>>()?;
+    let [start, output_size] = mean_over(&twin.all, [probe(outputs)?.to_scalar()?, own_size])?;
+    let mut cut = Vec::new();
+    for (name, weight) in twin.trainable.iter().filter(|(_, weight)| weight.elem_count() > 0) {
+        let size = SMALLEST_WEIGHT.max(norm(weight)? / (weight.elem_count() as f64).sqrt());
+        let gradient = &gradients[name];
+        let allowed = SLACK * norm(gradient)? * size + ROUNDING * output_size / STEPS[0];
+        for seed in 0..DIRECTIONS {
+            let direction =
+                (gaussian(seed, name, weight.shape())? * size)?.to_device(weight.device())?;
+            let claimed = dot(gradient, &direction)?;
+            let error_at = |step: f64| {
+                let mut nudged = twin.trainable.clone();
+                nudged.insert(name.clone(), (weight + (&direction * step)?)?);
+                let [end] = mean_over(&twin.all, [probe(&twin.run(&nudged)?)?.to_scalar()?])?;
+                Ok((end - start) / step - claimed)
+            };
+            if is_far_from_all(allowed, STEPS.into_iter().map(error_at))? {
+                cut.push(format!("`{name}`"));
+                break;
+            }
+        }
+    }
+    if !cut.is_empty() {
+        return Err(Error::Invalid(format!(
+            "the gradients of {} are not how the outputs change with those weights, sharded or not, so \
+             part of them is cut between there and the outputs. {CURE}",
+            some_of(&cut)
+        )));
+    }
+    Ok(())
+}
+
+/// It takes no more of `errors` than it needs to say no.
+fn is_far_from_all(allowed: f64, errors: impl Iterator<Item = Result<f64>>) -> Result<bool> {
+    let (mut low, mut high) = (f64::INFINITY, f64::NEG_INFINITY);
+    for error in errors {
+        let error = error?;
+        (low, high) = (low.min(error), high.max(error));
+        if low.abs().min(high.abs()) <= allowed + 2. * (high - low) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

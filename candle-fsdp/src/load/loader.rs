@@ -1,0 +1,177 @@
+//! Where each of a model's tensors gets its values: from the checkpoint, the init callback or the seed.
+
+use std::collections::{BTreeSet, HashMap};
+
+use candle_core::{Shape, Tensor};
+use candle_nn::Init;
+
+use super::catalog::Catalog;
+use super::options::{Compute, Initial, Options, Strictness};
+use super::seeded::Drawn;
+use super::stored::Stored;
+use crate::error::some_of;
+use crate::memory::Float;
+use crate::shard::{Blueprint, LoadReport, Param, Supply};
+use crate::{Error, Group, Result};
+
+pub(super) struct Loader<'a> {
+    /// `None` for a model from a seed.
+    pub catalog: Option<Catalog>,
+    pub options: &'a Options,
+    pub all: &'a Group,
+}
+
+enum Values<'a> {
+    Stored(Stored<'a>),
+    Drawn(Box<Drawn>),
+    Computed(Compute),
+}
+
+impl Loader<'_> {
+    /// A tensor that is `optional` may be in neither the checkpoint nor the callback's answers.
+    fn values(&self, name: &str, shape: &Shape, hint: Init, optional: bool) -> Result<Values<'_>> {
+        if let Some(stored) = self.find(name, shape)? {
+            return Ok(Values::Stored(stored));
+        }
+        let drawn =
+            |init| Ok(Values::Drawn(Drawn::new(self.options.seed, name, shape, init)?.into()));
+        match (self.initial(name, shape), &self.catalog) {
+            (None, Some(catalog)) if !optional => catalog.get(name, shape).map(Values::Stored),
+            (None | Some(Initial::Hinted), _) => drawn(hint),
+            (Some(Initial::Drawn(init)), _) => drawn(init),
+            (Some(Initial::Computed(compute)), _) => Ok(Values::Computed(compute)),
+            (Some(Initial::CopyOf(original)), Some(catalog)) => {
+                let blame =
+                    |cause| Error::Load(format!("`{name}` is to start as a copy, but {cause}"));
+                catalog.get(&original, shape).map(Values::Stored).map_err(blame)
+            }
+            (Some(Initial::CopyOf(original)), None) => Err(Error::Invalid(format!(
+                "`{name}` is to start as a copy of `{original}`, but a model from a seed has no checkpoint"
+            ))),
+        }
+    }
+
+    fn find(&self, name: &str, shape: &Shape) -> Result<Option<Stored<'_>>> {
+        self.catalog.as_ref().map_or(Ok(None), |catalog| catalog.find(name, shape))
+    }
+
+    fn initial(&self, name: &str, shape: &Shape) -> Option<Initial> {
+        self.options.init.as_ref()?(name, shape)
+    }
+
+    fn is_lenient(&self) -> bool {
+        self.options.strictness == Strictness::NonStrict
+    }
+
+    /// A catalog of the one tensor that rank 0 makes.
+    fn compute(&self, name: &str, shape: &Shape, compute: Compute) -> Result<Catalog> {
+        Catalog::in_memory("what the init callback computed", self.all, || {
+            let tensor =
+                compute(shape).map_err(|error| error.context(format!("computing `{name}`")))?;
+            Ok(HashMap::from([(name.into(), tensor)]))
+        })
+    }
+
+    /// Compares the names of the model and the checkpoint, and fails or warns as the options say.
+    pub fn report(&self, blueprint: &Blueprint) -> Result<LoadReport> {
+        let Some(catalog) = &self.catalog else { return Ok(LoadReport::default()) };
+        let weights =
+            blueprint.params.iter().map(|param| (&param.name, &param.layout.shape, param.is_new));
+        let buffers = blueprint.buffers.iter().map(|(name, buffer)| (name, buffer.shape(), false));
+        let mut unexpected: BTreeSet<&String> = catalog.entries.keys().collect();
+        let (mut missing, mut left_to_chance) = (Vec::new(), Vec::new());
+        for (name, shape, is_new) in weights.chain(buffers) {
+            let mut source = name.clone();
+            if catalog.find(name, shape)?.is_none() && !is_new {
+                missing.push(name.clone());
+                match self.initial(name, shape) {
+                    None => left_to_chance.push(name),
+                    Some(Initial::CopyOf(original)) => source = original,
+                    Some(_) => {}
+                }
+            }
+            for part in catalog.parts_of(&source, shape) {
+                unexpected.remove(&part.name);
+            }
+        }
+        missing.sort();
+        let (source, unexpected) = (&catalog.name, Vec::from_iter(unexpected.into_iter().cloned()));
+        if !missing.is_empty() && unexpected.len() == catalog.entries.len() {
+            return Err(Error::Load(format!(
+                "{source} has none of the model's tensors, such as `{}`; a prefix may be needed for its own: {}",
+                missing[0],
+                some_of(&unexpected)
+            )));
+        }
+        let unused =
+            format!("{source} has tensors that the model does not use: {}", some_of(&unexpected));
+        if !unexpected.is_empty() && self.options.strictness == Strictness::Strict {
+            return Err(Error::Load(unused));
+        }
+        if !unexpected.is_empty() && self.all.rank() == 0 {
+            tracing::warn!("{unused}");
+        }
+        if !left_to_chance.is_empty() && self.all.rank() == 0 {
+            tracing::warn!(
+                "{source} lacks weights, which are drawn afresh: {}",
+                some_of(&left_to_chance)
+            );
+        }
+        Ok(LoadReport { missing, unexpected })
+    }
+
+    pub fn fill(&self, params: &[Param]) -> Result<()> {
+        let values = |param: &Param| {
+            self.values(
+                &param.name,
+                &param.layout.shape,
+                param.init,
+                param.is_new || self.is_lenient(),
+            )
+        };
+        let mut order =
+            params.iter().map(|param| Ok((values(param)?, param))).collect::<Result<Vec<_>>>()?;
+        order.sort_by_key(|(values, _)| match values {
+            Values::Stored(stored) => Some(stored.position()),
+            _ => None,
+        });
+        for (values, param) in order {
+            let (layout, write) =
+                (&*param.layout, |start, values: &Tensor| param.fill(start, values));
+            match values {
+                Values::Stored(stored) => stored.fill(layout, self.options.shared_disk, write)?,
+                Values::Drawn(drawn) => drawn.fill(layout, write)?,
+                Values::Computed(compute) => {
+                    let catalog = self.compute(&param.name, &layout.shape, compute)?;
+                    let stored = catalog.get(&param.name, &layout.shape)?;
+                    stored.float().and_then(|_| stored.fill(layout, false, write))?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Supply for Loader<'_> {
+    fn shape_of(&self, name: &str) -> Option<Shape> {
+        self.catalog.as_ref()?.entries.get(name).map(|entry| Shape::from_dims(&entry.shape))
+    }
+
+    fn check(&self, name: &str, shape: &Shape) -> candle_core::Result<Float> {
+        match self.values(name, shape, Init::default(), self.is_lenient())? {
+            Values::Stored(stored) => Ok(stored.float()?),
+            _ => Ok(Float::F32),
+        }
+    }
+
+    /// A hint cannot stand in for a buffer that a checkpoint lacks: that of a table is zeros.
+    fn buffer(&self, name: &str, shape: &Shape, hint: Init) -> candle_core::Result<Tensor> {
+        Ok(match self.values(name, shape, hint, false)? {
+            Values::Stored(stored) => stored.broadcast(shape, self.all)?,
+            Values::Drawn(drawn) => drawn.whole(shape)?,
+            Values::Computed(compute) => {
+                self.compute(name, shape, compute)?.get(name, shape)?.broadcast(shape, self.all)?
+            }
+        })
+    }
+}

@@ -1,0 +1,144 @@
+//! One of a model's tensors as a catalog holds it: in one entry or, for a stack, in one a layer.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use candle_core::{DType, Device, Shape, Tensor};
+
+use super::catalog::{Catalog, Contents, Entry, Home};
+use crate::memory::{Float, float_of};
+use crate::shard::FileTensor;
+use crate::{Error, Group, Result};
+
+/// Reading this many bytes costs less than another system call.
+const SKIPPABLE_BYTES: usize = 16 << 10;
+
+/// It keeps what it has had to read whole, so drop it when its weight is done.
+pub(crate) struct Stored<'a> {
+    catalog: &'a Catalog,
+    pub(super) name: String,
+    pub(super) dtype: DType,
+    /// At least one, and all of one dtype and size.
+    parts: Vec<(&'a Entry, OnceCell<Contents<'a>>)>,
+}
+
+impl Catalog {
+    /// The entries that would hold a tensor. A stack may also be there in one piece.
+    pub fn parts_of(&self, name: &str, shape: &Shape) -> Vec<FileTensor> {
+        match self.entries.contains_key(name) {
+            true => vec![FileTensor {
+                name: name.into(),
+                shape: shape.dims().into(),
+                elements: 0..shape.elem_count(),
+            }],
+            false => FileTensor::list(name, shape),
+        }
+    }
+
+    /// `None` if none of it is there. Another shape, or part of a stack, is an error.
+    pub fn find(&self, name: &str, shape: &Shape) -> Result<Option<Stored<'_>>> {
+        let (wanted, source) = (self.parts_of(name, shape), &self.name);
+        let Some(first) = wanted.iter().find_map(|part| self.entries.get(&part.name)) else {
+            return Ok(None);
+        };
+        let part = |FileTensor { name, shape, .. }: &FileTensor| match self.entries.get(name) {
+            None => Err(format!("{source} has no tensor `{name}`")),
+            Some(entry) if entry.shape != *shape => Err(format!(
+                "`{name}` is {:?} in {source}, but the model needs {shape:?}",
+                entry.shape
+            )),
+            Some(entry) if entry.dtype != first.dtype => Err(format!(
+                "`{name}` is {} in {source}, but the rest of its stack is {}",
+                entry.dtype, first.dtype
+            )),
+            Some(entry) => Ok((entry, OnceCell::new())),
+        };
+        let parts =
+            wanted.iter().map(part).collect::<std::result::Result<_, _>>().map_err(Error::Load)?;
+        let dtype = first.dtype.try_into().map_err(|_| {
+            Error::Load(format!(
+                "`{name}` is stored as {} in {source}, which candle cannot read",
+                first.dtype
+            ))
+        })?;
+        Ok(Some(Stored { catalog: self, name: name.into(), dtype, parts }))
+    }
+
+    /// [`Self::find`] for a tensor that must be there.
+    pub fn get(&self, name: &str, shape: &Shape) -> Result<Stored<'_>> {
+        self.find(name, shape)?.ok_or_else(|| {
+            let first = self.parts_of(name, shape).into_iter().next().map(|part| part.name);
+            Error::Load(format!(
+                "{} has no tensor `{}`",
+                self.name,
+                first.as_deref().unwrap_or(name)
+            ))
+        })
+    }
+}
+
+impl<'a> Stored<'a> {
+    /// Its dtype, if it can be a weight.
+    pub fn float(&self) -> Result<Float> {
+        float_of(self.dtype).map_err(|_| {
+            Error::Load(format!(
+                "`{}` is stored as {} in {}; weights must be F32, BF16 or F16",
+                self.name, self.parts[0].0.dtype, self.catalog.name
+            ))
+        })
+    }
+
+    pub(super) fn position(&self) -> &'a Home {
+        &self.parts[0].0.home
+    }
+
+    /// The whole of it, on the CPU of every member of `group`, through member 0.
+    pub fn broadcast(&self, shape: &Shape, group: &Group) -> Result<Tensor> {
+        let mut bytes = vec![0; shape.elem_count() * self.dtype.size_in_bytes()];
+        group.share(|| self.read(0, &mut bytes))?;
+        let what = format!("the loading of `{}`", self.name);
+        let bytes = group.receive_from_first(what, false, bytes.len(), bytes)?;
+        Ok(Tensor::from_raw_buffer(&bytes, self.dtype, shape.dims(), &Device::Cpu)?)
+    }
+
+    /// Copies each run of elements to its offset in `out`. Neighbours share one read, so a weight that
+    /// is cut along its last dimension takes no more reads than any other.
+    pub(super) fn read_runs(
+        &self,
+        mut runs: Vec<(usize, Range<usize>)>,
+        out: &mut [u8],
+    ) -> Result<()> {
+        let (size, mut span) = (self.dtype.size_in_bytes(), Vec::new());
+        runs.sort_by_key(|(_, run)| run.start);
+        for near in runs.chunk_by(|(_, a), (_, b)| b.start <= a.end + SKIPPABLE_BYTES / size) {
+            let (start, end) = (near[0].1.start, near[near.len() - 1].1.end);
+            if let [(at, run)] = near {
+                self.read(start * size, &mut out[at * size..][..run.len() * size])?;
+                continue;
+            }
+            span.resize((end - start) * size, 0);
+            self.read(start * size, &mut span)?;
+            for (at, run) in near {
+                let bytes = &span[(run.start - start) * size..][..run.len() * size];
+                out[at * size..][..bytes.len()].copy_from_slice(bytes);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills `out` from byte `start` of the flattened tensor on.
+    fn read(&self, mut start: usize, mut out: &mut [u8]) -> Result<()> {
+        let part_len = self.parts[0].0.shape.iter().product::<usize>() * self.dtype.size_in_bytes();
+        while !out.is_empty() {
+            let ((entry, contents), within) = (&self.parts[start / part_len], start % part_len);
+            let contents = match contents.get() {
+                Some(contents) => contents,
+                None => self.catalog.open(entry).map(|opened| contents.get_or_init(|| opened))?,
+            };
+            let (front, rest) = out.split_at_mut(out.len().min(part_len - within));
+            contents.read(within, front)?;
+            (start, out) = (start + front.len(), rest);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,12 @@
+//! How a model's names compared with its checkpoint's.
+
+/// See [`crate::Sharded::load_report`]. Both lists are sorted, the same on every rank, and without the
+/// builder's prefix.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LoadReport {
+    /// The model's tensors that the checkpoint lacks. Adapters are not counted.
+    pub missing: Vec<String>,
+    /// The checkpoint's tensors that the model does not use.
+    pub unexpected: Vec<String>,
+}

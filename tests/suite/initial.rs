@@ -1,0 +1,178 @@
+//! Sources other than safetensors, and checkpoints whose names are not the model's.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use candle_core::{DType, Device, Shape, Tensor};
+use candle_fsdp::{Initial, Mesh, ShardConfig, Sharded, ShardedVarBuilder, Strictness};
+use candle_nn::{Init, VarBuilder, VarMap};
+
+use crate::support::*;
+
+const HINT: Init = Init::Randn { mean: 0., stdev: 1. };
+
+/// Asks for a `[3, 5]` under each name.
+fn build(builder: ShardedVarBuilder, names: &[&str]) -> Result<Sharded<Whole<Vec<Tensor>>>> {
+    Ok(builder.build(|vb| {
+        names
+            .iter()
+            .map(|name| vb.get_with_hints((3, 5), name, HINT))
+            .collect::<Result<_, _>>()
+            .map(Whole)
+    })?)
+}
+
+/// Only rank 0 has any.
+fn holding(names: &[&str], mesh: &Mesh) -> ShardedVarBuilder {
+    let tensors = names.iter().zip(0..).map(|(name, seed)| (name.to_string(), noise((3, 5), seed)));
+    let tensors = tensors.filter(|_| mesh.all().rank() == 0).collect();
+    ShardedVarBuilder::from_tensors(tensors, mesh, ShardConfig::new())
+}
+
+#[test]
+fn rank_0s_model_in_memory_reaches_every_rank_with_its_buffers() -> Result<()> {
+    let construct = |vb: VarBuilder| {
+        let linear = candle_nn::linear(5, 7, vb.pp("linear"))?;
+        Ok(Whole((linear, candle_nn::batch_norm(7, 1e-5, vb.pp("norm"))?)))
+    };
+    let ranks = on_mesh(4, 2, |mesh| {
+        // Each rank draws another model.
+        let mut map = VarMap::new();
+        construct(VarBuilder::from_varmap(&map, DType::F32, &Device::Cpu))?;
+        map.set_one("norm.running_mean", noise(7, mesh.all().rank() as u64))?;
+        let model =
+            ShardedVarBuilder::from_var_map(&map, mesh, ShardConfig::new()).build(construct)?;
+        let (mut own, mut loaded) = (Vec::new(), Vec::new());
+        for name in ["linear.weight", "linear.bias", "norm.running_mean"] {
+            own.push(values(&map.data().lock().unwrap()[name]));
+            loaded.push(values(&model.full_tensor(name)?));
+        }
+        Ok((own, loaded))
+    })?;
+    assert_ne!(ranks[0].0, ranks[1].0);
+    assert!(ranks.iter().all(|(_, loaded)| *loaded == ranks[0].0));
+    Ok(())
+}
+
+#[test]
+fn strictness_decides_which_differences_are_errors_and_the_report_lists_both() -> Result<()> {
+    on_mesh(2, 2, |mesh| {
+        let load = |strictness, names: &[&str]| {
+            build(holding(&["a", "b"], mesh).strictness(strictness), names)
+        };
+        assert_eq!(*load(Strictness::Strict, &["b", "a"])?.load_report(), Default::default());
+        assert_fails(load(Strictness::Strict, &["a"]), &["does not use: b"]);
+        assert_eq!(load(Strictness::AllowUnexpected, &["a"])?.load_report().unexpected, ["b"]);
+        assert_fails(load(Strictness::AllowUnexpected, &["a", "c"]), &["has no tensor `c`"]);
+
+        let model = load(Strictness::NonStrict, &["d", "a", "c"])?;
+        assert_eq!(model.load_report().missing, ["c", "d"]);
+        assert_eq!(model.load_report().unexpected, ["b"]);
+        assert_eq!(values(&model.full_tensor("a")?), values(&noise((3, 5), 0)));
+        let drawn = build(ShardedVarBuilder::from_seed(0, mesh, ShardConfig::new()), &["c"])?;
+        assert_eq!(values(&model.full_tensor("c")?), values(&drawn.full_tensor("c")?));
+
+        assert_fails(load(Strictness::NonStrict, &["c"]), &["none of the model's tensors", "a, b"]);
+        // A table that a checkpoint omits must not silently become its hint.
+        assert_fails(
+            load(Strictness::NonStrict, &["a", "running_var"]),
+            &["has no tensor `running_var`"],
+        );
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
+fn a_prefix_picks_one_model_of_a_checkpoint() -> Result<()> {
+    on_mesh(2, 2, |mesh| {
+        let load = |prefix| {
+            build(
+                holding(&["vae.a", "model.a"], mesh).prefix(prefix).strictness(Strictness::Strict),
+                &["a"],
+            )
+        };
+        assert_eq!(values(&load("model.")?.full_tensor("a")?), values(&noise((3, 5), 1)));
+        assert_fails(load("unet."), &["prefix `unet.`", "one is `model.a`"]);
+        assert_fails(load("model"), &["under `model`, has no tensor `a`"]);
+        let seeded = || ShardedVarBuilder::from_seed(0, mesh, ShardConfig::new());
+        assert_fails(build(seeded().prefix("model."), &["a"]), &["no checkpoint"]);
+        assert_fails(build(seeded().strictness(Strictness::Strict), &["a"]), &["no checkpoint"]);
+        assert_fails(build(holding(&["a"], mesh).shared_disk(true), &["a"]), &["reads no disk"]);
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
+fn the_init_callback_starts_what_the_checkpoint_lacks_alike_on_every_rank() -> Result<()> {
+    const NAMES: [&str; 6] = ["kept", "copy", "constant", "hinted", "random", "running_random"];
+    let init = |name: &str, _: &Shape| match name {
+        "kept" | "constant" => Some(Initial::Drawn(Init::Const(2.))),
+        "copy" => Some(Initial::CopyOf("original".into())),
+        "bad_copy" => Some(Initial::CopyOf("absent".into())),
+        "hinted" => Some(Initial::Hinted),
+        "misshapen" => Some(Initial::computed(|_| Ok(noise(2, 0)))),
+        _ if name.ends_with("random") => {
+            Some(Initial::computed(|shape| Tensor::rand(1f32, 2., shape, &Device::Cpu)))
+        }
+        _ => None,
+    };
+    let load = |mesh: &Mesh, names: &[&str]| {
+        build(holding(&["kept", "original"], mesh).init(init).seed(3), names)
+    };
+    let ranks = on_mesh(4, 2, |mesh| {
+        assert_fails(load(mesh, &["kept", "other"]), &["has no tensor `other`"]);
+        assert_fails(load(mesh, &["bad_copy"]), &["`bad_copy` is to start as a copy", "`absent`"]);
+        let model = load(mesh, &NAMES)?;
+        assert!(
+            model.load_report().missing.len() == 5 && model.load_report().unexpected.is_empty()
+        );
+        let tensors = NAMES.map(|name| values(&model.full_tensor(name).unwrap()));
+        let drawn = build(ShardedVarBuilder::from_seed(3, mesh, ShardConfig::new()), &["hinted"])?;
+        let want = [
+            values(&noise((3, 5), 0)),
+            values(&noise((3, 5), 1)),
+            vec![2.; 15],
+            values(&drawn.full_tensor("hinted")?),
+        ];
+        assert_eq!(tensors[..4], want);
+        assert!(tensors[4..].concat().iter().all(|value| (1. ..=2.).contains(value)));
+        Ok(tensors)
+    })?;
+    assert!(ranks.iter().all(|tensors| *tensors == ranks[0]));
+    let misshapen = on_mesh(2, 2, |mesh| load(mesh, &["kept", "misshapen"]).map(drop));
+    assert_fails(misshapen, &["`misshapen` is [2] in what the init callback computed"]);
+    Ok(())
+}
+
+#[test]
+fn pytorchs_bin_files_load_whole_or_indexed_and_damaged_ones_are_named() -> Result<()> {
+    let want: HashMap<_, _> = read_weights(&fixture("pickles"));
+    let mut names: Vec<_> = want.keys().collect();
+    names.sort();
+    let load = |folder: &std::path::Path, mesh: &Mesh, shared_disk| {
+        let builder = ShardedVarBuilder::from_folder(folder, mesh, ShardConfig::new())?;
+        builder.shared_disk(shared_disk).strictness(Strictness::Strict).build(|vb| {
+            let get = |name: &&String| vb.get_unchecked_dtype(name, want[*name].dtype());
+            names.iter().map(get).collect::<Result<Vec<_>, _>>().map(Whole)
+        })
+    };
+    for (folder, shared_disk) in [("whole", false), ("indexed", false), ("indexed", true)] {
+        on_mesh(3, 3, |mesh| {
+            let model = load(&fixture("pickles").join(folder), mesh, shared_disk)?;
+            for name in &names {
+                assert_eq!(values(&model.full_tensor(name)?), values(&want[*name]), "{name}");
+            }
+            Ok(())
+        })?;
+    }
+    let (folder, whole) =
+        (tempfile::tempdir()?, std::fs::read(fixture("pickles/whole/pytorch_model.bin"))?);
+    for damaged in [&whole[..whole.len() / 2], b"", b"\x80\x02}q\x00."] {
+        std::fs::write(folder.path().join("pytorch_model.bin"), damaged)?;
+        let loaded = on_mesh(2, 2, |mesh| Ok(load(folder.path(), mesh, false).map(drop)?));
+        assert_fails(loaded, &["pytorch_model.bin is not a whole state dict"]);
+    }
+    Ok(())
+}
