@@ -36,6 +36,11 @@ impl Accumulator {
         self.len
     }
 
+    /// The memory that it holds.
+    pub fn bytes(&self) -> usize {
+        self.parts.lock().len() * self.len * self.float.size()
+    }
+
     pub fn take(&self) -> Result<Option<Buffer>> {
         let mut parts = std::mem::take(&mut *self.parts.lock()).into_iter();
         let Some(mut sum) = parts.next() else { return Ok(None) };

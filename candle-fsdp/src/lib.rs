@@ -40,6 +40,7 @@ pub use load::{Export, Initial, ModelFiles, ShardedVarBuilder, Source, Strictnes
 pub use mesh::Mesh;
 pub use random::RandomState;
 pub use shard::{
-    FullyShard, LoadReport, MixedPrecision, Network, Placement, ShardConfig, Sharded, Sharder,
-    Stats, Tensors, Unit,
+    AutoWrap, BackwardPrefetch, FullyShard, GradientScope, LoadReport, Lora, MixedPrecision,
+    ModuleInfo, Network, Placement, Policy, Reshard, ShardConfig, Sharded, Sharder, Stats,
+    Strategy, Tensors, Unit, defer_all_reduce, frozen, no_sync,
 };

@@ -4,6 +4,11 @@
 pub(crate) struct Patterns(Vec<String>);
 
 impl Patterns {
+    /// Those of a table that is looked up by pattern.
+    pub fn keys<T>(table: &[(String, T)]) -> Self {
+        Self(table.iter().map(|(pattern, _)| pattern.clone()).collect())
+    }
+
     pub fn push(&mut self, pattern: impl Into<String>) {
         self.0.push(pattern.into());
     }

@@ -1,6 +1,7 @@
 //! The way from a tensor back to whatever made it.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use candle_core::{Result, Shape, Tensor, TensorId};
@@ -18,7 +19,24 @@ pub(crate) struct Edge {
 }
 
 /// The edges of the live tensors that we made. candle does not tell a tensor's op.
-static EDGES: LazyLock<Mutex<HashMap<TensorId, Edge>>> = LazyLock::new(Mutex::default);
+static EDGES: LazyLock<Mutex<HashMap<TensorId, Entry>>> = LazyLock::new(Mutex::default);
+
+/// An edge, and what can close it.
+type Entry = (Edge, Option<Switch>);
+
+/// While it is off, the tensors that were registered with it need no gradient.
+#[derive(Clone, Default)]
+pub(crate) struct Switch(Arc<AtomicBool>);
+
+impl Switch {
+    pub fn set(&self, on: bool) {
+        self.0.store(on, Ordering::Relaxed);
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
 
 /// Keeps a tensor's edge findable.
 pub(crate) struct Registration(TensorId);
@@ -41,8 +59,8 @@ impl Edge {
         if !is_tracked(tensor) {
             return Ok(None);
         }
-        if let Some(edge) = EDGES.lock().get(&tensor.id()) {
-            return Ok(Some(edge.clone()));
+        if let Some((edge, switch)) = EDGES.lock().get(&tensor.id()) {
+            return Ok(switch.as_ref().is_none_or(Switch::is_on).then(|| edge.clone()));
         }
         let sum = Arc::new(Accumulator::new(
             &Place::of(tensor.device())?,
@@ -53,8 +71,8 @@ impl Edge {
         Ok(Some(Self { core: tap(tensor, move || source.take())?, sum }))
     }
 
-    pub fn register(self, tensor: &Tensor) -> Registration {
-        EDGES.lock().insert(tensor.id(), self);
+    pub fn register(self, tensor: &Tensor, switch: Option<&Switch>) -> Registration {
+        EDGES.lock().insert(tensor.id(), (self, switch.cloned()));
         Registration(tensor.id())
     }
 
@@ -70,7 +88,7 @@ impl Edge {
             Ok(None)
         })?;
         registration
-            .get_or_init(|| Self { core: core.clone(), sum: sum.clone() }.register(&tensor));
+            .get_or_init(|| Self { core: core.clone(), sum: sum.clone() }.register(&tensor, None));
         Ok((tensor, sum))
     }
 }

@@ -14,7 +14,7 @@ mod mode;
 mod node;
 mod ops;
 
-pub(crate) use edge::{Edge, Registration, is_tracked};
+pub(crate) use edge::{Edge, Registration, Switch, is_tracked};
 pub use mode::{NoGrad, no_grad};
 pub(crate) use mode::{grad_enabled, set_grad};
 pub(crate) use node::{Node, Sinks, record};

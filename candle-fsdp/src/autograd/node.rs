@@ -36,13 +36,16 @@ impl Node {
         inputs: impl IntoIterator<Item = &'a Tensor>,
         earlier: Option<Tensor>,
     ) -> Result<Self> {
-        let (mut cores, mut sums) = (Vec::from_iter(earlier), Vec::new());
+        let (mut cores, mut sums) = (Vec::new(), Vec::new());
         for input in inputs {
             let edge = if grad_enabled() { Edge::to(input)? } else { None };
             let (core, sum) = edge.map(|edge| (edge.core, edge.sum)).unzip();
             cores.extend(core);
             sums.push((sum, input.elem_count()));
         }
+        // Last, so that candle comes to it before the inputs' makers: one network's backward then ends before
+        // that of the network that fed it begins, as it does on a rank that skips both.
+        cores.extend(earlier);
         let backward = Arc::new(Mutex::new(None::<Backward>));
         let pending = backward.clone();
         let run = move || {

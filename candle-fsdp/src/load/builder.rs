@@ -160,6 +160,16 @@ impl ShardedVarBuilder {
         self.build_choosing(construct, M::fully_shard)
     }
 
+    /// [`build`](Self::build) for a model with no [`FullyShard`]: `rule` picks its units. One that has
+    /// no [`crate::Unit`] and no layer of [`crate::nn`] is a single unit: sharded at rest, whole while it runs.
+    pub fn build_auto<M>(
+        self,
+        rule: crate::AutoWrap,
+        construct: impl FnOnce(VarBuilder) -> candle_core::Result<M>,
+    ) -> Result<Sharded<M>> {
+        self.build_choosing(construct, |_, sharder| sharder.shard_by(&rule))
+    }
+
     fn build_choosing<M>(
         self,
         construct: impl FnOnce(VarBuilder) -> candle_core::Result<M>,
@@ -172,7 +182,7 @@ impl ShardedVarBuilder {
 
         let (model, blueprint) = Blueprint::record(&mesh, &config, &loader, construct)?;
         let report = loader.report(&blueprint)?;
-        let mut model = Sharded::new(model, choose, blueprint, &mesh, &config, &agreed)?;
+        let mut model = Sharded::new(model, choose, blueprint, &agreed)?;
         loader.fill(model.params()).inspect_err(|error| all.abort(error))?;
         model.bytes_read = loader.catalog.map_or(0, |catalog| catalog.bytes_read());
         model.report = report;

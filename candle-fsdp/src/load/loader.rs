@@ -75,12 +75,9 @@ impl Loader<'_> {
     /// Compares the names of the model and the checkpoint, and fails or warns as the options say.
     pub fn report(&self, blueprint: &Blueprint) -> Result<LoadReport> {
         let Some(catalog) = &self.catalog else { return Ok(LoadReport::default()) };
-        let weights =
-            blueprint.params.iter().map(|param| (&param.name, &param.layout.shape, param.is_new));
-        let buffers = blueprint.buffers.iter().map(|(name, buffer)| (name, buffer.shape(), false));
         let mut unexpected: BTreeSet<&String> = catalog.entries.keys().collect();
         let (mut missing, mut left_to_chance) = (Vec::new(), Vec::new());
-        for (name, shape, is_new) in weights.chain(buffers) {
+        for (name, shape, is_new) in blueprint.tensors() {
             let mut source = name.clone();
             if catalog.find(name, shape)?.is_none() && !is_new {
                 missing.push(name.clone());

@@ -6,6 +6,7 @@ use super::operand::{for_kernel, integers};
 use crate::autograd::record;
 use crate::error::refuse;
 use crate::memory::{Buffer, read};
+use crate::shard::Layer;
 
 /// Looks up rows of a table: integer ids `[...]` give `[..., hidden size]`.
 ///
@@ -16,12 +17,13 @@ pub struct Embedding {
     table: Tensor,
     hidden_size: usize,
     padding: Option<usize>,
+    layer: Layer,
 }
 
 impl Embedding {
     /// `embeddings` is `[ids, hidden_size]`.
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
-        Self { table: embeddings, hidden_size, padding: None }
+        Self { layer: Layer::embedding(&embeddings), table: embeddings, hidden_size, padding: None }
     }
 
     /// Looking up this id gives its row no gradient, as with PyTorch's `padding_idx`.
@@ -51,10 +53,8 @@ impl Embedding {
             None => Ok(rows),
         }
     }
-}
 
-impl Module for Embedding {
-    fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+    fn look_up(&self, ids: &Tensor) -> Result<Tensor> {
         let ((count, width), padding) = (self.table.dims2()?, self.padding);
         let shape = [ids.dims(), &[width]].concat();
         let Some([table]) = for_kernel([&self.table])? else {
@@ -76,6 +76,12 @@ impl Module for Embedding {
                 rows.into_iter().map(|row| Some(row).filter(|row| Some(*row) != padding)).collect();
             kernels::spread_rows(&rows, width, dy.input(), sinks.term(0)?.output())
         })
+    }
+}
+
+impl Module for Embedding {
+    fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        self.layer.call(ids, |ids| self.look_up(ids))
     }
 }
 

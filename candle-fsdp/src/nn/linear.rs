@@ -2,10 +2,12 @@ use candle_core::{Module, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels, Product};
 use candle_nn::VarBuilder;
 
-use super::operand::for_kernel;
+use super::loss::{IGNORED, cross_entropy, linear_cross_entropy_sum};
+use super::operand::{for_kernel, integers};
 use crate::autograd::record;
 use crate::error::refuse;
 use crate::memory::{Buffer, Reading, read};
+use crate::shard::{Adapter, Layer};
 
 /// `y = x · weightᵀ + bias`, from `[..., inputs]` to `[..., outputs]`.
 ///
@@ -24,15 +26,18 @@ use crate::memory::{Buffer, Reading, read};
 pub struct Linear {
     weight: Tensor,
     bias: Option<Tensor>,
+    adapter: Option<Adapter>,
+    layer: Layer,
 }
 
 impl Linear {
     /// `weight` is `[outputs, inputs]` and `bias` is `[outputs]`.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        Self { weight, bias }
+        let (layer, adapter) = Layer::linear(&weight, bias.as_ref());
+        Self { weight, bias, adapter, layer }
     }
 
-    /// The weight, `[outputs, inputs]`.
+    /// The weight, `[outputs, inputs]`, without the update of any adapter.
     pub fn weight(&self) -> &Tensor {
         &self.weight
     }
@@ -41,10 +46,22 @@ impl Linear {
     pub fn bias(&self) -> Option<&Tensor> {
         self.bias.as_ref()
     }
-}
 
-impl Module for Linear {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+    /// The summed loss of this layer's outputs as logits, against integer targets. Without a bias or an
+    /// adapter it is [`linear_cross_entropy_sum`], and the logits never exist all at once.
+    pub fn cross_entropy_sum(&self, x: &Tensor, target: &Tensor) -> Result<Tensor> {
+        self.layer.call(x, |x| match (&self.bias, &self.adapter) {
+            (None, None) => linear_cross_entropy_sum(x, &self.weight, target),
+            _ => {
+                let counted = integers("the targets of a cross-entropy", target)?
+                    .into_iter()
+                    .filter(|id| *id != IGNORED);
+                cross_entropy(&self.compute(x)?, target)? * counted.count() as f64
+            }
+        })
+    }
+
+    fn compute(&self, x: &Tensor) -> Result<Tensor> {
         let (outputs, inputs) = self.weight.dims2()?;
         let Some((_, outer)) = x.dims().split_last().filter(|(width, _)| **width == inputs) else {
             refuse!("a linear layer of {inputs} inputs cannot take {:?}", x.shape());
@@ -54,9 +71,12 @@ impl Module for Linear {
         }
         let (rows, shape) = (outer.iter().product(), [outer, &[outputs]].concat());
         let Some([x, weight]) = for_kernel([x, &self.weight])? else {
-            let y = x
-                .reshape((rows, inputs))?
-                .matmul(&self.weight.to_dtype(x.dtype())?.t()?)?
+            let x = x.reshape((rows, inputs))?;
+            let y = x.matmul(&self.weight.to_dtype(x.dtype())?.t()?)?;
+            let y = self
+                .adapter
+                .iter()
+                .try_fold(y, |y, adapter| y + adapter.plain(&x)?)?
                 .reshape(shape)?;
             return self
                 .bias
@@ -64,7 +84,7 @@ impl Module for Linear {
                 .try_fold(y, |y, bias| y.broadcast_add(&bias.to_dtype(x.dtype())?));
         };
         let bias = self.bias.as_ref().map(Tensor::contiguous).transpose()?;
-        let y = Buffer::like(&x, rows * outputs, |y| {
+        let mut y = Buffer::like(&x, rows * outputs, |y| {
             let (x, weight, bias) =
                 (read(&x)?, read(&weight)?, bias.as_ref().map(read).transpose()?);
             let bias = bias.as_ref().map_or(x.input().none_like(), Reading::input);
@@ -76,29 +96,54 @@ impl Module for Linear {
                 y,
             )
         })?;
+        let update = self
+            .adapter
+            .as_ref()
+            .map(|adapter| adapter.add_to(&x, rows, y.output(true)))
+            .transpose()?;
+        let matrices = self.adapter.iter().flat_map(|adapter| [&adapter.down, &adapter.up]);
+        let (has_bias, of_down) = (bias.is_some(), 2 + usize::from(bias.is_some()));
         // The input is needed only for the weight's gradient.
         let (saved_x, saved_weight) = (weight.track_op().then(|| x.detach()), weight.detach());
-        record([&x, &weight].into_iter().chain(&bias), y, shape, move |dy, sinks| {
-            let (dy, no_bias) = (dy.input(), dy.input().none_like());
-            if sinks.wants(0) {
-                let product = Product::input_gradient(rows, inputs, outputs);
-                kernels::matmul(
-                    product,
-                    dy,
-                    read(&saved_weight)?.input(),
-                    no_bias,
-                    sinks.term(0)?.output(),
-                )?;
-            }
-            if let Some(x) = saved_x.filter(|_| sinks.wants(1)) {
-                let product = Product::weight_gradient(rows, inputs, outputs);
-                kernels::matmul(product, dy, read(&x)?.input(), no_bias, sinks.term(1)?.output())?;
-            }
-            if sinks.wants(2) {
-                kernels::sum_rows(dy, sinks.term(2)?.output())?;
-            }
-            Ok(())
-        })
+        record(
+            [&x, &weight].into_iter().chain(&bias).chain(matrices),
+            y,
+            shape,
+            move |dy, sinks| {
+                let (dy, no_bias) = (dy.input(), dy.input().none_like());
+                if sinks.wants(0) {
+                    let product = Product::input_gradient(rows, inputs, outputs);
+                    kernels::matmul(
+                        product,
+                        dy,
+                        read(&saved_weight)?.input(),
+                        no_bias,
+                        sinks.term(0)?.output(),
+                    )?;
+                }
+                if let Some(x) = saved_x.filter(|_| sinks.wants(1)) {
+                    let product = Product::weight_gradient(rows, inputs, outputs);
+                    kernels::matmul(
+                        product,
+                        dy,
+                        read(&x)?.input(),
+                        no_bias,
+                        sinks.term(1)?.output(),
+                    )?;
+                }
+                if has_bias && sinks.wants(2) {
+                    kernels::sum_rows(dy, sinks.term(2)?.output())?;
+                }
+                update
+                    .map_or(Ok(()), |update| update.backward(dy, sinks, [0, of_down, of_down + 1]))
+            },
+        )
+    }
+}
+
+impl Module for Linear {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.layer.call(x, |x| self.compute(x))
     }
 }
 

@@ -13,6 +13,7 @@ mod attention;
 mod dropout;
 mod embedding;
 mod linear;
+mod lora;
 pub mod loss;
 mod norm;
 mod operand;

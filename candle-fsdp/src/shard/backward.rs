@@ -1,16 +1,19 @@
 //! The backward pass of a unit, and the end of the model's.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use candle_core::backprop::GradStore;
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, Var};
 
 use super::call::Replay;
 use super::engine::Engine;
-use super::residency::Pass;
+use super::prefetch::Pass;
+use super::residency::After;
+use super::scopes::Scopes;
 use super::trace::{Trace, fingerprint};
 use crate::autograd::{self, Sinks, set_grad};
-use crate::comm::Gradient;
+
 use crate::error::refuse;
 use crate::memory::Buffer;
 
@@ -18,6 +21,8 @@ use crate::memory::Buffer;
 pub(super) struct Recorded {
     pub unit: usize,
     pub outermost: bool,
+    /// Whether the weights get gradients from it.
+    pub trains: bool,
     pub still_gathered: bool,
     /// Which of the body's outputs are outputs of the call's node.
     pub differentiable: Vec<bool>,
@@ -35,12 +40,38 @@ pub(super) struct Progress {
     unfinished: bool,
     /// Whether the running backward leaves its gradients where they are.
     pub accumulating: bool,
+    /// Whether a backward has left some, which have not been handed out yet.
+    pub holds_gradients: bool,
+    pub scopes: Scopes,
+    /// The weights whose gradients have not been reduced over the whole mesh.
+    pub deferred: HashSet<usize>,
     pub reductions: usize,
     /// Backward passes that have come to the anchor.
     pub finished: usize,
 }
 
+/// How far a backward pass reduces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Sync {
+    Full,
+    ShardGroup,
+    None,
+}
+
 impl Progress {
+    pub fn sync(&self) -> Sync {
+        match (self.scopes.no_sync, self.scopes.defer_all_reduce) {
+            (0, 0) => Sync::Full,
+            (0, _) => Sync::ShardGroup,
+            _ => Sync::None,
+        }
+    }
+
+    /// Whether more micro-batches may follow the running backward.
+    pub fn keeps_gradients(&self) -> bool {
+        self.accumulating || self.sync() != Sync::Full
+    }
+
     pub fn check_not_broken_off(&self) -> Result<()> {
         if self.unfinished {
             refuse!(
@@ -58,8 +89,8 @@ impl Engine {
         gradients: Vec<Option<Buffer>>,
         sinks: &Sinks,
     ) -> Result<()> {
-        let Recorded { unit, outermost, still_gathered, differentiable, saved } = call;
-        self.progress.lock().unfinished = self.anchor.get().is_some();
+        let Recorded { unit, outermost, trains, still_gathered, differentiable, saved } = call;
+        self.progress.lock().unfinished |= trains;
         let work = || {
             if !still_gathered {
                 self.unshard(unit)?;
@@ -80,11 +111,15 @@ impl Engine {
             for (input, gradient) in of_inputs.into_iter().enumerate() {
                 gradient.into_iter().try_for_each(|gradient| sinks.add(input, gradient))?;
             }
-            self.collect(store)?;
-            self.reshard(unit)?;
-            self.start_reduce(unit)
+            if trains {
+                self.collect(store)?;
+            }
+            self.reshard(unit, After::Backward)?;
+            if trains { self.reduce(unit) } else { Ok(()) }
         };
-        self.ending_job_on_error(|| self.in_pass(outermost.then_some(Pass::Backward(unit)), work))
+        self.ending_job_on_error(|| {
+            self.in_pass(outermost.then_some(Pass::Backward(unit)), trains, work)
+        })
     }
 
     fn graph_of(&self, unit: usize, saved: Saved) -> Result<Trace> {
@@ -116,28 +151,11 @@ impl Engine {
                 sums.whole.add(Buffer::take_from(gradient)?)?;
             }
         }
-        Ok(())
-    }
-
-    /// Every trainable weight of the unit takes part, so the layout is the same on every rank.
-    fn start_reduce(&self, unit: usize) -> Result<()> {
-        let mut gradients = Vec::new();
-        for &param in &self.units[unit].params {
-            let Some(sums) = &self.params[param].gradient else { continue };
-            let whole = sums.whole.take()?;
-            if whole.is_some() {
-                self.usage.lock().note_gradient(param);
-            }
-            gradients.push(Gradient { whole, shard: sums.shard.clone() });
-        }
-        if !gradients.is_empty() {
-            self.progress.lock().reductions += 1;
-            self.mesh.start_reduce(
-                &format!("unit `{}`", self.units[unit].name),
-                self.wire,
-                self.mesh.all().size() as f64,
-                gradients,
-            )?;
+        for (var, sum) in &self.ignored {
+            store
+                .get(var)
+                .into_iter()
+                .try_for_each(|gradient| sum.add(Buffer::take_from(gradient)?))?;
         }
         Ok(())
     }
@@ -145,13 +163,16 @@ impl Engine {
     /// A core that taps every shard. Its backward waits for the reductions, and the taps then put the
     /// shards' gradients in the caller's `GradStore`. It holds the engine weakly, since the engine holds it.
     pub fn make_anchor(self: &Arc<Self>) -> Result<Tensor> {
-        let trainable = self.params.iter().enumerate().filter(|(_, param)| param.is_trainable());
-        let taps = trainable.map(|(at, param)| {
+        let device = self.mesh.all().device();
+        let taps = self.variables().map(|(variable, tensor)| {
             let engine = Arc::downgrade(self);
-            autograd::tap(&param.shard, move || {
-                let engine = engine.upgrade().filter(|engine| !engine.progress.lock().accumulating);
-                engine.map_or(Ok(None), |engine| engine.take_gradient(at))
-            })
+            let tap = autograd::tap(tensor, move || {
+                let engine =
+                    engine.upgrade().filter(|engine| !engine.progress.lock().holds_gradients);
+                engine.map_or(Ok(None), |engine| engine.take_gradient(variable))
+            });
+            // An offloaded shard is on the CPU.
+            tap?.to_device(&device)
         });
         let engine = Arc::downgrade(self);
         autograd::core_after(&taps.collect::<Result<Vec<_>>>()?, move || match engine.upgrade() {
@@ -161,8 +182,20 @@ impl Engine {
     }
 
     fn finish_backward(&self) -> Result<()> {
+        let sync = self.progress.lock().sync();
+        if sync == Sync::Full {
+            self.reduce_deferred()?;
+        }
         let own = self.usage.lock().take_report();
-        let description = format!("the end of a backward pass (model {:016x})", self.fingerprint);
+        let description = format!(
+            "the end of a backward pass{} (model {:016x})",
+            match sync {
+                Sync::Full => "",
+                Sync::ShardGroup => " under defer_all_reduce",
+                Sync::None => " under no_sync",
+            },
+            self.fingerprint
+        );
         // It is queued behind the reductions, so they have ended when it has.
         let reports = match self.mesh.all() {
             alone if alone.size() == 1 => own,
@@ -173,13 +206,44 @@ impl Engine {
         {
             let progress = &mut *self.progress.lock();
             (progress.unfinished, progress.finished) = (false, progress.finished + 1);
+            progress.holds_gradients = progress.keeps_gradients();
         }
+        self.free_after_backward()?;
         self.usage.lock().settle(&reports, &self.params, &self.units)
     }
 
-    /// What has accumulated for a shard; `None`, not zeros, if no rank has used the weight.
-    pub fn take_gradient(&self, param: usize) -> Result<Option<Buffer>> {
-        let Some(sums) = &self.params[param].gradient else { return Ok(None) };
-        Ok(sums.shard.take()?.filter(|_| self.usage.lock().take_used(param)))
+    /// All that trains.
+    pub fn variables(&self) -> impl Iterator<Item = (Variable, &Var)> {
+        let shards = self.params.iter().enumerate().filter(|(_, param)| param.is_trainable());
+        let ignored =
+            self.ignored.iter().enumerate().map(|(at, (var, _))| (Variable::Ignored(at), var));
+        shards.map(|(at, param)| (Variable::Shard(at), &param.shard)).chain(ignored)
     }
+
+    /// Ends an accumulation: whatever was deferred is reduced, and whatever was kept is freed.
+    pub fn finish_accumulating(&self) -> Result<()> {
+        self.progress.lock().check_not_broken_off()?;
+        if self.ending_job_on_error(|| self.reduce_deferred())? {
+            self.mesh.all().flush()?;
+        }
+        self.progress.lock().holds_gradients = false;
+        self.free_after_backward()
+    }
+
+    /// What has accumulated; `None`, not zeros, if no rank has used the weight.
+    pub fn take_gradient(&self, variable: Variable) -> Result<Option<Buffer>> {
+        match variable {
+            Variable::Ignored(at) => self.ignored[at].1.take(),
+            Variable::Shard(at) => {
+                let Some(sums) = &self.params[at].gradient else { return Ok(None) };
+                Ok(sums.shard.take()?.filter(|_| self.usage.lock().take_used(at)))
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Variable {
+    Shard(usize),
+    Ignored(usize),
 }

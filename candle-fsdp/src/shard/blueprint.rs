@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Shape, Tensor, Var};
@@ -11,7 +10,8 @@ use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
 
 use super::ShardConfig;
-use super::param::{Param, is_about_a_hollow_weight};
+use super::modules::Modules;
+use super::param::{Draft, is_about_a_hollow_weight, storage_address};
 use crate::Mesh;
 use crate::error::refuse;
 use crate::memory::{Float, float_of};
@@ -28,49 +28,26 @@ pub(crate) trait Supply: Sync {
 }
 
 /// What a constructor asked for.
-#[derive(Default)]
 pub(crate) struct Blueprint {
-    pub params: Vec<Param>,
-    pub buffers: BTreeMap<String, Tensor>,
-    index: HashMap<String, usize>,
-    pub(super) requests: Requests,
-}
-
-/// The weight that each request was for, in order. A weight that is asked for twice is tied.
-#[derive(Clone, Default)]
-pub(super) struct Requests(Arc<Mutex<Vec<usize>>>);
-
-/// The requests that were made while one unit was built.
-#[derive(Clone)]
-pub(super) struct Span {
-    pub of: Requests,
-    pub range: Range<usize>,
+    pub(super) config: ShardConfig,
+    pub(super) mesh: Mesh,
+    pub(super) drafts: Vec<Draft>,
+    /// Ignored weights are among them.
+    pub(super) buffers: BTreeMap<String, Tensor>,
+    /// Those of the ignored weights that train.
+    pub(super) variables: BTreeMap<String, Var>,
+    pub(super) modules: Modules,
+    /// The layers that could take an adapter, and whether each did.
+    pub(super) linears: Vec<(String, bool)>,
+    /// From a layer's constructor, which cannot return it.
+    pub(super) error: Option<candle_core::Error>,
+    by_name: HashMap<String, usize>,
+    by_storage: HashMap<usize, usize>,
 }
 
 thread_local! {
-    /// A `VarBuilder` does not show its backend, so this is how a unit finds the one it is built from.
-    static BUILDING: RefCell<Option<Requests>> = const { RefCell::new(None) };
-}
-
-impl Requests {
-    pub fn params(&self) -> Vec<usize> {
-        self.0.lock().clone()
-    }
-
-    pub fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-
-    /// Runs `build`, and returns the requests that it made if a sharded model is being built.
-    pub fn during<T>(build: impl FnOnce() -> T) -> (T, Option<Span>) {
-        let Some(requests) = BUILDING.with_borrow(Clone::clone) else {
-            return (build(), None);
-        };
-        let start = requests.0.lock().len();
-        let built = build();
-        let range = start..requests.0.lock().len();
-        (built, Some(Span { of: requests, range }))
-    }
+    /// A `VarBuilder` does not show its backend, so this is how units and layers find the model that they are part of.
+    static BUILDING: RefCell<Option<Arc<Mutex<Blueprint>>>> = const { RefCell::new(None) };
 }
 
 impl Blueprint {
@@ -81,9 +58,10 @@ impl Blueprint {
         construct: impl FnOnce(VarBuilder) -> Result<M>,
     ) -> Result<(M, Self)> {
         float_of(config.precision.compute).map_err(|error| error.context("the compute dtype"))?;
-        let blueprint = Mutex::new(Self::default());
-        let backend = Backend { blueprint: &blueprint, config, supply, mesh };
-        let outer = BUILDING.replace(Some(blueprint.lock().requests.clone()));
+        config.lora.iter().try_for_each(|lora| lora.check())?;
+        let blueprint = Arc::new(Mutex::new(Self::new(mesh, config)));
+        let backend = Backend { blueprint: &blueprint, supply };
+        let outer = BUILDING.replace(Some(blueprint.clone()));
         let model = construct(VarBuilder::from_backend(
             Box::new(backend),
             config.precision.compute,
@@ -98,64 +76,121 @@ impl Blueprint {
             ),
             false => error,
         })?;
-        Ok((model, blueprint.into_inner()))
+        let mut blueprint =
+            Arc::into_inner(blueprint).ok_or(candle_core::Error::UnwrapNone)?.into_inner();
+        blueprint.error.take().map_or(Ok((model, blueprint)), Err)
+    }
+
+    fn new(mesh: &Mesh, config: &ShardConfig) -> Self {
+        Self {
+            config: config.clone(),
+            mesh: mesh.clone(),
+            drafts: Vec::new(),
+            buffers: BTreeMap::new(),
+            variables: BTreeMap::new(),
+            modules: Modules::new(),
+            linears: Vec::new(),
+            error: None,
+            by_name: HashMap::new(),
+            by_storage: HashMap::new(),
+        }
+    }
+
+    /// Runs `change` on that of the sharded model that this thread is building, if there is one.
+    pub(super) fn with_current<T>(change: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        BUILDING.with_borrow(|building| {
+            building.as_ref().map(|blueprint| change(&mut blueprint.lock()))
+        })
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.index.contains_key(name) || self.buffers.contains_key(name)
+        self.tensor(name).is_some()
+    }
+
+    /// The name and shape of each weight and buffer, and whether it is an adapter's.
+    pub fn tensors(&self) -> impl Iterator<Item = (&String, &Shape, bool)> {
+        let weights =
+            self.drafts.iter().map(|draft| (&draft.name, draft.whole.shape(), draft.is_new));
+        weights.chain(self.buffers.iter().map(|(name, buffer)| (name, buffer.shape(), false)))
+    }
+
+    pub(super) fn weight_named(&self, name: &str) -> Option<usize> {
+        self.by_name.get(name).copied()
+    }
+
+    /// The weight that `tensor` is, or is a view of.
+    pub(super) fn weight_of(&self, tensor: &Tensor) -> Option<usize> {
+        self.by_storage.get(&storage_address(tensor)).copied()
+    }
+
+    pub(super) fn add_draft(&mut self, draft: Draft) -> usize {
+        let at = self.drafts.len();
+        self.by_name.insert(draft.name.clone(), at);
+        self.by_storage.insert(storage_address(&draft.whole), at);
+        self.drafts.push(draft);
+        at
     }
 
     fn tensor(&self, name: &str) -> Option<&Tensor> {
-        self.index.get(name).map(|at| &self.params[*at].whole).or_else(|| self.buffers.get(name))
+        self.weight_named(name).map(|at| &self.drafts[at].whole).or_else(|| self.buffers.get(name))
     }
-}
 
-struct Backend<'a> {
-    blueprint: &'a Mutex<Blueprint>,
-    config: &'a ShardConfig,
-    supply: &'a dyn Supply,
-    mesh: &'a Mesh,
-}
+    fn is_buffer(&self, name: &str, dtype: DType) -> bool {
+        is_statistic(name) || dtype.is_int() || self.config.buffers.matches(name)
+    }
 
-impl Backend<'_> {
+    fn dtype_of(&self, name: &str, asked: DType) -> DType {
+        if !self.is_buffer(name, asked) && self.config.ignored.matches(name) {
+            return DType::F32;
+        }
+        self.config.compute_dtype_of(name).filter(|_| asked.is_float()).unwrap_or(asked)
+    }
+
     fn add(
-        &self,
-        blueprint: &mut Blueprint,
+        &mut self,
+        supply: &dyn Supply,
         name: &str,
         shape: &Shape,
         init: Init,
         dtype: DType,
     ) -> Result<()> {
-        let statistic = name.rsplit('.').next().is_some_and(|last| last.starts_with("running_"));
-        if statistic || dtype.is_int() || self.config.buffers.matches(name) {
-            let buffer = self
-                .supply
+        let config = &self.config;
+        let is_base = config.lora.as_ref().is_some_and(|lora| !lora.also_trained.matches(name));
+        let (trainable, is_buffer) =
+            (!is_base && !config.frozen.matches(name), self.is_buffer(name, dtype));
+        if is_buffer || config.ignored.matches(name) {
+            let mut tensor = supply
                 .buffer(name, shape, init)?
                 .to_dtype(dtype)?
                 .to_device(&self.mesh.all().device())?;
+            let trains = trainable && !is_buffer;
             // Batch norm updates a variable in place, but copies anything else, and we would then
             // save the statistics that it started with.
-            let buffer = if statistic { Var::from_tensor(&buffer)?.into_inner() } else { buffer };
-            blueprint.buffers.insert(name.into(), buffer);
+            if trains || is_statistic(name) {
+                let variable = Var::from_tensor(&tensor)?;
+                self.variables.extend(trains.then(|| (name.into(), variable.clone())));
+                tensor = variable.into_inner();
+            }
+            self.buffers.insert(name.into(), tensor);
             return Ok(());
         }
         let float =
             float_of(dtype).map_err(|error| error.context(format!("the dtype of `{name}`")))?;
-        let (stored, trainable) =
-            (self.supply.check(name, shape)?, !self.config.frozen.matches(name));
-        blueprint.index.insert(name.into(), blueprint.params.len());
-        blueprint.params.push(Param::new(
-            name,
-            shape.clone(),
-            float,
-            stored,
-            init,
-            self.mesh,
-            trainable,
-        )?);
-
+        let stored = supply.check(name, shape)?;
+        let master = if trainable || config.is_average() && !is_base { Float::F32 } else { stored };
+        let draft = Draft::new(name, shape, float, init, trainable, self.mesh.all().place())?;
+        self.add_draft(Draft { stored, master, ..draft });
         Ok(())
     }
+}
+
+fn is_statistic(name: &str) -> bool {
+    name.rsplit('.').next().is_some_and(|last| last.starts_with("running_"))
+}
+
+struct Backend<'a> {
+    blueprint: &'a Mutex<Blueprint>,
+    supply: &'a dyn Supply,
 }
 
 impl SimpleBackend for Backend<'_> {
@@ -167,19 +202,22 @@ impl SimpleBackend for Backend<'_> {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
-        if !device.same_device(&self.mesh.all().device()) {
+        let blueprint = &mut *self.blueprint.lock();
+        if !device.same_device(&blueprint.mesh.all().device()) {
             refuse!(
                 "`{name}` is asked for on {:?}, which is not the device of this rank",
                 device.location()
             );
         }
-        let dtype =
-            if dtype.is_float() && self.config.kept_f32.matches(name) { DType::F32 } else { dtype };
-        let blueprint = &mut *self.blueprint.lock();
+        let dtype = blueprint.dtype_of(name, dtype);
         if !blueprint.has(name) {
-            self.add(blueprint, name, &shape, init, dtype)?;
+            blueprint.add(self.supply, name, &shape, init, dtype)?;
         }
-        blueprint.requests.0.lock().extend(blueprint.index.get(name));
+        let (weight, is_variable) =
+            (blueprint.weight_named(name), blueprint.variables.contains_key(name));
+        let module = blueprint.modules.current();
+        module.weights.extend(weight);
+        module.has_variable |= is_variable;
         let tensor = blueprint.tensor(name).ok_or(candle_core::Error::UnwrapNone)?;
         let first = (tensor.shape(), tensor.dtype());
         if first != (&shape, dtype) {

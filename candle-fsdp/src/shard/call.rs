@@ -7,7 +7,8 @@ use candle_core::{DType, Result, Tensor};
 use super::announce::Intent;
 use super::backward::{Recorded, Saved};
 use super::engine::Engine;
-use super::residency::Pass;
+use super::prefetch::Pass;
+use super::residency::After;
 use super::trace::fingerprint;
 use crate::autograd::{Node, grad_enabled, is_tracked, no_grad, set_grad};
 use crate::error::refuse;
@@ -37,20 +38,32 @@ impl Engine {
     ) -> Result<Vec<Tensor>> {
         self.ending_job_on_error(|| {
             self.check_device(&inputs).map_err(|error| self.blame(unit, error))?;
-            let grad = grad_enabled();
+            let (rules, grad) = (&self.units[unit].rules, grad_enabled());
+            let inputs = cast(inputs, rules.input_dtype)?;
             let joint =
                 self.announce(Intent::Enter { unit, grad, tracked: inputs.iter().any(is_tracked) });
             // Whether a frozen unit needs a backward depends on its inputs, on any rank.
             let recorded = grad
-                && (self.units[unit].trains
+                && (self.trains(unit)
                     || matches!(joint.wait()?, Intent::Enter { tracked: true, .. }));
             let body = Box::new(|inputs| self.lead(unit, || body(inputs)));
             let replay = replay.map(|replay| -> Replay {
                 let engine = self.clone();
                 Box::new(move |inputs| engine.lead(unit, || replay(inputs)))
             });
-            Ok(self.run(unit, recorded, inputs, body, replay)?.0)
+            cast(self.run(unit, recorded, inputs, body, replay)?.0, rules.output_dtype)
         })
+    }
+
+    /// Whether a call that is made now gives weights a gradient. The outermost call decides for all inside it.
+    fn trains(&self, unit: usize) -> bool {
+        let in_pass = self.residency.lock().pass.is_some();
+        self.units[unit].trains
+            && if in_pass {
+                self.gradients_wanted.is_on()
+            } else {
+                self.progress.lock().scopes.frozen == 0
+            }
     }
 
     fn lead(&self, unit: usize, body: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
@@ -67,7 +80,9 @@ impl Engine {
             let core = self.serve(self.announce(Intent::Skip { unit, grad }).wait()?)?;
             // If every rank skips the model, backward must still hand out what has accumulated.
             let outermost = self.scopes.lock().is_empty();
-            match core.or_else(|| self.anchor.get().filter(|_| grad && outermost).cloned()) {
+            match core.or_else(|| {
+                self.anchor.get().filter(|_| grad && outermost && self.trains(0)).cloned()
+            }) {
                 Some(core) => core.sum_all(),
                 None => Tensor::zeros((), DType::F32, &self.mesh.all().device()),
             }
@@ -82,7 +97,7 @@ impl Engine {
                     let engine = self.clone();
                     Box::new(move |_| engine.follow().map(|()| Vec::new()))
                 };
-                let recorded = grad && (self.units[unit].trains || tracked);
+                let recorded = grad && (self.trains(unit) || tracked);
                 return Ok(self.run(unit, recorded, Vec::new(), follow(), Some(follow()))?.1);
             }
             Intent::Skip { unit, grad: true } => self.usage.lock().excuse(&self.units[unit]),
@@ -113,26 +128,40 @@ impl Engine {
         if outermost {
             self.progress.lock().check_not_broken_off()?;
         }
-        self.in_pass(outermost.then_some(Pass::Forward(unit)), || {
-            self.unshard(unit)?;
-            if recorded {
-                return self
-                    .record(unit, inputs, body, replay)
-                    .map(|(outputs, core)| (outputs, Some(core)));
-            }
-            let inputs: Vec<Tensor> = inputs.iter().map(Tensor::detach).collect();
-            let outputs = if grad_enabled() {
-                // A frozen unit is traced all the same, to check that it captures nothing tracked.
-                let untracked = vec![false; inputs.len()];
-                self.trace(unit, inputs, &untracked, body, false)?.0
-            } else {
-                self.evaluate(inputs, body)?
-            };
-            let outputs =
-                outputs.iter().map(|output| self.outlive(unit, output)).collect::<Result<_>>()?;
-            self.reshard(unit)?;
-            Ok((outputs, None))
-        })
+        self.in_pass(
+            outermost.then_some(Pass::Forward { unit, recorded }),
+            self.trains(unit),
+            || {
+                self.unshard(unit)?;
+                if recorded {
+                    return self
+                        .record(unit, inputs, body, replay)
+                        .map(|(outputs, core)| (outputs, Some(core)));
+                }
+                let inputs: Vec<Tensor> = inputs.iter().map(Tensor::detach).collect();
+                let outputs = if grad_enabled() {
+                    // A frozen unit is traced all the same, to check that it captures nothing tracked.
+                    let untracked = vec![false; inputs.len()];
+                    self.trace(unit, inputs, &untracked, body, false)?.0
+                } else {
+                    self.evaluate(inputs, body)?
+                };
+                let outputs = outputs
+                    .iter()
+                    .map(|output| self.outlive(unit, output))
+                    .collect::<Result<_>>()?;
+                // Without gradients inside a recorded call, it is part of a checkpointed unit and will run again.
+                let in_recorded = matches!(
+                    self.residency.lock().pass,
+                    Some(Pass::Forward { recorded: true, .. })
+                );
+                self.reshard(
+                    unit,
+                    After::Forward { backward_follows: in_recorded && !grad_enabled() },
+                )?;
+                Ok((outputs, None))
+            },
+        )
     }
 
     fn record(
@@ -145,9 +174,11 @@ impl Engine {
         let _recording = set_grad(true);
         let (plan, tracked) =
             (&self.units[unit], inputs.iter().map(is_tracked).collect::<Vec<_>>());
+        let trains = self.gradients_wanted.is_on();
         let caller = self.scopes.lock().last().map(|scope| (scope.last.clone(), scope.replaying));
         let (outermost, replaying) = (caller.is_none(), matches!(caller, Some((_, true))));
-        let earlier = caller.map(|(last, _)| last).or_else(|| self.anchor.get().cloned());
+        let earlier =
+            caller.map(|(last, _)| last).or_else(|| self.anchor.get().filter(|_| trains).cloned());
         // Without an anchor, a rank whose inputs need no gradient would have no node.
         let earlier = if earlier.is_none() && !tracked.contains(&true) {
             Some(self.fresh_core()?)
@@ -188,7 +219,7 @@ impl Engine {
             };
         }
         if !replaying {
-            self.reshard(unit)?;
+            self.reshard(unit, After::Forward { backward_follows: true })?;
         }
         let core = node.core().cloned().ok_or(candle_core::Error::UnwrapNone)?;
         if let Some(scope) = self.scopes.lock().last_mut() {
@@ -196,7 +227,7 @@ impl Engine {
         }
         let (engine, call) = (
             self.clone(),
-            Recorded { unit, outermost, still_gathered: replaying, differentiable, saved },
+            Recorded { unit, outermost, trains, still_gathered: replaying, differentiable, saved },
         );
         node.on_backward(move |gradients, sinks| engine.backward(call, gradients, sinks));
         Ok((outputs, core))
@@ -230,4 +261,12 @@ impl Engine {
             false => Ok(output.detach()),
         }
     }
+}
+
+fn cast(tensors: Vec<Tensor>, dtype: Option<DType>) -> Result<Vec<Tensor>> {
+    let Some(dtype) = dtype else { return Ok(tensors) };
+    tensors
+        .into_iter()
+        .map(|tensor| if tensor.dtype().is_float() { tensor.to_dtype(dtype) } else { Ok(tensor) })
+        .collect()
 }

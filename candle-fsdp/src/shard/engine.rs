@@ -3,20 +3,26 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
-use candle_core::{Result, Tensor, TensorId};
+use candle_core::{Result, Tensor, TensorId, Var};
 use parking_lot::Mutex;
 
-use super::ShardConfig;
 use super::backward::Progress;
-use super::blueprint::Blueprint;
 use super::call::Scope;
 use super::param::{Param, is_about_a_hollow_weight};
+use super::plan::{UnitPlan, agree_on_plan, place_weights, plan_units};
 use super::residency::Residency;
-use super::sharder::UnitPlan;
+use super::sharder::Role;
+use super::unit::Binding;
 use super::usage::Usage;
+use super::{Blueprint, Lora};
+use crate::Mesh;
+use crate::accumulator::Accumulator;
+use crate::autograd::Switch;
 use crate::error::refuse;
-use crate::memory::{Float, float_of};
-use crate::{Error, Mesh};
+use crate::memory::Float;
+
+/// The name of a network that was given none.
+const UNNAMED: &str = "model";
 
 /// It is used from its rank's thread only, and no lock is held while a unit's body runs.
 pub(super) struct Engine {
@@ -26,7 +32,12 @@ pub(super) struct Engine {
     pub buffers: BTreeMap<String, Tensor>,
     pub units: Vec<UnitPlan>,
     pub unit_names: Arc<[String]>,
-    pub wire: Float,
+    /// The ignored weights that train, each with this rank's gradient.
+    pub ignored: Vec<(Var, Accumulator)>,
+    pub lora: Option<Lora>,
+    pub unfused: bool,
+    /// On during the passes that give the weights gradients.
+    pub gradients_wanted: Switch,
     /// Of the plan, which is the same on every rank.
     pub fingerprint: u64,
     pub param_by_id: HashMap<TensorId, usize>,
@@ -42,21 +53,17 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub fn new(
-        mesh: &Mesh,
-        config: &ShardConfig,
-        blueprint: Blueprint,
-        units: Vec<UnitPlan>,
-        origin: &str,
-    ) -> crate::Result<Arc<Self>> {
-        let Blueprint { params, buffers, .. } = blueprint;
-        let wire =
-            float_of(config.precision.reduce).map_err(|error| error.context("the reduce dtype"))?;
+    pub fn new(blueprint: Blueprint, roles: &[Role], origin: &str) -> crate::Result<Arc<Self>> {
+        let (units, bindings) = plan_units(&blueprint, roles)?;
+        let Blueprint { config, mesh, drafts, buffers, variables, .. } = blueprint;
+        let gradients_wanted = Switch::default();
+        let params = place_weights(drafts, &units, &config, &mesh, &gradients_wanted)?;
+        let ignored = variables.into_values().map(|var| {
+            let sum = Accumulator::new(mesh.all().place(), Float::F32, var.elem_count());
+            (var, sum)
+        });
         let engine = Arc::new(Self {
-            fingerprint: agree_on_plan(mesh, &params, &units, origin)?,
-            name: config.name.clone().unwrap_or("model".into()),
-            mesh: mesh.clone(),
-            wire,
+            fingerprint: agree_on_plan(&mesh, &config, &params, &units, origin)?,
             unit_names: units.iter().map(|unit| unit.name.clone()).collect(),
             param_by_id: params
                 .iter()
@@ -64,20 +71,61 @@ impl Engine {
                 .map(|(at, param)| (param.whole.id(), at))
                 .collect(),
             buffer_ids: buffers.values().map(Tensor::id).collect(),
+            ignored: ignored.collect(),
             anchor: OnceLock::new(),
             scopes: Mutex::default(),
-            residency: Mutex::new(Residency::new(params.len(), !config.no_prefetch)),
-            usage: Mutex::new(Usage::new(&params, &units, config)),
+            residency: Mutex::new(Residency::new(&params, &units, config.gathered_budget)),
+            usage: Mutex::new(Usage::new(&params, &units, &config)),
             progress: Mutex::default(),
+            name: config.name.unwrap_or(UNNAMED.into()),
+            lora: config.lora,
+            unfused: config.unfused,
+            gradients_wanted,
+            mesh,
             params,
             buffers,
             units,
         });
-        if engine.params.iter().any(Param::is_trainable) {
+        if engine.units[0].trains {
             let anchor = engine.make_anchor()?;
             engine.anchor.get_or_init(|| anchor);
         }
+        for (unit, binding) in bindings.iter().enumerate() {
+            binding.get_or_init(|| Binding { engine: engine.clone(), unit });
+        }
         Ok(engine)
+    }
+
+    /// The `items` that can travel in one collective, which are those of one `kind`, in their order.
+    pub fn fused<T, K: PartialEq>(
+        &self,
+        items: impl Iterator<Item = T>,
+        kind: impl Fn(&T) -> K,
+    ) -> Vec<Vec<T>> {
+        let mut batches: Vec<(K, Vec<T>)> = Vec::new();
+        for item in items {
+            let kind = kind(&item);
+            match batches.iter_mut().find(|(other, _)| !self.unfused && *other == kind) {
+                Some((_, batch)) => batch.push(item),
+                None => batches.push((kind, vec![item])),
+            }
+        }
+        batches.into_iter().map(|(_, batch)| batch).collect()
+    }
+
+    /// Names a collective of a unit, whose first weight is `param`.
+    pub fn describe(&self, unit: usize, param: usize) -> String {
+        match self.unfused {
+            true => format!("`{}` in {}", self.params[param].name, self.unit_name(unit)),
+            false => self.unit_name(unit),
+        }
+    }
+
+    fn unit_name(&self, unit: usize) -> String {
+        match &*self.name {
+            UNNAMED => format!("unit `{}`", self.units[unit].name),
+            network => format!("unit `{}` of `{network}`", self.units[unit].name),
+        }
     }
 
     /// candle lets two devices on one GPU mix, but the other one's stream would race with the gathers.
@@ -115,42 +163,6 @@ impl Engine {
             }
             false => "",
         };
-        candle_core::Error::Msg(format!("in unit `{}`{cure}: {error}", self.units[unit].name))
+        candle_core::Error::Msg(format!("in {}{cure}: {error}", self.unit_name(unit)))
     }
-}
-
-/// Fails unless every rank has built the same model, and returns a hash of it.
-fn agree_on_plan(
-    mesh: &Mesh,
-    params: &[Param],
-    units: &[UnitPlan],
-    origin: &str,
-) -> crate::Result<u64> {
-    let mut lines = vec![origin.into(), format!("a shard size of {}", mesh.shard_group().size())];
-    for unit in units {
-        lines.push(format!(
-            "unit `{}`{}",
-            unit.name,
-            if unit.checkpointed { ", checkpointed" } else { "" }
-        ));
-        lines.extend(unit.params.iter().map(|&at| {
-            let Param { name, whole, .. } = &params[at];
-            let frozen = if params[at].is_trainable() { "" } else { ", frozen" };
-            format!("weight {at}, `{name}` {:?} {:?}{frozen}", whole.shape(), whole.dtype())
-        }));
-    }
-    lines.push("the end of the model".into());
-    let (all, plan) = (mesh.all(), lines.join("\n"));
-    let first =
-        all.broadcast_unsized("the plan of a sharded model", 0, false, plan.clone().into_bytes())?;
-    if let Some((ours, theirs)) =
-        plan.lines().zip(String::from_utf8_lossy(&first).lines()).find(|(a, b)| a != b)
-    {
-        let error =
-            Error::Mismatch { rank: all.rank(), ours: ours.into(), peer: 0, theirs: theirs.into() };
-        all.abort(&error);
-        return Err(error);
-    }
-    all.barrier()?;
-    Ok(crate::hash::stable_hash(first))
 }

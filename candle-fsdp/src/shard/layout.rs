@@ -115,6 +115,13 @@ impl Layout {
         }
     }
 
+    /// Whether every rank holds the same elements of both.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let ranks = |layout: &Self| layout.mesh.shard_group().members().ranks.clone();
+        (self.placement, &self.shard_shape, ranks(self))
+            == (other.placement, &other.shard_shape, ranks(other))
+    }
+
     pub fn own_region(&self) -> Region {
         self.region(self.mesh.shard_group().rank())
     }
@@ -137,11 +144,15 @@ impl Layout {
 
     /// What a gather is asked for. [`Self::whole_from`] makes the weight of its result.
     pub(super) fn piece(&self, shard: Tensor, float: Float) -> Weight {
-        let len = match self.interleaving() {
+        Weight { shard, len: self.joined_len(), float }
+    }
+
+    /// The length of the shards laid end to end, less any padding at the very end.
+    pub(super) fn joined_len(&self) -> usize {
+        match self.interleaving() {
             Some(_) => self.mesh.shard_group().size() * self.shard_len(),
             None => self.shape.elem_count(),
-        };
-        Weight { shard, len, float }
+        }
     }
 
     /// The weight, from its shards laid end to end.

@@ -1,23 +1,30 @@
 //! Sharded weights, and the units that gather them while they run.
 //!
-//! A [`blueprint`] records what a model's constructor asks for, and a [`sharder`] turns that into a
-//! plan. From then on the [`engine`] owns the weights, and every [`call`] of a [`unit`] goes
+//! A [`blueprint`] records what a model's constructor asks for, a [`sharder`] picks its units, and
+//! they become a [`plan`]. From then on the [`engine`] owns the weights, and every [`call`] of a [`unit`] goes
 //! through it.
 
 #![allow(dead_code)]
 
+mod access;
 mod announce;
 mod backward;
 mod blueprint;
 mod call;
 mod config;
 mod engine;
+mod layer;
 mod layout;
+mod modules;
 mod network;
 mod param;
+mod plan;
+mod prefetch;
+mod reduce;
 mod region;
 mod report;
 mod residency;
+mod scopes;
 mod sharded;
 mod sharder;
 mod stack;
@@ -27,13 +34,19 @@ mod unit;
 mod usage;
 
 pub(crate) use blueprint::{Blueprint, Supply};
-pub use config::{MixedPrecision, ShardConfig};
+pub use config::{
+    AutoWrap, BackwardPrefetch, Lora, MixedPrecision, ModuleInfo, Policy, Reshard, ShardConfig,
+    Strategy,
+};
+pub(crate) use layer::{Adapter, Layer};
 pub(crate) use layout::Layout;
 pub use layout::Placement;
+pub(crate) use network::Handle;
 pub use network::Network;
 pub(crate) use param::Param;
 pub(crate) use region::Region;
 pub use report::LoadReport;
+pub use scopes::{GradientScope, defer_all_reduce, frozen, no_sync};
 pub use sharded::{Sharded, Stats};
 pub use sharder::{FullyShard, Sharder};
 pub(crate) use stack::FileTensor;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::Param;
 use super::engine::Engine;
+use super::{Lora, Param};
 use crate::{Mesh, Result};
 
 /// Any [`crate::Sharded`] model, whatever it holds, for calls that take several.
@@ -35,8 +35,12 @@ impl Handle {
         &self.0.buffers
     }
 
-    /// Every rank must call it after shards have been written.
+    pub(crate) fn lora(&self) -> Option<&Lora> {
+        self.0.lora.as_ref()
+    }
+
+    /// Every rank must call it when shards are written, so that no older copy of them is used.
     pub(crate) fn forget_gathered(&self) -> Result<()> {
-        Ok(())
+        Ok(self.0.free(0..self.0.params.len())?)
     }
 }

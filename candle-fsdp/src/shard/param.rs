@@ -1,15 +1,16 @@
 //! One sharded weight.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::{DType, Result, Shape, Tensor, Var};
 use candle_nn::Init;
 
-use super::layout::{Layout, Listing, Placement};
-use crate::Mesh;
+use super::config::Rules;
+use super::layout::{Layout, Listing};
 use crate::accumulator::Accumulator;
-use crate::autograd::{Edge, Registration, tap};
-use crate::memory::{Buffer, Float, Place, leaf, read, swap_storage, update};
+use crate::autograd::{Edge, Registration, Switch, tap};
+use crate::memory::{Buffer, Float, Place, dtype_of, leaf, read, swap_storage, update};
 
 /// Whether `error` comes from using a weight that was not gathered.
 pub(super) fn is_about_a_hollow_weight(error: &candle_core::Error) -> bool {
@@ -23,9 +24,53 @@ pub(super) fn is_about_a_hollow_weight(error: &candle_core::Error) -> bool {
             .any(|word| word.eq_ignore_ascii_case(DType::F4.as_str()))
 }
 
+/// The same for a tensor and its views, and for no other tensor that is alive.
+pub(super) fn storage_address(tensor: &Tensor) -> usize {
+    std::ptr::from_ref(&*tensor.storage_and_layout().0).addr()
+}
+
+/// A weight that a constructor has asked for. It has no shard until its unit's policy is known.
+pub(super) struct Draft {
+    pub name: String,
+    pub whole: Tensor,
+    pub float: Float,
+    pub stored: Float,
+    /// The dtype of its shard.
+    pub master: Float,
+    pub init: Init,
+    pub is_new: bool,
+    pub is_embedding: bool,
+}
+
+impl Draft {
+    pub fn new(
+        name: &str,
+        shape: &Shape,
+        float: Float,
+        init: Init,
+        trainable: bool,
+        place: &Place,
+    ) -> Result<Self> {
+        // A tensor takes its dtype from its first storage, and keeps it.
+        let whole = leaf(Buffer::unfilled(place, float, 0)?.into_storage(), shape, trainable);
+        swap_storage(&whole, place.hollow()?)?;
+        let (stored, master) = (Float::F32, Float::F32);
+        Ok(Self {
+            name: name.into(),
+            whole,
+            float,
+            stored,
+            master,
+            init,
+            is_new: false,
+            is_embedding: false,
+        })
+    }
+}
+
 pub(crate) struct Param {
     pub name: String,
-    /// What the model holds: the full shape in the compute dtype, with data only while gathered.
+    /// What the model holds: the full shape in the compute dtype, with data only while it is in use.
     pub whole: Tensor,
     pub float: Float,
     /// The dtype of the file that it came from.
@@ -35,17 +80,22 @@ pub(crate) struct Param {
     /// Whether it is added to the model, as an adapter is, so that the model's files need not have it.
     pub is_new: bool,
     pub layout: Arc<Layout>,
-    /// This rank's share of the f32 master weight.
+    /// This rank's share of the master weight: f32, or the stored dtype if it is frozen.
     pub shard: Var,
+    /// Those of the first unit that has it.
+    pub(super) rules: Rules,
     /// `None` if frozen.
     pub(super) gradient: Option<Gradients>,
+    changed: AtomicBool,
     _listing: Listing,
 }
 
-/// Both in f32.
+/// All in f32.
 pub(super) struct Gradients {
     /// This rank's own, from the backward of a unit until its reduce-scatter.
     pub whole: Arc<Accumulator>,
+    /// This rank's share of the sum over its shard group, while the sum over replicas is deferred.
+    pub partial: Arc<Accumulator>,
     /// This rank's share of the mean over ranks, summed over micro-batches.
     pub shard: Arc<Accumulator>,
     /// Lets the layers of `nn` write straight into `whole`.
@@ -53,38 +103,36 @@ pub(super) struct Gradients {
 }
 
 impl Param {
-    pub(super) fn new(
-        name: &str,
-        shape: Shape,
-        float: Float,
-        stored: Float,
-        init: Init,
-        mesh: &Mesh,
-        trainable: bool,
-    ) -> Result<Self> {
-        let (layout, place) =
-            (Arc::new(Layout::new(name, &shape, mesh, Placement::Elements)?), mesh.all().place());
-        // A tensor takes its dtype from its first storage, and keeps it.
-        let whole = leaf(Buffer::unfilled(place, float, 0)?.into_storage(), shape, trainable);
-        swap_storage(&whole, place.hollow()?)?;
-        let gradient = trainable.then(|| {
-            let [sum, shard] = [whole.elem_count(), layout.shard_len()]
-                .map(|len| Arc::new(Accumulator::new(place, Float::F32, len)));
+    /// `wanted` is on while its network's weights are to get gradients.
+    pub(super) fn new(draft: Draft, layout: Layout, rules: Rules, wanted: &Switch) -> Result<Self> {
+        let Draft { name, whole, float, stored, master, init, is_new, .. } = draft;
+        let (layout, place) = (Arc::new(layout), Place::of(whole.device())?);
+        let gradient = whole.is_variable().then(|| {
+            let [sum, partial, shard] =
+                [whole.elem_count(), layout.shard_len(), layout.shard_len()]
+                    .map(|len| Arc::new(Accumulator::new(&place, Float::F32, len)));
             let edge = Edge { core: tap(&whole, || Ok(None))?, sum: sum.clone() };
-            Result::Ok(Gradients { whole: sum, shard, _edge: edge.register(&whole) })
+            Result::Ok(Gradients {
+                whole: sum,
+                partial,
+                shard,
+                _edge: edge.register(&whole, Some(wanted)),
+            })
         });
-        let shard = Var::zeros(&layout.shard_shape, DType::F32, &place.device())?;
+        let shard = Var::zeros(&layout.shard_shape, dtype_of(master), &place.device())?;
         Ok(Self {
-            name: name.into(),
+            gradient: gradient.transpose()?,
+            changed: AtomicBool::new(false),
+            _listing: layout.list(&shard),
+            name,
             whole,
             float,
             stored,
             init,
-            is_new: false,
-            _listing: layout.list(&shard),
+            is_new,
             layout,
             shard,
-            gradient: gradient.transpose()?,
+            rules,
         })
     }
 
@@ -94,20 +142,31 @@ impl Param {
 
     /// Whether it can differ from what the model was built with.
     pub fn is_state(&self) -> bool {
-        self.is_trainable()
+        self.is_trainable() || self.changed.load(Ordering::Relaxed)
+    }
+
+    /// Every rank must call it when it writes a frozen shard of a model that has been built.
+    pub fn mark_changed(&self) {
+        self.changed.store(true, Ordering::Relaxed);
     }
 
     pub(super) fn whole_bytes(&self) -> usize {
         self.whole.elem_count() * self.float.size()
     }
 
-    /// Every view of the weight, and every edge of a graph that holds it, sees the change.
-    pub(super) fn set_whole(&self, values: Option<Buffer>) -> Result<()> {
-        let storage = values.map_or_else(
-            || Place::of(self.whole.device())?.hollow(),
-            |values| Ok(values.into_storage()),
-        )?;
-        swap_storage(&self.whole, storage).map(drop)
+    /// Whether the shard is the whole weight as the model needs it, so that it can be lent, not copied.
+    pub(super) fn can_be_lent(&self) -> bool {
+        self.layout.mesh.shard_group().size() == 1 && self.shard.dtype() == self.whole.dtype()
+    }
+
+    /// Every view of the weight, and every edge of a graph that holds it, sees the data.
+    pub(super) fn put_in(&self, values: Buffer) -> Result<()> {
+        swap_storage(&self.whole, values.into_storage()).map(drop)
+    }
+
+    /// Leaves the weight hollow.
+    pub(super) fn take_out(&self) -> Result<Buffer> {
+        Buffer::take_from(&self.whole)
     }
 
     /// Sets the shard's elements from `start` on.
@@ -120,6 +179,6 @@ impl Param {
     }
 
     pub(super) fn shares_memory_with(&self, tensor: &Tensor) -> bool {
-        std::ptr::eq(&*self.whole.storage_and_layout().0, &*tensor.storage_and_layout().0)
+        storage_address(&self.whole) == storage_address(tensor)
     }
 }

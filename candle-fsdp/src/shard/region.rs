@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use candle_core::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
 /// `rows` runs of `width` elements of the flattened weight, the first at `start` and each `stride`
@@ -21,6 +22,18 @@ impl Region {
     /// The region of elements `within` of the shard, as if they were a shard.
     pub fn part(&self, within: Range<usize>) -> Self {
         Self { held: self.held.start + within.start..self.held.start + within.end, ..*self }
+    }
+
+    /// The flat shard of `whole`, with its padding.
+    pub fn cut(&self, whole: &Tensor) -> Result<Tensor> {
+        let rows =
+            whole.detach().reshape((self.rows, self.stride))?.narrow(1, self.start, self.width)?;
+        let laid_out = rows.pad_with_zeros(1, 0, self.pitch - self.width)?.flatten_all()?;
+        let [start, end] = [self.held.start, self.held.end].map(|at| at.min(laid_out.elem_count()));
+        laid_out
+            .narrow(0, start, end - start)?
+            .pad_with_zeros(0, 0, self.held.len() - (end - start))?
+            .contiguous()
     }
 
     /// Each run's offset in the shard and its range in the flattened weight. Both ascend.

@@ -9,10 +9,9 @@ use candle_nn::VarMap;
 
 use super::engine::Engine;
 use super::network::{Handle, Network};
-use super::sharder::ROOT;
-use super::unit::Binding;
+
 use super::usage::CURE;
-use super::{Blueprint, Param, ShardConfig, Sharder, Unit};
+use super::{Blueprint, Param, Sharder, Unit};
 use crate::error::refuse;
 use crate::memory::Float;
 use crate::{Error, Mesh, Result};
@@ -39,13 +38,17 @@ pub struct Stats {
     pub shard_bytes: usize,
     /// Bytes of weights that this rank read from files.
     pub bytes_read: u64,
+    /// Bytes of gradients that it holds now: shards, or whole ones under [`crate::no_sync`].
+    pub gradient_bytes: usize,
+    /// Bytes of gathered weights that it holds now.
+    pub gathered_bytes: usize,
     /// The most bytes of whole weights that this rank has held at once, prefetched ones included.
     pub peak_gathered_bytes: usize,
-    /// All-gathers started, one for each unit each time.
+    /// All-gathers of weights that it has started with other ranks.
     pub gathers: usize,
     /// How many of those were started before their unit needed them.
     pub prefetched_gathers: usize,
-    /// Reduce-scatters started.
+    /// Reductions of gradients that it has started with other ranks.
     pub reductions: usize,
 }
 
@@ -54,20 +57,14 @@ impl<M> Sharded<M> {
     pub(crate) fn new(
         model: M,
         choose: impl FnOnce(&M, &mut Sharder) -> candle_core::Result<()>,
-        blueprint: Blueprint,
-        mesh: &Mesh,
-        config: &ShardConfig,
+        mut blueprint: Blueprint,
         origin: &str,
     ) -> Result<Self> {
-        let root = Unit::around(model, ROOT.into());
-        let mut sharder = Sharder::new(&blueprint, config);
+        let root = Unit::root(model, blueprint.modules.all[0].binding.clone());
+        let mut sharder = Sharder::new(&mut blueprint);
         choose(root.module(), &mut sharder)?;
-        let (plans, bindings): (_, Vec<_>) =
-            sharder.finish(root.binding.clone())?.into_iter().unzip();
-        let engine = Engine::new(mesh, config, blueprint, plans, origin)?;
-        for (unit, binding) in bindings.iter().enumerate() {
-            binding.get_or_init(|| Binding { engine: engine.clone(), unit });
-        }
+        let roles = sharder.finish()?;
+        let engine = Engine::new(blueprint, &roles, origin)?;
         Ok(Self { root, engine, bytes_read: 0, report: Default::default() })
     }
 }
@@ -81,13 +78,19 @@ impl<M> Sharded<M> {
         self.root.call((), |model, ()| body(model))
     }
 
-    /// This rank's shards of the trainable weights, in the order of their names. Each is a flat f32
-    /// tensor, padded with zeros to the same length on every rank.
+    /// This rank's shards of the trainable weights, in the order of their names. Each is an f32
+    /// tensor, flat unless its [`crate::Placement`] says otherwise, padded with zeros to the same size on every rank.
     pub fn vars(&self) -> Vec<Var> {
         self.trainable().into_values().collect()
     }
 
-    /// The same shards, under the names of their weights.
+    /// The weights that [`crate::ShardConfig::ignore`] names and that train, in the order of their names. They
+    /// are whole, and their gradients, which come with those of the shards, are this rank's alone.
+    pub fn ignored_vars(&self) -> Vec<Var> {
+        self.engine.ignored.iter().map(|(var, _)| var.clone()).collect()
+    }
+
+    /// The shards of [`vars`](Self::vars), under the names of their weights.
     pub fn var_map(&self) -> VarMap {
         let map = VarMap::new();
         map.data()
@@ -123,11 +126,11 @@ impl<M> Sharded<M> {
     /// The gradients that have accumulated, moved out without a copy. A weight that no rank used has none.
     pub fn take_gradients(&self) -> Result<GradStore> {
         self.mesh().all().check_not_failed()?;
-        self.engine.progress.lock().check_not_broken_off()?;
+        self.engine.finish_accumulating()?;
         let mut store = GradStore::default();
-        for (at, param) in self.params().iter().enumerate() {
-            if let Some(gradient) = self.engine.take_gradient(at)? {
-                store.insert(&param.shard, gradient.into_tensor(param.shard.shape()));
+        for (variable, var) in self.engine.variables() {
+            if let Some(gradient) = self.engine.take_gradient(variable)? {
+                store.insert(var, gradient.into_tensor(var.shape()));
             }
         }
         Ok(store)
@@ -140,6 +143,23 @@ impl<M> Sharded<M> {
             (None, Some(buffer)) => Ok(buffer.detach()),
             (None, None) => Err(Error::Invalid(format!("the model has no tensor `{name}`"))),
         }
+    }
+
+    /// The whole gradient of one weight, from those of its shards, if it has one. Every rank must ask for it.
+    pub fn full_gradient(&self, gradients: &GradStore, name: &str) -> Result<Option<Tensor>> {
+        match (self.params().iter().find(|param| param.name == name), self.buffers().get(name)) {
+            (Some(param), _) => gradients
+                .get(&param.shard)
+                .map(|shard| param.layout.gather(&shard.detach().contiguous()?, Float::F32))
+                .transpose(),
+            (None, Some(buffer)) => Ok(gradients.get(buffer).cloned()),
+            (None, None) => Err(Error::Invalid(format!("the model has no tensor `{name}`"))),
+        }
+    }
+
+    /// What [`crate::ShardConfig::named`] calls it.
+    pub fn network_name(&self) -> &str {
+        &self.engine.name
     }
 
     /// The mesh that it is spread over.
@@ -155,9 +175,16 @@ impl<M> Sharded<M> {
             shard_bytes: self
                 .params()
                 .iter()
-                .map(|param| param.layout.shard_len() * Float::F32.size())
+                .map(|param| param.layout.shard_len() * param.shard.dtype().size_in_bytes())
                 .sum(),
             bytes_read: self.bytes_read,
+            gradient_bytes: self
+                .params()
+                .iter()
+                .filter_map(|param| param.gradient.as_ref())
+                .map(|sums| sums.whole.bytes() + sums.partial.bytes() + sums.shard.bytes())
+                .sum(),
+            gathered_bytes: counts.bytes,
             peak_gathered_bytes: counts.peak_bytes,
             gathers: counts.gathers,
             prefetched_gathers: counts.prefetched,

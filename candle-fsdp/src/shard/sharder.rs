@@ -1,14 +1,13 @@
-//! Choosing the units of a model, and working out which weights each one gathers.
+//! Choosing the units of a model.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
-use super::blueprint::Blueprint;
-use super::unit::Binding;
-use super::{ShardConfig, Unit};
+use super::config::{Choice, ModuleInfo, Recompute};
+use super::param::storage_address;
+use super::{AutoWrap, Blueprint, Policy, Unit};
 use crate::error::refuse;
 
 /// A model that says which of its [`Unit`]s gather their own weights.
@@ -34,186 +33,152 @@ pub trait FullyShard {
 
 /// Collects the choices of [`FullyShard::fully_shard`].
 pub struct Sharder<'a> {
-    blueprint: &'a Blueprint,
-    config: &'a ShardConfig,
-    chosen: Vec<Chosen>,
-    tied_to_root: BTreeSet<usize>,
+    blueprint: &'a mut Blueprint,
+    /// For each of its modules.
+    roles: Vec<Role>,
 }
 
-struct Chosen {
-    name: String,
-    requests: Range<usize>,
-    binding: Arc<OnceLock<Binding>>,
-    checkpointed: bool,
-    tied: Vec<usize>,
-}
-
-/// A unit as the engine sees it.
-pub(super) struct UnitPlan {
-    pub name: String,
-    /// The weights that it gathers, in the order of their names.
-    pub params: Vec<usize>,
-    /// Those and the weights of the units inside it.
-    pub subtree: Vec<usize>,
-    /// Whether any of `subtree` is trainable.
-    pub trains: bool,
+#[derive(Clone, Copy, Default)]
+pub(super) struct Role {
+    /// `None` unless the module is sharded.
+    pub policy: Option<Policy>,
     pub checkpointed: bool,
-    pub may_ignore_inputs: bool,
 }
 
 impl<'a> Sharder<'a> {
-    pub(super) fn new(blueprint: &'a Blueprint, config: &'a ShardConfig) -> Self {
-        Self { blueprint, config, chosen: Vec::new(), tied_to_root: BTreeSet::new() }
+    pub(super) fn new(blueprint: &'a mut Blueprint) -> Self {
+        let mut roles = vec![Role::default(); blueprint.modules.all.len()];
+        roles[0].policy = Some(Policy::new());
+        Self { blueprint, roles }
     }
 
     /// Makes `unit` gather its weights when it is called and free them afterwards, in the forward
     /// and in the backward pass. Its weights are those that its constructor asked for, less those of
     /// the sharded units inside it. The order of these calls does not matter.
     pub fn shard<M>(&mut self, unit: &Unit<M>) -> Result<()> {
-        let name = unit.name();
-        let Some(span) = unit.span.as_ref().filter(|span| span.of.is(&self.blueprint.requests))
-        else {
-            refuse!(
-                "unit `{name}` was not built from this model's VarBuilder, on the builder's thread"
-            );
-        };
-        if self.find(unit).is_ok() {
-            refuse!("unit `{name}` is sharded twice");
+        self.shard_with(unit, Policy::new())
+    }
+
+    /// [`shard`](Self::shard), with options that override those of the [`crate::ShardConfig`].
+    pub fn shard_with<M>(&mut self, unit: &Unit<M>, policy: Policy) -> Result<()> {
+        let module = self.find(unit)?;
+        if self.roles[module].policy.replace(policy).is_some() {
+            refuse!("unit `{}` is sharded twice", unit.name());
         }
-        let path = std::any::type_name::<M>().split('<').next().unwrap_or_default();
-        let is_block = path.rsplit("::").next().is_some_and(|name| name.contains("Block"));
-        self.chosen.push(Chosen {
-            name: name.into(),
-            requests: span.range.clone(),
-            binding: unit.binding.clone(),
-            checkpointed: is_block && self.config.activation_checkpointing,
-            tied: Vec::new(),
+        Ok(())
+    }
+
+    /// Shards what `rule` picks, among all that is not sharded yet.
+    pub fn shard_by(&mut self, rule: &AutoWrap) -> Result<()> {
+        let mut picked = 0;
+        self.visit_children_first(|module, _, role| {
+            if rule.picks(module) {
+                role.policy.get_or_insert_default();
+                picked += 1;
+            }
         });
+        if picked == 0 && matches!(rule.0, Choice::When(_)) {
+            refuse!("the test of AutoWrap::when passes none of the model's units and layers");
+        }
         Ok(())
     }
 
-    /// Makes a sharded `unit` keep only its inputs, and run again in the backward pass, whatever the
-    /// [`ShardConfig`] says.
+    /// Makes `unit` keep only its inputs, and run again in the backward pass, whatever the
+    /// [`crate::ShardConfig`] says. It need not be sharded.
     pub fn checkpoint<M>(&mut self, unit: &Unit<M>) -> Result<()> {
-        self.find(unit)?.checkpointed = true;
+        let module = self.find(unit)?;
+        self.roles[module].checkpointed = true;
         Ok(())
     }
 
-    /// Declares that a sharded `unit` also uses `weight`, which it got as a clone. A weight that both
-    /// units ask the `VarBuilder` for by name needs no declaring.
+    /// Declares that `unit` also uses `weight`, which it got as a clone. A weight that it asks the
+    /// `VarBuilder` for, or makes one of [`crate::nn`]'s linear or embedding layers of, needs no declaring.
     pub fn tie<M>(&mut self, weight: &Tensor, unit: &Unit<M>) -> Result<()> {
-        let param = self.param_of(weight)?;
-        self.find(unit)?.tied.push(param);
-        Ok(())
+        self.tie_to(weight, self.find(unit)?)
     }
 
     /// Declares that the model's own forward pass also uses `weight`, which one of its units asked for.
     pub fn tie_to_root(&mut self, weight: &Tensor) -> Result<()> {
-        self.tied_to_root.insert(self.param_of(weight)?);
+        self.tie_to(weight, 0)
+    }
+
+    fn tie_to(&mut self, weight: &Tensor, module: usize) -> Result<()> {
+        let Some(weight) = self.blueprint.weight_of(weight) else {
+            // An ignored weight is whole everywhere.
+            if self
+                .blueprint
+                .buffers
+                .values()
+                .any(|buffer| storage_address(buffer) == storage_address(weight))
+            {
+                self.blueprint.modules.all[module].has_variable |= weight.track_op();
+                return Ok(());
+            }
+            refuse!(
+                "the tensor of shape {:?} to be tied is not a weight of this model",
+                weight.shape()
+            );
+        };
+        self.blueprint.modules.all[module].weights.push(weight);
         Ok(())
     }
 
-    fn find<M>(&mut self, unit: &Unit<M>) -> Result<&mut Chosen> {
-        match self.chosen.iter_mut().rfind(|chosen| Arc::ptr_eq(&chosen.binding, &unit.binding)) {
-            Some(chosen) => Ok(chosen),
-            None => refuse!("unit `{}` must be sharded first", unit.name()),
-        }
-    }
-
-    fn param_of(&self, weight: &Tensor) -> Result<usize> {
-        match self.blueprint.params.iter().position(|param| param.shares_memory_with(weight)) {
-            Some(param) => Ok(param),
+    fn find<M>(&self, unit: &Unit<M>) -> Result<usize> {
+        let modules = &self.blueprint.modules.all;
+        match unit.place.filter(|at| {
+            modules.get(*at).is_some_and(|module| Arc::ptr_eq(&module.binding, &unit.binding))
+        }) {
+            Some(module) => Ok(module),
             None => refuse!(
-                "the tensor of shape {:?} to be tied is not a weight of this model",
-                weight.shape()
+                "unit `{}` was not built from this model's VarBuilder, on the builder's thread",
+                unit.name()
             ),
         }
     }
 
-    /// The plan of every unit, and where its binding goes. The root comes last.
-    pub(super) fn finish(
-        mut self,
-        root: Arc<OnceLock<Binding>>,
-    ) -> Result<Vec<(UnitPlan, Arc<OnceLock<Binding>>)>> {
-        if self.config.activation_checkpointing && !self.chosen.iter().any(|unit| unit.checkpointed)
-        {
-            refuse!(
-                "activation checkpointing is on, but no sharded unit's type has `Block` in its name; \
-                 pick the units with Sharder::checkpoint"
-            );
-        }
-        let (params, requests) = (&self.blueprint.params, self.blueprint.requests.params());
-        let tied = std::mem::take(&mut self.tied_to_root).into_iter().collect();
-        self.chosen.push(Chosen {
-            name: ROOT.into(),
-            requests: 0..requests.len(),
-            binding: root,
-            checkpointed: false,
-            tied,
-        });
-        self.check_patterns()?;
-
-        // Spans nest, so going from the shortest gives each request to the innermost unit around it.
-        let mut inside_out: Vec<usize> = (0..self.chosen.len()).collect();
-        inside_out.sort_by_key(|unit| self.chosen[*unit].requests.len());
-        let mut claimed = vec![false; requests.len()];
-        let mut owned: Vec<Vec<usize>> = self.chosen.iter().map(|unit| unit.tied.clone()).collect();
-        for unit in inside_out {
-            let unclaimed = self.chosen[unit]
-                .requests
-                .clone()
-                .filter(|at| !std::mem::replace(&mut claimed[*at], true));
-            owned[unit].extend(unclaimed.map(|at| requests[at]));
-        }
-        let ties: Vec<_> = self
-            .chosen
-            .iter()
-            .flat_map(|unit| unit.tied.iter().map(|param| (unit.requests.clone(), *param)))
-            .collect();
-        let plan = |(unit, mut own): (Chosen, Vec<usize>)| {
-            own.sort_by_key(|param| &params[*param].name);
-            own.dedup();
-            let inner_ties = ties.iter().filter(|(span, _)| {
-                unit.requests.start <= span.start && span.end <= unit.requests.end
-            });
-            let subtree: Vec<usize> = requests[unit.requests.clone()]
-                .iter()
-                .chain(inner_ties.map(|(_, param)| param))
-                .copied()
-                .collect();
-            let plan = UnitPlan {
-                trains: subtree.iter().any(|param| params[*param].is_trainable()),
-                may_ignore_inputs: self.config.possibly_unused.matches(&unit.name),
-                name: unit.name,
-                params: own,
-                subtree,
-                checkpointed: unit.checkpointed,
-            };
-            (plan, unit.binding)
-        };
-        Ok(self.chosen.into_iter().zip(owned).map(plan).collect())
-    }
-
-    fn check_patterns(&self) -> Result<()> {
-        let weights: Vec<&str> = self.blueprint.params.iter().map(|param| &*param.name).collect();
-        let buffers: Vec<&str> = self.blueprint.buffers.keys().map(|name| &**name).collect();
-        let units: Vec<&str> = self.chosen.iter().map(|unit| &*unit.name).collect();
-        let options = [
-            ("freeze", &self.config.frozen, weights.clone()),
-            ("keep_f32", &self.config.kept_f32, [&*weights, &buffers].concat()),
-            ("buffer", &self.config.buffers, buffers),
-            ("possibly_unused", &self.config.possibly_unused, [weights, units].concat()),
-        ];
-        for (option, patterns, names) in options {
-            if let Some(pattern) = patterns.idle(&names) {
-                refuse!(
-                    "the pattern `{pattern}` of ShardConfig::{option} matches nothing; it must cover a whole name"
-                );
+    /// Shows `visit` every module but the root, last to first, with whether it is a layer.
+    fn visit_children_first(&mut self, mut visit: impl FnMut(&ModuleInfo, bool, &mut Role)) {
+        let Blueprint { modules, drafts, .. } = &*self.blueprint;
+        let mut left_by_children = vec![0; modules.all.len()];
+        for (at, module) in modules.all.iter().enumerate().skip(1).rev() {
+            let weights: BTreeSet<&usize> = module.weights.iter().collect();
+            let own = weights.into_iter().map(|weight| drafts[*weight].whole.elem_count()).sum();
+            let unclaimed = own + left_by_children[at];
+            visit(&module.info(own, unclaimed), module.is_layer, &mut self.roles[at]);
+            if self.roles[at].policy.is_none() {
+                left_by_children[module.parent] += unclaimed;
             }
         }
-        Ok(())
+    }
+
+    /// Each module's role, with the units that the config checkpoints.
+    pub(super) fn finish(mut self) -> Result<Vec<Role>> {
+        let Some(Recompute { when, every }) = self.blueprint.config.recompute.clone() else {
+            return Ok(self.roles);
+        };
+        if every == 0 {
+            refuse!("activation checkpointing cannot take every 0th unit");
+        }
+        let mut passes = Vec::new();
+        self.visit_children_first(|module, is_layer, _| {
+            passes
+                .push(!is_layer && when.as_ref().map_or(module.is_block(), |when| when.0(module)));
+        });
+        let roles = self.roles[1..].iter_mut().zip(passes.into_iter().rev());
+        for (role, _) in roles.filter(|(_, passes)| *passes).step_by(every) {
+            role.checkpointed = true;
+        }
+        if !self.roles.iter().any(|role| role.checkpointed) {
+            let cause = if when.is_some() {
+                "no unit passes its test"
+            } else {
+                "no unit's type has `Block` in its name"
+            };
+            refuse!(
+                "activation checkpointing is on, but {cause}; pick the units with \
+                 ShardConfig::activation_checkpointing_when or Sharder::checkpoint"
+            );
+        }
+        Ok(self.roles)
     }
 }
-
-/// The name of the unit that is the whole model.
-pub(super) const ROOT: &str = "root";

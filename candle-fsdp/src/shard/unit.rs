@@ -5,9 +5,10 @@ use std::sync::{Arc, OnceLock};
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use super::blueprint::{Requests, Span};
+use super::Blueprint;
 use super::call::Replay;
 use super::engine::Engine;
+use super::modules::ROOT;
 use super::tensors::{Tensors, flatten, refill};
 use crate::RandomState;
 use crate::error::refuse;
@@ -23,9 +24,13 @@ use crate::error::refuse;
 pub struct Unit<M> {
     module: Arc<M>,
     name: String,
-    pub(super) span: Option<Span>,
-    pub(super) binding: Arc<OnceLock<Binding>>,
+    /// Among the modules of the sharded model that it was built for.
+    pub(super) place: Option<usize>,
+    pub(super) binding: Slot,
 }
+
+/// Filled when the model has been built, if the engine runs the unit.
+pub(super) type Slot = Arc<OnceLock<Binding>>;
 
 pub(super) struct Binding {
     pub engine: Arc<Engine>,
@@ -39,12 +44,18 @@ impl<M> Unit<M> {
         build: impl FnOnce(VarBuilder<'a>) -> Result<M>,
     ) -> Result<Self> {
         let name = vb.prefix();
-        let (module, span) = Requests::during(|| build(vb));
-        Ok(Self { span, ..Self::around(module?, name) })
+        let opened = Blueprint::with_current(|blueprint| {
+            let place = blueprint.modules.open::<M>(name.clone());
+            (place, blueprint.modules.current().binding.clone())
+        });
+        let module = build(vb);
+        Blueprint::with_current(|blueprint| blueprint.modules.close());
+        let (place, binding) = opened.unzip();
+        Ok(Self { module: Arc::new(module?), name, place, binding: binding.unwrap_or_default() })
     }
 
-    pub(super) fn around(module: M, name: String) -> Self {
-        Self { module: Arc::new(module), name, span: None, binding: Arc::default() }
+    pub(super) fn root(module: M, binding: Slot) -> Self {
+        Self { module: Arc::new(module), name: ROOT.into(), place: None, binding }
     }
 
     /// The prefix of its weights.
@@ -120,7 +131,7 @@ impl<M> Unit<M> {
     }
 }
 
-fn through<I: Tensors, O: Tensors>(
+pub(super) fn through<I: Tensors, O: Tensors>(
     binding: Option<&Binding>,
     mut inputs: I,
     body: impl FnOnce(I) -> Result<O>,

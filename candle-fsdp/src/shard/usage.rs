@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 
-use super::sharder::UnitPlan;
+use super::plan::UnitPlan;
 use super::{Param, ShardConfig};
 use crate::error::{refuse, some_of};
 

@@ -5,7 +5,7 @@ mod config;
 mod rope;
 
 use candle_core::{DType, Module, Result, Tensor};
-use candle_fsdp::nn::loss::{IGNORED, linear_cross_entropy_sum};
+use candle_fsdp::nn::loss::IGNORED;
 use candle_fsdp::nn::{self, Embedding, Linear, RmsNorm};
 use candle_fsdp::{FullyShard, Sharder, Unit};
 use candle_nn::VarBuilder;
@@ -70,9 +70,8 @@ impl Llama {
             1,
         )?;
         let targets = padded.narrow(1, 1, tokens)?;
-        self.lm_head.call(self.hidden(ids)?, |head, hidden| {
-            linear_cross_entropy_sum(&hidden, head.weight(), &targets)
-        })
+        self.lm_head
+            .call(self.hidden(ids)?, |head, hidden| head.cross_entropy_sum(&hidden, &targets))
     }
 
     fn hidden(&self, ids: &Tensor) -> Result<Tensor> {

@@ -1,0 +1,219 @@
+//! From the choices made for a model to what the engine runs: which weights each unit gathers, by which
+//! rules, and where their shards live.
+
+use std::ops::Range;
+
+use candle_core::Result;
+
+use super::config::Rules;
+use super::param::Draft;
+use super::sharder::Role;
+use super::unit::Slot;
+use super::{Blueprint, Layout, Param, Placement, ShardConfig};
+use crate::autograd::Switch;
+use crate::error::refuse;
+use crate::pattern::Patterns;
+use crate::{Error, Mesh};
+
+/// A module that is sharded or checkpointed. Each is followed by those inside it, and the root is first.
+pub(super) struct UnitPlan {
+    pub name: String,
+    /// The weights that it gathers, in the order of their names.
+    pub params: Vec<usize>,
+    /// All that are used inside it.
+    pub subtree: Vec<usize>,
+    /// Itself and the units inside it.
+    pub units: Range<usize>,
+    /// Whether anything inside it is trainable.
+    pub trains: bool,
+    pub checkpointed: bool,
+    pub may_ignore_inputs: bool,
+    pub rules: Rules,
+}
+
+/// The units, and where the binding of each goes.
+pub(super) fn plan_units(
+    blueprint: &Blueprint,
+    roles: &[Role],
+) -> Result<(Vec<UnitPlan>, Vec<Slot>)> {
+    let Blueprint { config, mesh, modules, drafts, .. } = blueprint;
+    let (mut units, mut bindings, mut unit_of) = (Vec::<UnitPlan>::new(), Vec::new(), Vec::new());
+    for (at, (module, role)) in modules.all.iter().zip(roles).enumerate() {
+        unit_of.push((role.policy.is_some() || role.checkpointed).then_some(units.len()));
+        if unit_of[at].is_some() {
+            // A unit that is only checkpointed casts nothing.
+            let policies = role
+                .policy
+                .into_iter()
+                .flat_map(|own| config.policies_of(&module.name).chain([own]));
+            let rules = Rules::new(policies, at == 0, config, mesh).map_err(|error| {
+                candle_core::Error::Msg(format!(
+                    "the policy of unit `{}` cannot be used: {error}",
+                    module.name
+                ))
+            })?;
+            units.push(UnitPlan {
+                name: module.name.clone(),
+                params: Vec::new(),
+                subtree: Vec::new(),
+                units: units.len()..units.len(),
+                trains: false,
+                checkpointed: role.checkpointed,
+                may_ignore_inputs: config.possibly_unused.matches(&module.name),
+                rules,
+            });
+            bindings.push(module.binding.clone());
+        }
+        let trains = module.has_variable
+            || module.weights.iter().any(|weight| drafts[*weight].whole.is_variable());
+        let (owner, end) =
+            (modules.lineage(at).find(|around| roles[*around].policy.is_some()), units.len());
+        for around in modules.lineage(at) {
+            let Some(unit) = unit_of[around].map(|unit| &mut units[unit]) else { continue };
+            (unit.trains, unit.units.end) = (unit.trains || trains, end);
+            unit.subtree.extend(&module.weights);
+            unit.params.extend(module.weights.iter().filter(|_| owner == Some(around)));
+        }
+    }
+    for weights in units.iter_mut().flat_map(|unit| [&mut unit.params, &mut unit.subtree]) {
+        weights.sort_by_key(|weight| &drafts[*weight].name);
+        weights.dedup();
+    }
+    check_patterns(blueprint, roles, &units)?;
+    Ok((units, bindings))
+}
+
+fn check_patterns(blueprint: &Blueprint, roles: &[Role], units: &[UnitPlan]) -> Result<()> {
+    let config = &blueprint.config;
+    let weights: Vec<&str> = blueprint.drafts.iter().map(|draft| &*draft.name).collect();
+    let buffers: Vec<&str> = blueprint.buffers.keys().map(|name| &**name).collect();
+    let tensors = [&*weights, &buffers].concat();
+    let sharded = blueprint.modules.all.iter().zip(roles).filter(|(_, role)| role.policy.is_some());
+    let sharded: Vec<&str> = sharded.map(|(module, _)| &*module.name).collect();
+    let with_units: Vec<&str> =
+        tensors.iter().copied().chain(units.iter().map(|unit| &*unit.name)).collect();
+    let check = |option: &str, patterns: &Patterns, names: &[&str]| match patterns.idle(names) {
+        Some(pattern) => refuse!(
+            "the pattern `{pattern}` of {option} matches nothing; it must cover a whole name"
+        ),
+        None => Result::Ok(()),
+    };
+    check("ShardConfig::freeze", &config.frozen, &tensors)?;
+    check("ShardConfig::ignore", &config.ignored, &buffers)?;
+    check("ShardConfig::buffer", &config.buffers, &buffers)?;
+    check("ShardConfig::possibly_unused", &config.possibly_unused, &with_units)?;
+    check(
+        "ShardConfig::keep_f32 or compute_dtype",
+        &Patterns::keys(&config.compute_dtypes),
+        &tensors,
+    )?;
+    check("ShardConfig::policy_for", &Patterns::keys(&config.unit_policies), &sharded)?;
+    let Some(lora) = &config.lora else { return Ok(()) };
+    let linears: Vec<&str> = blueprint.linears.iter().map(|(name, _)| &**name).collect();
+    const KIND: &str =
+        "a `candle_fsdp::nn::Linear` whose weight is a whole matrix and no embedding's";
+    for targets in lora.targets.iter() {
+        check(&format!("Lora::target, which needs the name of {KIND},"), targets, &linears)?;
+    }
+    if !blueprint.linears.iter().any(|(_, is_adapted)| *is_adapted) {
+        refuse!(
+            "LoRA is on, but no unit whose type has `Block` in its name holds {KIND}; name the layers with Lora::target"
+        );
+    }
+    check("Lora::also_train", &lora.also_trained, &tensors)
+}
+
+/// Gives each weight its shard, of zeros.
+pub(super) fn place_weights(
+    drafts: Vec<Draft>,
+    units: &[UnitPlan],
+    config: &ShardConfig,
+    mesh: &Mesh,
+    wanted: &Switch,
+) -> Result<Vec<Param>> {
+    let mut owners: Vec<Option<&UnitPlan>> = vec![None; drafts.len()];
+    for unit in units {
+        for &weight in &unit.params {
+            let first = owners[weight].get_or_insert(unit);
+            if first.rules.replicated != unit.rules.replicated {
+                refuse!(
+                    "units `{}` and `{}` share `{}`, but their policies would keep it in different places",
+                    first.name,
+                    unit.name,
+                    drafts[weight].name
+                );
+            }
+        }
+    }
+    let place = |(draft, owner): (Draft, Option<&UnitPlan>)| {
+        let (rules, shape) =
+            (owner.ok_or(candle_core::Error::UnwrapNone)?.rules, draft.whole.shape());
+        let placement = config
+            .placement
+            .as_ref()
+            .map_or(Placement::default(), |choose| choose.0(&draft.name, shape));
+        let layout = Layout::new(
+            &draft.name,
+            shape,
+            &if rules.replicated { mesh.replicated() } else { mesh.clone() },
+            placement,
+        )?;
+        Param::new(draft, layout, rules, wanted)
+    };
+    drafts.into_iter().zip(owners).map(place).collect()
+}
+
+/// Fails unless every rank has built the same model, and returns a hash of it.
+pub(super) fn agree_on_plan(
+    mesh: &Mesh,
+    config: &ShardConfig,
+    params: &[Param],
+    units: &[UnitPlan],
+    origin: &str,
+) -> crate::Result<u64> {
+    let mut lines = vec![
+        origin.into(),
+        format!("a network named {:?}", config.name),
+        format!("a shard size of {}", mesh.shard_group().size()),
+        format!("fusion and overlap {}", if config.unfused { "off" } else { "on" }),
+        format!("a budget of {} gathered bytes", config.gathered_budget),
+        format!("a LoRA scale of {:?}", config.lora.as_ref().map(|lora| lora.scale())),
+    ];
+    for unit in units {
+        lines.push(format!(
+            "unit `{}`{}",
+            unit.name,
+            if unit.checkpointed { ", checkpointed" } else { "" }
+        ));
+        let rules = format!("{:#?}", unit.rules).replace("\n        ", "").replace(",\n    )", ")");
+        lines.extend(
+            rules
+                .lines()
+                .map(|rule| format!("unit `{}` with {}", unit.name, rule.trim_matches([' ', ',']))),
+        );
+        lines.extend(unit.params.iter().map(|&at| {
+            let Param { name, whole, layout, .. } = &params[at];
+            let frozen = if params[at].is_trainable() { "" } else { ", frozen" };
+            format!(
+                "weight {at}, `{name}` {:?} {:?}{frozen}, placed by {:?}",
+                layout.shape,
+                whole.dtype(),
+                layout.placement
+            )
+        }));
+    }
+    lines.push("the end of the model".into());
+    let (all, plan) = (mesh.all(), lines.join("\n"));
+    let first =
+        all.broadcast_unsized("the plan of a sharded model", 0, false, plan.clone().into_bytes())?;
+    if let Some((ours, theirs)) =
+        plan.lines().zip(String::from_utf8_lossy(&first).lines()).find(|(a, b)| a != b)
+    {
+        let error =
+            Error::Mismatch { rank: all.rank(), ours: ours.into(), peer: 0, theirs: theirs.into() };
+        all.abort(&error);
+        return Err(error);
+    }
+    all.barrier()?;
+    Ok(crate::hash::stable_hash(first))
+}
