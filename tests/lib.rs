@@ -1,6 +1,7 @@
 //! The checks that other programs share with the tests.
 
 pub mod conformance;
+pub mod full_disk;
 
 mod noise;
 

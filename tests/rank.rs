@@ -42,6 +42,7 @@ fn play(scenario: &str, world: &World) -> Result<()> {
         ("error", 1) => bail!("the disk is on fire"),
         ("panic", 1) => panic!("the disk is on fire"),
         ("stall", 1) => std::thread::sleep(Duration::from_secs(60)),
+        ("full-disk", _) => candle_fsdp_tests::full_disk::play(world)?,
         ("slow-download", _) => download_slowly(world)?,
         ("linger", _) => {
             println!("{}", std::process::id());

@@ -36,6 +36,9 @@ pub enum Error {
     /// A model's files cannot be fetched or understood, or do not fit the model.
     #[error("{0}")]
     Load(String),
+    /// State cannot be saved, or a checkpoint is damaged or does not fit the run.
+    #[error("{0}")]
+    Checkpoint(String),
     /// A file or folder cannot be used.
     #[error("{}: {cause}", path.display())]
     #[non_exhaustive]

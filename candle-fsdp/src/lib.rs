@@ -9,6 +9,7 @@
 //! `candle_nn`'s cut the gradient.
 #![warn(missing_docs)]
 
+pub mod checkpoint;
 pub mod data;
 pub mod nn;
 pub mod optim;
@@ -31,12 +32,13 @@ mod shard;
 pub use autograd::{NoGrad, no_grad};
 pub use candle_fsdp_kernels::memory::ReusingAllocator;
 pub use check::{Agreement, check_against_unsharded};
+pub use checkpoint::Export;
 #[cfg(feature = "emulation")]
 #[doc(hidden)]
 pub use comm::on_emulated_gpus;
 pub use comm::{Group, Hardware, Launcher, World, run};
 pub use error::{Error, Result};
-pub use load::{Export, Initial, ModelFiles, ShardedVarBuilder, Source, Strictness};
+pub use load::{Initial, ModelFiles, ShardedVarBuilder, Source, Strictness};
 pub use mesh::Mesh;
 pub use random::RandomState;
 pub use shard::{

@@ -3,6 +3,7 @@
 mod bad_input;
 mod branches;
 mod check;
+mod checkpoints;
 mod collectives;
 mod data;
 mod dropout;
@@ -22,4 +23,5 @@ mod processes;
 mod random_models;
 mod sharding;
 mod support;
+mod toy;
 mod trainer;

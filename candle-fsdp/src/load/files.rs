@@ -9,7 +9,7 @@ use super::Source;
 use super::source::Store;
 use crate::{Error, Group, Result};
 
-pub(super) const CONFIG: &str = "config.json";
+pub(crate) const CONFIG: &str = "config.json";
 /// Configs and tokenizers are read whole, on every rank.
 const SMALL_FILE_LIMIT: u64 = 256 << 20;
 
@@ -19,8 +19,8 @@ const SMALL_FILE_LIMIT: u64 = 256 << 20;
 /// Every rank must make the same calls. If rank 0 meets an error, all return it.
 #[derive(Clone)]
 pub struct ModelFiles {
-    pub(super) source: Source,
-    pub(super) group: Group,
+    pub(crate) source: Source,
+    pub(crate) group: Group,
     /// On rank 0.
     store: Option<Arc<Store>>,
     /// Its text, or the message for whoever asks for a config that is not there.
@@ -71,7 +71,7 @@ impl ModelFiles {
     }
 
     /// On rank 0: the local path of a file beside the config, if the model has it.
-    pub(super) fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
+    pub(crate) fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
         let Some(store) = &self.store else { return Ok(None) };
         store.fetch(
             &self
@@ -93,16 +93,16 @@ impl ModelFiles {
         std::fs::read(&path).map(Some).map_err(Error::io(path))
     }
 
-    pub(super) fn is_offline(&self) -> bool {
+    pub(crate) fn is_offline(&self) -> bool {
         self.store.as_ref().is_some_and(|store| store.is_offline())
     }
 
-    pub(super) fn lacks(&self, what: &str) -> Error {
+    pub(crate) fn lacks(&self, what: &str) -> Error {
         let hint = self.store.as_ref().map_or("", |store| store.missing_file_hint());
         Error::Load(format!("{} has no {what}{hint}", self.source))
     }
 
-    pub(super) fn invalid(&self, name: &str, cause: impl std::fmt::Display) -> Error {
+    pub(crate) fn invalid(&self, name: &str, cause: impl std::fmt::Display) -> Error {
         Error::Load(format!("{name} of {}: {cause}", self.source))
     }
 }

@@ -2,7 +2,6 @@
 
 mod builder;
 mod catalog;
-mod export;
 mod files;
 mod fill;
 mod hub;
@@ -14,7 +13,8 @@ mod source;
 mod stored;
 
 pub use builder::ShardedVarBuilder;
-pub use export::Export;
+pub(crate) use catalog::{Catalog, WEIGHTS};
+pub(crate) use files::CONFIG;
 pub use files::ModelFiles;
 pub use options::{Initial, Strictness};
 pub(crate) use seeded::Drawn;

@@ -19,6 +19,11 @@ pub(crate) struct Region {
 }
 
 impl Region {
+    /// All of a tensor of `len` elements.
+    pub fn whole(len: usize) -> Self {
+        Self { start: 0, rows: 1, width: len, stride: len, pitch: len, held: 0..len }
+    }
+
     /// The region of elements `within` of the shard, as if they were a shard.
     pub fn part(&self, within: Range<usize>) -> Self {
         Self { held: self.held.start + within.start..self.held.start + within.end, ..*self }

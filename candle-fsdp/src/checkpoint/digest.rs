@@ -1,0 +1,82 @@
+//! Telling whether tensors are equal without having them side by side.
+//!
+//! A digest is a sum over elements, so each rank adds up its own and every mesh gets the same.
+
+use candle_core::{DType, Tensor};
+use serde::{Deserialize, Serialize};
+
+use super::agree::all_gather_words;
+use super::bytes::with_bytes;
+use crate::shard::Param;
+use crate::{Group, Result};
+
+/// In files it is hexadecimal, since many readers of JSON round a number of 64 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Digest(pub u64);
+
+impl From<Digest> for String {
+    fn from(digest: Digest) -> Self {
+        format!("{:016x}", digest.0)
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = std::num::ParseIntError;
+
+    fn try_from(text: String) -> std::result::Result<Self, Self::Error> {
+        u64::from_str_radix(&text, 16).map(Self)
+    }
+}
+
+/// Output number `index` of a SplitMix64 that is seeded with `bits`.
+fn term(index: usize, bits: u64) -> u64 {
+    let x = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(bits);
+    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ x >> 31
+}
+
+/// The sum over runs, each an offset in `tensor` and its indices in the whole. Values count as f32.
+fn of_runs(
+    tensor: &Tensor,
+    runs: impl Iterator<Item = (usize, std::ops::Range<usize>)>,
+) -> Result<u64> {
+    with_bytes(&tensor.detach().to_dtype(DType::F32)?, |bytes| {
+        let (bits, _) = bytes.as_chunks();
+        let terms = runs.flat_map(|(offset, indices)| indices.zip(&bits[offset..]));
+        terms.fold(0u64, |sum, (index, bits)| {
+            sum.wrapping_add(term(index, u32::from_le_bytes(*bits).into()))
+        })
+    })
+}
+
+/// That of a whole weight.
+pub(super) fn of_weight(weight: &Tensor) -> Result<Digest> {
+    of_runs(weight, [(0, 0..weight.elem_count())].into_iter()).map(Digest)
+}
+
+/// The same for sharded weights, on every rank.
+pub(super) fn of_weights(group: &Group, params: &[&Param]) -> Result<Vec<Digest>> {
+    if params.is_empty() {
+        return Ok(Vec::new());
+    }
+    let own = params.iter().map(|param| match param.layout.is_first_replica() {
+        true => of_runs(&param.shard, param.layout.own_region().runs()),
+        false => Ok(0),
+    });
+    let own = own.collect::<Result<Vec<_>>>()?;
+    let all = all_gather_words(group, format!("the digests of {} weights", own.len()), &own)?;
+    let sum = |at: usize| all.iter().fold(0u64, |sum, words| sum.wrapping_add(words[at]));
+    Ok((0..own.len()).map(sum).map(Digest).collect())
+}
+
+/// One of the bytes of a tensor of any dtype, for comparing the ranks' copies. It is not stored.
+pub(super) fn of_bytes(tensor: &Tensor) -> Result<u64> {
+    with_bytes(tensor, |bytes| {
+        let (words, rest) = bytes.as_chunks();
+        let words = words.iter().map(|word| u64::from_le_bytes(*word));
+        let words = words.chain(rest.iter().map(|byte| u64::from(*byte)));
+        words.enumerate().fold(0u64, |sum, (index, bits)| sum.wrapping_add(term(index, bits)))
+    })
+}

@@ -1,0 +1,96 @@
+//! LoRA adapters: merged into their weights, or on their own as PEFT and diffusers save them.
+
+use std::collections::BTreeMap;
+
+use candle_core::{DType, Tensor};
+use serde_json::{Map, Value, json};
+
+use super::plan::{Item, Options, Plan, Sources, json_file};
+use crate::checkpoint::format::adapted_module;
+use crate::error::some_of;
+use crate::{Error, Result};
+
+pub(super) const CONFIG: &str = "adapter_config.json";
+const OF_PEFT: &str = "adapter_model.safetensors";
+const OF_DIFFUSERS: &str = "pytorch_lora_weights.safetensors";
+pub(super) const NAMES: [&str; 3] = [CONFIG, OF_PEFT, OF_DIFFUSERS];
+
+/// It adds `alpha / rank · B·A` to a weight.
+pub(super) struct Adapter {
+    /// Of A and B.
+    pub keys: [String; 2],
+    rank: usize,
+    alpha: f64,
+}
+
+impl Adapter {
+    /// By the names of their modules.
+    pub fn all<'a>(sources: &'a Sources) -> Result<BTreeMap<&'a str, Self>> {
+        let network = sources.network()?;
+        let of_matrix = |(name, shape): (&'a String, &[usize])| {
+            let module = name.strip_suffix(".lora_A.weight")?;
+            let keys = [sources.key(name), sources.key(&format!("{module}.lora_B.weight"))];
+            Some((module, Self { keys, rank: *shape.first()?, alpha: network.lora_alpha? }))
+        };
+        let shapes = network.weights.iter().map(|(name, weight)| (name, &weight.shape[..]));
+        Ok(shapes.filter_map(of_matrix).collect())
+    }
+
+    pub fn merge(&self, weight: &Tensor, a: &Tensor, b: &Tensor) -> candle_core::Result<Tensor> {
+        let [weight, a, b] = [weight, a, b].map(|tensor| tensor.to_dtype(DType::F32));
+        weight? + (b?.matmul(&a?)? * (self.alpha / self.rank as f64))?
+    }
+}
+
+pub(super) fn plans(sources: &Sources, options: &Options) -> Result<Vec<Plan>> {
+    let (weights, adapters) = (&sources.network()?.weights, Adapter::all(sources)?);
+    let Some(&Adapter { rank, alpha, .. }) = adapters.values().next() else {
+        return Err(Error::Invalid("the model has no LoRA adapters to save".into()));
+    };
+    let (matrices, mut others): (Vec<&String>, Vec<&String>) =
+        weights.keys().partition(|name| adapted_module(name).is_some());
+    others.retain(|name| weights[*name].trainable);
+    if !others.is_empty() {
+        return Err(Error::Invalid(format!(
+            "the adapters alone would leave out weights that were trained, so save the merged model: {}",
+            some_of(&others)
+        )));
+    }
+    let plan = |file_name, prefix: &str| {
+        let item = |name: &&String| {
+            Ok(Item { dtype: options.dtype.unwrap_or(DType::F32), ..sources.item(name)? })
+        };
+        let items = matrices.iter().map(item).collect::<Result<_>>()?;
+        // Neither library reads an adapter that is split.
+        Result::Ok(Plan::new(file_name, items, &format!("{prefix}{}", options.prefix), u64::MAX))
+    };
+
+    let (base, config) = (&options.companions.source, options.companions.parsed_config());
+    let class = config.as_ref().and_then(|config| config.get("architectures")?[0].as_str());
+    let modules: Vec<_> =
+        adapters.keys().map(|module| format!("{}{module}", options.prefix)).collect();
+    let fields = [
+        ("peft_type", json!("LORA")),
+        (
+            "task_type",
+            json!(class.filter(|class| class.ends_with("ForCausalLM")).map(|_| "CAUSAL_LM")),
+        ),
+        ("base_model_name_or_path", json!(Some(base).filter(|base| !base.is_empty()))),
+        ("r", json!(rank)),
+        ("lora_alpha", if alpha.fract() == 0. { json!(alpha as i64) } else { json!(alpha) }),
+        ("lora_dropout", json!(0.)),
+        ("bias", json!("none")),
+        ("target_modules", json!(modules)),
+    ];
+    let with_prefix = |prefix: &str| -> Map<_, _> {
+        fields.iter().map(|(key, value)| (format!("{prefix}{key}"), value.clone())).collect()
+    };
+    let small_files = vec![json_file(CONFIG, with_prefix(""))];
+    let mut plans = vec![Plan { small_files, ..plan(OF_PEFT, "base_model.model.")? }];
+    if options.companions.is_of_diffusers() {
+        let config = Value::Object(with_prefix("transformer.")).to_string();
+        let metadata = vec![("lora_adapter_metadata".into(), config)];
+        plans.push(Plan { metadata, ..plan(OF_DIFFUSERS, "transformer.")? });
+    }
+    Ok(plans)
+}

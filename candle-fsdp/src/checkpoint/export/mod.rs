@@ -1,0 +1,236 @@
+//! Writing results as folders that transformers, diffusers and PEFT load.
+
+mod adapter;
+mod files;
+mod plan;
+
+use std::path::{Path, PathBuf};
+
+use candle_core::{DType, Tensor};
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use self::files::Output;
+pub(super) use self::plan::{Form, Options, Sources, state_files};
+use super::companions::Companions;
+use super::disk::{Scratch, check_shared, discard, discard_leftovers, make_folder, write_synced};
+use super::format::{MANIFEST, Reader};
+use super::state::{Contents, Entry};
+use super::writer::{Job, Writer};
+use super::{Saver, State};
+use crate::load::CONFIG;
+use crate::memory::float_of;
+use crate::{Error, Group, ModelFiles, Network, Result};
+
+/// A folder on rank 0's disk that a model, an adapter or an optimizer's state is going to be saved in.
+///
+/// Make it before training: whatever can be checked or fetched is, then. Every rank must make the
+/// same calls. A save replaces an older one of its kind, and never leaves a mixture of the two. If it
+/// fails, every rank returns the error, and the job can try another folder.
+pub struct Export {
+    folder: PathBuf,
+    pub(super) group: Group,
+    pub(super) options: Options,
+    /// The folder of the model that the run started from, which must not be written in.
+    original: Option<PathBuf>,
+    /// `None` unless it is asynchronous.
+    writer: Option<Mutex<Writer>>,
+}
+
+impl Export {
+    /// For the weights alone, as `model.safetensors`. The folder is made if it is not there.
+    pub fn new(folder: impl Into<PathBuf>, group: &Group) -> Result<Self> {
+        Self::with(group, Companions::default(), None).in_folder(folder)
+    }
+
+    /// For the weights under the name that the library of `original` looks for, with its config and
+    /// tokenizer. The original's own folder is refused.
+    pub fn like(original: &ModelFiles, folder: impl Into<PathBuf>) -> Result<Self> {
+        let companions = Companions::of(original)?;
+        let own_folder = original.group.share(|| {
+            let config = original.fetch(CONFIG)?;
+            Result::Ok(config.and_then(|path| path.parent()?.canonicalize().ok()))
+        })?;
+        Self::with(&original.group, companions, own_folder).in_folder(folder)
+    }
+
+    fn with(group: &Group, companions: Companions, original: Option<PathBuf>) -> Self {
+        let options = Options {
+            companions,
+            dtype: None,
+            max_file_size: 1_024_000_000,
+            prefix: String::new(),
+        };
+        Self { folder: PathBuf::new(), group: group.clone(), options, original, writer: None }
+    }
+
+    /// The same export, with the same buffers, for another folder. It waits for the save in flight.
+    pub fn in_folder(mut self, folder: impl Into<PathBuf>) -> Result<Self> {
+        self.wait()?;
+        self.folder = folder.into();
+        self.group.share(|| {
+            self.check_is_not(self.original.as_deref())?;
+            if self.folder.join(MANIFEST).is_file() && Reader::open(&self.folder).is_ok() {
+                return Err(Error::Invalid(format!(
+                    "{} is a checkpoint; a model needs a folder of its own",
+                    self.folder.display()
+                )));
+            }
+            make_folder(&self.folder, "a model")?;
+            discard_leftovers(&self.folder)?;
+            write_synced(&Scratch::new(&self.folder)?.0.join("probe"), b"probe")
+        })?;
+        if self.writer.is_some() {
+            check_shared(&self.folder, &self.group)?;
+        }
+        Ok(self)
+    }
+
+    pub(super) fn check_is_not(&self, original: Option<&Path>) -> Result<()> {
+        let real = |path: &Path| path.canonicalize().ok();
+        if original.and_then(real).is_some_and(|original| Some(original) == real(&self.folder)) {
+            return Err(Error::Invalid(format!(
+                "saving in {} would overwrite the original model",
+                self.folder.display()
+            )));
+        }
+        Ok(())
+    }
+
+    /// Saves weights and optimizer state as `dtype`. By default a weight has the dtype that it was
+    /// loaded from, and the rest the one that it has. Buffers always keep theirs.
+    pub fn dtype(mut self, dtype: DType) -> Self {
+        self.options.dtype = Some(dtype);
+        self
+    }
+
+    /// Splits what has more than `bytes` of tensors over several files, with an index. A larger tensor
+    /// gets a file to itself. The default is 1,024,000,000, and `u64::MAX` means one file.
+    pub fn max_file_size(mut self, bytes: u64) -> Self {
+        self.options.max_file_size = bytes;
+        self
+    }
+
+    /// Puts `prefix`, such as `"transformer."`, before the name of every tensor.
+    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.options.prefix = prefix.into();
+        self
+    }
+
+    /// Makes each save return once the shards are copied, and write while training goes on; see
+    /// [`wait`](Self::wait). All ranks must then share the disk, which needs room for the shards too.
+    pub fn asynchronous(mut self) -> Result<Self> {
+        check_shared(&self.folder, &self.group)?;
+        let mut writer = Writer::new(&self.group);
+        writer.asynchronous = true;
+        self.writer.get_or_insert(Mutex::new(writer));
+        Ok(self)
+    }
+
+    /// Saves a whole model, one tensor at a time and a tied one once. LoRA adapters are merged in.
+    pub fn save(&self, model: &dyn Network) -> Result<()> {
+        self.run(Form::Model, |saver| saver.state(SUBJECT, &model))
+    }
+
+    /// Saves a model's LoRA adapters alone, for PEFT and, if the original is theirs, for diffusers.
+    pub fn save_adapter(&self, model: &dyn Network) -> Result<()> {
+        self.run(Form::Adapter, |saver| saver.state(SUBJECT, &model))
+    }
+
+    /// Saves a state such as an optimizer or a schedule, for [`super::Import`]: its tensors whole
+    /// and by their weights' names in `<name>.safetensors`, and its values in `<name>.json`.
+    pub fn save_state(&self, name: &str, state: &dyn State) -> Result<()> {
+        state_files(name)?;
+        self.run(Form::State(name.into()), |saver| saver.state(SUBJECT, state))
+    }
+
+    /// Returns once the last save is in its folder. If it failed, every rank returns the error.
+    ///
+    /// The next save waits too, and so does dropping, which can only log an error.
+    pub fn wait(&self) -> Result<()> {
+        self.writer.as_ref().map_or(Ok(()), |writer| writer.lock().wait())
+    }
+
+    fn run(&self, form: Form, collect: impl FnOnce(&mut Saver) -> Result<()>) -> Result<()> {
+        let mut contents = Contents::of(&self.group, None, collect)?;
+        let (networks, tensors) = (&contents.networks, &contents.tensor_infos());
+        let sources =
+            Sources { name: SUBJECT, overlay: None, networks, tensors, values: &contents.values };
+        let plans = form.plan(&sources, &self.options)?;
+        let Some(writer) = &self.writer else { return self.gather_and_write(&plans, &contents) };
+
+        // A thread cannot gather, so the ranks save a checkpoint, and the last to finish converts it.
+        contents.tensors.retain(|key, _| plans.iter().any(|plan| plan.keys.contains(key)));
+        let folder = self.folder.clone();
+        let finish = move |shards: &Path| {
+            let reader = Reader::open(shards)?;
+            write_plans(&folder, &plans, |key| reader.whole(key)).inspect(|()| discard(shards))
+        };
+        let job = Job {
+            what: "an export".into(),
+            parent: self.folder.clone(),
+            step: 0,
+            settings: Value::Null,
+            finish: Box::new(finish),
+        };
+        writer.lock().save(job, contents)
+    }
+
+    fn gather_and_write(&self, plans: &[plan::Plan], contents: &Contents) -> Result<()> {
+        let whole = |key: &str| match &contents.tensors[key] {
+            Entry { tensor, layout: Some(layout) } if layout.is_first_replica() => {
+                layout.gather(tensor, float_of(tensor.dtype())?)
+            }
+            Entry { tensor, .. } => Ok(tensor.clone()),
+        };
+        for plan in plans {
+            let mut output = (self.group.rank() == 0).then(|| Output::new(&self.folder, plan));
+            for item in &plan.items {
+                // After a failed write rank 0 goes on gathering, so that the job survives.
+                let inputs = item.keys().map(whole).collect::<Result<Vec<_>>>()?;
+                output = output.map(|output| output?.write(item, &inputs));
+            }
+            self.group.share(|| output.map_or(Ok(()), |output| output?.publish()))?;
+        }
+        Ok(())
+    }
+
+    /// On rank 0, from tensors that need no other rank.
+    pub(super) fn write_from(
+        &self,
+        form: Form,
+        sources: &Sources,
+        options: &Options,
+        whole: impl Fn(&str) -> Result<Tensor>,
+    ) -> Result<()> {
+        write_plans(&self.folder, &form.plan(sources, options)?, whole)
+    }
+}
+
+/// The name of the one state that an export collects.
+const SUBJECT: &str = "export";
+
+fn write_plans(
+    folder: &Path,
+    plans: &[plan::Plan],
+    whole: impl Fn(&str) -> Result<Tensor>,
+) -> Result<()> {
+    for plan in plans {
+        let mut output = Output::new(folder, plan)?;
+        for item in &plan.items {
+            output = output.write(item, &item.keys().map(&whole).collect::<Result<Vec<_>>>()?)?;
+        }
+        output.publish()?;
+    }
+    Ok(())
+}
+
+impl std::fmt::Debug for Export {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { folder, options, .. } = self;
+        f.debug_struct("Export")
+            .field("folder", folder)
+            .field("options", options)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,153 @@
+//! Format 1, as docs/checkpoint-format.md describes it. What is written here must stay readable.
+
+mod read;
+mod runs;
+mod seal;
+mod write;
+
+use std::collections::BTreeMap;
+
+use safetensors::Dtype;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub(super) use read::{Reader, Unreadable};
+pub(super) use runs::Runs;
+pub(super) use write::{Outgoing, claim, write_part};
+
+use super::digest::Digest;
+
+pub(super) const FORMAT: u32 = 1;
+pub(super) const MANIFEST: &str = "manifest.json";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Manifest {
+    pub format: u32,
+    pub step: u64,
+    pub ranks: usize,
+    /// With exact floats.
+    pub settings: Value,
+    /// The checksum of each rank's index.
+    pub parts: Vec<u32>,
+    pub networks: BTreeMap<String, NetworkInfo>,
+    pub tensors: BTreeMap<String, TensorInfo>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TensorInfo {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    /// For a tensor that each rank had whole: the part that holds each rank's copy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub part_of_rank: Vec<usize>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct NetworkInfo {
+    pub weights: BTreeMap<String, WeightInfo>,
+    pub buffers: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lora_alpha: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct WeightInfo {
+    pub shape: Vec<usize>,
+    /// That of the file that it first came from.
+    pub dtype: Dtype,
+    pub trainable: bool,
+    /// Only for a weight that is not stored, since it has not changed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<Digest>,
+    /// Empty if a Hub model holds it as one tensor, under its own name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub file_tensors: Vec<FileTensor>,
+}
+
+/// A tensor of a Hub model, which is the elements of a flattened weight from `start` on.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FileTensor {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub start: usize,
+}
+
+/// The model that a network's run started from.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Origin {
+    pub name: String,
+    /// The text of its `config.json`.
+    pub config: Option<String>,
+    /// Its tokenizer and the like, which are stored as tensors of bytes.
+    pub files: Vec<String>,
+    pub digest: Digest,
+}
+
+/// What one rank wrote.
+#[derive(Serialize, Deserialize)]
+pub struct Index {
+    /// The size of its safetensors file.
+    pub bytes: u64,
+    pub header_crc32: u32,
+    pub block_bytes: usize,
+    /// With exact floats.
+    pub values: BTreeMap<String, Value>,
+    pub pieces: BTreeMap<String, Piece>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Piece {
+    /// In the file.
+    pub offset: u64,
+    pub runs: Vec<Runs>,
+    /// One for each block.
+    pub crc32: Vec<u32>,
+}
+
+impl From<crate::shard::FileTensor> for FileTensor {
+    fn from(tensor: crate::shard::FileTensor) -> Self {
+        Self { name: tensor.name, shape: tensor.shape, start: tensor.elements.start }
+    }
+}
+
+impl FileTensor {
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+impl WeightInfo {
+    /// The tensors that a Hub model holds the weight `name` as.
+    pub fn in_files(&self, name: &str) -> Vec<FileTensor> {
+        match self.file_tensors.is_empty() {
+            true => vec![FileTensor { name: name.into(), shape: self.shape.clone(), start: 0 }],
+            false => self.file_tensors.clone(),
+        }
+    }
+}
+
+/// The module that a LoRA matrix of this name belongs to.
+pub(super) fn adapted_module(weight: &str) -> Option<&str> {
+    [".lora_A.weight", ".lora_B.weight"].iter().find_map(|suffix| weight.strip_suffix(suffix))
+}
+
+/// The name within its network of one of [`Origin::files`].
+pub(super) fn file_key(name: &str) -> String {
+    format!("files/{name}")
+}
+
+pub(super) fn data_name(rank: usize) -> String {
+    format!("part-{rank:05}.safetensors")
+}
+
+pub(super) fn index_name(rank: usize) -> String {
+    format!("part-{rank:05}.json")
+}
+
+/// Whether a checkpoint can have a file of this name.
+pub(super) fn is_own_file(name: &str) -> bool {
+    let rank = name.strip_prefix("part-").and_then(|rest| rest.split('.').next()?.parse().ok());
+    name == MANIFEST || rank.is_some_and(|rank| name == data_name(rank) || name == index_name(rank))
+}

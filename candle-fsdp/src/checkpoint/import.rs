@@ -1,0 +1,171 @@
+//! Loading files in the Hub's layout into what is already built.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use candle_core::{DType, Shape, Tensor};
+use serde_json::Value;
+
+use super::agree::first_failure;
+use super::bytes::with_bytes;
+use super::export::state_files;
+use super::state::{Known, Stored, overwrite};
+use super::{Loader, State};
+use crate::error::some_of;
+use crate::load::Catalog;
+use crate::shard::Layout;
+use crate::{Error, Group, LoadReport, ModelFiles, Network, Result, Strictness};
+
+/// Files that [`crate::Export`] or another library wrote, to be loaded into a model or a state that is
+/// already built. Rank 0 reads them piece by piece, and every rank must make the same calls.
+#[derive(Clone, Debug)]
+pub struct Import {
+    files: ModelFiles,
+    prefix: String,
+    strictness: Strictness,
+}
+
+impl Import {
+    /// From a folder or the Hub.
+    pub fn new(files: &ModelFiles) -> Self {
+        Self { files: files.clone(), prefix: String::new(), strictness: Strictness::default() }
+    }
+
+    /// Takes only the names that start with `prefix`, without it.
+    pub fn prefix(self, prefix: impl Into<String>) -> Self {
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    /// How closely the names must match a model's. A tensor that may be missing keeps its values.
+    pub fn strictness(self, strictness: Strictness) -> Self {
+        Self { strictness, ..self }
+    }
+
+    /// Loads a model's weights and buffers. If names or shapes do not fit, it fails before it changes any.
+    /// LoRA adapters may always be missing.
+    pub fn load(&self, model: &dyn Network) -> Result<LoadReport> {
+        let (model, catalog) = (model.handle(), Catalog::of(&self.files)?.under(&self.prefix)?);
+        let (mut weights, mut buffers, mut missing) = (Vec::new(), Vec::new(), Vec::new());
+        let mut unexpected: BTreeSet<String> = catalog.entries.keys().cloned().collect();
+        let mut find = |name: &String, shape: &Shape, is_optional: bool| {
+            for part in catalog.parts_of(name, shape) {
+                unexpected.remove(&part.name);
+            }
+            let found = catalog.find(name, shape)?;
+            missing.extend((found.is_none() && !is_optional).then(|| name.clone()));
+            Result::Ok(found)
+        };
+        for param in model.params() {
+            if let Some(stored) = find(&param.name, &param.layout.shape, param.is_new)? {
+                weights.push((param, stored.float().map(|_| stored)?));
+            }
+        }
+        for (name, buffer) in model.buffers() {
+            buffers.extend(find(name, buffer.shape(), false)?.map(|stored| (buffer, stored)));
+        }
+        missing.sort();
+        let report = LoadReport { missing, unexpected: unexpected.into_iter().collect() };
+        self.judge(&report, &catalog)?;
+
+        for (param, stored) in weights {
+            stored.fill(&param.layout, false, |start, values| param.fill(start, values))?;
+        }
+        for (buffer, stored) in buffers {
+            overwrite(buffer, &stored.broadcast(buffer.shape(), model.mesh().all())?)?;
+        }
+        model.forget_gathered().map(|()| report)
+    }
+
+    fn judge(
+        &self,
+        LoadReport { missing, unexpected }: &LoadReport,
+        catalog: &Catalog,
+    ) -> Result<()> {
+        let fits = match self.strictness {
+            Strictness::Strict => missing.is_empty() && unexpected.is_empty(),
+            Strictness::AllowUnexpected => missing.is_empty(),
+            Strictness::NonStrict => unexpected.len() < catalog.entries.len(),
+        };
+        if fits {
+            return Ok(());
+        }
+        Err(Error::Load(format!(
+            "{} does not fit the model; missing: [{}]; unexpected: [{}]",
+            catalog.name,
+            some_of(missing),
+            some_of(unexpected)
+        )))
+    }
+
+    /// Loads what [`crate::Export::save_state`] saved under `name`, on any mesh. What `state` asks for
+    /// must be there. What it leaves is a warning or, if the import is strict, an error.
+    pub fn load_state(&self, name: &str, state: &mut dyn State) -> Result<()> {
+        let ([tensors, values], files) = (state_files(name)?, &self.files);
+        let saved: BTreeMap<String, Value> = serde_json::from_slice(&files.read(&values)?)
+            .map_err(|cause| files.invalid(&values, cause))?;
+        let values = saved
+            .into_iter()
+            .filter_map(|(key, value)| Some((key.strip_prefix(&self.prefix)?.into(), value)));
+        let has_tensors = files.group.share(|| {
+            Result::Ok(
+                files.fetch(&tensors)?.or(files.fetch(&format!("{tensors}.index.json"))?).is_some(),
+            )
+        })?;
+        let catalog = match has_tensors {
+            true => Catalog::of_first(files, &[&tensors])?.under(&self.prefix)?,
+            false => Catalog::default(),
+        };
+        let name = format!("`{name}` of {}", files.source);
+        let stored = Exported { name, catalog, values: values.collect(), group: &files.group };
+        let loaded =
+            Loader::run(&stored, &mut Known::default(), &files.group, |from| state.load(from));
+        let mut cause = loaded.damage.or(loaded.outcome.err()).map(|error| error.to_string());
+        for warning in loaded.warnings {
+            match self.strictness {
+                Strictness::Strict => cause = cause.or(Some(warning)),
+                _ if files.group.rank() == 0 && cause.is_none() => tracing::warn!("{warning}"),
+                _ => {}
+            }
+        }
+        first_failure(&files.group, "an import", cause)?
+            .map_or(Ok(()), |cause| Err(Error::Load(cause)))
+    }
+}
+
+struct Exported<'a> {
+    name: String,
+    catalog: Catalog,
+    values: BTreeMap<String, Value>,
+    group: &'a Group,
+}
+
+impl Stored for Exported<'_> {
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn keys(&self) -> Vec<&String> {
+        self.catalog.entries.keys().chain(self.values.keys()).collect()
+    }
+
+    fn tensor(&self, key: &str) -> Option<(DType, Vec<usize>)> {
+        let entry = self.catalog.entries.get(key)?;
+        Some((entry.dtype.try_into().ok()?, entry.shape.clone()))
+    }
+
+    fn value(&self, key: &str) -> Option<&Value> {
+        self.values.get(key)
+    }
+
+    fn read(&self, key: &str, layout: Option<&Layout>, out: &mut [u8]) -> Result<()> {
+        let shape = Shape::from_dims(&self.catalog.entries[key].shape);
+        let stored = self.catalog.get(key, &shape)?;
+        let mut write = |start: usize, values: &Tensor| {
+            let out = &mut out[start * values.dtype().size_in_bytes()..];
+            Ok(with_bytes(values, |bytes| out[..bytes.len()].copy_from_slice(bytes))?)
+        };
+        match layout {
+            Some(layout) => stored.fill(layout, false, write),
+            None => Ok(write(0, &stored.broadcast(&shape, self.group)?)?),
+        }
+    }
+}

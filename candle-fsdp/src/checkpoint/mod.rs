@@ -1,0 +1,28 @@
+//! Saving a run so that it can go on, on any mesh, and saving its results so that others can load them.
+//!
+//! [`Checkpoints`] saves and resumes whatever implements [`State`]. [`Export`] and [`Import`] write and
+//! read the Hub's layout, and [`Checkpoint`] opens one checkpoint outside its run.
+
+mod agree;
+mod bytes;
+mod companions;
+mod digest;
+mod disk;
+mod export;
+mod folder;
+mod format;
+mod import;
+mod offline;
+mod restore;
+mod series;
+mod settings;
+mod snapshot;
+mod state;
+mod writer;
+
+pub use export::Export;
+pub use import::Import;
+pub use offline::Checkpoint;
+pub use restore::Resumed;
+pub use series::Checkpoints;
+pub use state::{Loader, Saver, State};

@@ -1,0 +1,234 @@
+//! One checkpoint, opened without the run that saved it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use candle_core::Tensor;
+use serde_json::Value;
+
+use super::companions::{self, Companions};
+use super::export::{Form, Options, Sources};
+use super::format::{MANIFEST, NetworkInfo, Reader, Unreadable, file_key};
+use super::restore::{Restored, restore};
+use super::state::{Known, from_exact};
+use super::{Resumed, State, digest, folder};
+use crate::error::some_of;
+use crate::load::Catalog;
+use crate::{Error, Export, Group, ModelFiles, Result};
+
+/// A checkpoint on this host's disk, to be described (through `Display`), verified or converted.
+pub struct Checkpoint {
+    reader: Reader,
+    network: Option<String>,
+    weights: Option<String>,
+    base: Option<ModelFiles>,
+}
+
+impl Checkpoint {
+    /// Opens a checkpoint's own folder, or the newest one in a run's folder. It checks the manifest and
+    /// the sizes of the files, and reads no tensor.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let reader = Reader::open(&newest_in(path.as_ref())?)?;
+        Ok(Self { reader, network: None, weights: None, base: None })
+    }
+
+    /// Loads the checkpoint that [`open`](Self::open) would find into `states`, on every rank of `group`,
+    /// and changes nothing on the disk. This is how a new run starts from another's state.
+    pub fn load(
+        path: impl AsRef<Path>,
+        group: &Group,
+        states: &mut [(&str, &mut dyn State)],
+    ) -> Result<Resumed> {
+        let path = group.share(|| newest_in(path.as_ref()))?;
+        match restore(&path, group, &mut Known::default(), states)? {
+            Restored::Whole(resumed, _) => Ok(resumed.logged(group)),
+            Restored::Damaged(cause) => Err(Unreadable::Damaged(cause).into()),
+        }
+    }
+
+    /// The step that it was saved with.
+    pub fn step(&self) -> u64 {
+        self.reader.manifest.step
+    }
+
+    /// Checks every byte against its checksum.
+    pub fn verify(&self) -> Result<()> {
+        self.reader.verify()
+    }
+
+    /// The network to convert, by the name that it was saved under, if there are several.
+    pub fn network(self, name: impl Into<String>) -> Self {
+        Self { network: Some(name.into()), ..self }
+    }
+
+    /// Converts the weights that this state holds, such as a moving average, in place of the network's.
+    pub fn weights(self, state: impl Into<String>) -> Self {
+        Self { weights: Some(state.into()), ..self }
+    }
+
+    /// The model that has the frozen weights, which a checkpoint does not store.
+    pub fn base(self, base: &ModelFiles) -> Self {
+        Self { base: Some(base.clone()), ..self }
+    }
+
+    /// Writes what [`Export::save`] would have, one tensor at a time. An export that has no config of
+    /// its own gets the checkpoint's, and its tokenizer. It must be made for a single rank.
+    pub fn convert(&self, export: &Export) -> Result<()> {
+        self.write(Form::Model, export)
+    }
+
+    /// The same for [`Export::save_adapter`], which needs no base.
+    pub fn convert_adapter(&self, export: &Export) -> Result<()> {
+        self.write(Form::Adapter, export)
+    }
+
+    fn write(&self, form: Form, export: &Export) -> Result<()> {
+        if export.group.size() > 1 {
+            return Err(Error::Invalid("a checkpoint is converted by one rank alone".into()));
+        }
+        let (manifest, (name, network)) = (&self.reader.manifest, self.chosen()?);
+        let is_overlaid = |state: &str| {
+            network
+                .weights
+                .keys()
+                .any(|name| manifest.tensors.contains_key(&format!("{state}/{name}")))
+        };
+        if let Some(state) = self.weights.as_ref().filter(|state| !is_overlaid(state)) {
+            return Err(
+                self.error(format!("it has no state `{state}` that holds weights of `{name}`"))
+            );
+        }
+        export.check_is_not(network.origin.as_ref().map(|origin| Path::new(&origin.name)))?;
+        let companions = match export.options.companions.config {
+            Some(_) => export.options.companions.clone(),
+            None => self.companions(name, network)?,
+        };
+        let sources = Sources {
+            name,
+            overlay: self.weights.as_deref(),
+            networks: &manifest.networks,
+            tensors: &manifest.tensors,
+            values: &BTreeMap::new(),
+        };
+        let base = self.base.as_ref().map(Catalog::of).transpose()?;
+        let whole = |key: &str| match manifest.tensors.contains_key(key) {
+            true => self.reader.whole(key),
+            false => self.frozen(network, &key[name.len() + 1..], base.as_ref(), &export.group),
+        };
+        export.write_from(form, &sources, &Options { companions, ..export.options.clone() }, whole)
+    }
+
+    fn chosen(&self) -> Result<(&String, &NetworkInfo)> {
+        let networks = &self.reader.manifest.networks;
+        let chosen = match &self.network {
+            Some(name) => networks.get_key_value(name),
+            None => networks.first_key_value().filter(|_| networks.len() == 1),
+        };
+        let names: Vec<_> = networks.keys().collect();
+        chosen.ok_or_else(|| self.error(format!("name one of its networks: [{}]", some_of(&names))))
+    }
+
+    fn companions(&self, name: &str, network: &NetworkInfo) -> Result<Companions> {
+        let Some(origin) = &network.origin else { return Ok(Companions::default()) };
+        let mut files = BTreeMap::new();
+        // Only names that we know, so that a manifest cannot point outside the folder.
+        for file in origin.files.iter().filter(|file| companions::NAMES.contains(&file.as_str())) {
+            let bytes =
+                self.reader.whole(&format!("{name}/{}", file_key(file)))?.to_vec1::<u8>()?;
+            files.insert(file.clone(), bytes.into());
+        }
+        Ok(Companions { source: origin.name.clone(), config: origin.config.clone(), files })
+    }
+
+    fn frozen(
+        &self,
+        network: &NetworkInfo,
+        name: &str,
+        base: Option<&Catalog>,
+        group: &Group,
+    ) -> Result<Tensor> {
+        let weight =
+            network.weights.get(name).ok_or_else(|| self.error(format!("it has no `{name}`")))?;
+        let Some(base) = base else {
+            let was = network.origin.as_ref().map(|origin| format!(", which was {}", origin.name));
+            return Err(self.error(format!(
+                "it does not store frozen weights, such as `{name}`; give the base model{}",
+                was.unwrap_or_default()
+            )));
+        };
+        let shape = weight.shape.clone().into();
+        let values = base.get(name, &shape)?.broadcast(&shape, group)?;
+        match weight.digest == Some(digest::of_weight(&values)?) {
+            true => Ok(values),
+            false => Err(self
+                .error(format!("its base is not {}, whose `{name}` has other values", base.name))),
+        }
+    }
+
+    fn error(&self, cause: String) -> Error {
+        Error::Checkpoint(format!("{}: {cause}", self.reader.folder.display()))
+    }
+}
+
+fn newest_in(path: &Path) -> Result<std::path::PathBuf> {
+    if path.is_file() {
+        return Err(Error::Invalid(format!(
+            "{} is a file, but a checkpoint is a folder",
+            path.display()
+        )));
+    }
+    match folder::steps(path)?.first() {
+        _ if path.join(MANIFEST).exists() => Ok(path.into()),
+        Some(step) => Ok(folder::path_of(path, *step)),
+        None => Err(Error::Checkpoint(format!(
+            "{} has neither a {MANIFEST} nor checkpoints",
+            path.display()
+        ))),
+    }
+}
+
+impl fmt::Display for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Reader { folder, manifest, indices, .. } = &self.reader;
+        let (format, step, ranks) = (manifest.format, manifest.step, manifest.ranks);
+        let bytes: u64 = indices.iter().map(|index| index.bytes).sum();
+        let folder = folder.display();
+        write!(f, "{folder}: step {step}, format {format}, {bytes} bytes from {ranks} rank(s)")?;
+        for (name, network) in &manifest.networks {
+            let weights = || network.weights.values();
+            let elements: f64 = weights()
+                .map(|weight| weight.shape.iter().map(|dim| *dim as f64).product::<f64>())
+                .sum();
+            let (count, buffers) = (weights().count(), network.buffers.len());
+            let frozen = weights().filter(|weight| weight.digest.is_some()).count();
+            write!(f, "\nnetwork `{name}`: {elements} elements in {count} weights")?;
+            write!(f, " ({frozen} frozen and not stored), {buffers} buffers")?;
+            network
+                .lora_alpha
+                .iter()
+                .try_for_each(|alpha| write!(f, ", LoRA with alpha {alpha}"))?;
+            network.origin.iter().try_for_each(|origin| write!(f, ", from {}", origin.name))?;
+        }
+        let mut states: BTreeMap<&str, [usize; 2]> = BTreeMap::new();
+        let tensors = manifest.tensors.keys().map(|key| (key, 0));
+        for (key, kind) in tensors.chain(indices[0].values.keys().map(|key| (key, 1))) {
+            let state = key.rsplit_once('/').map_or("", |(state, _)| state);
+            if !manifest.networks.contains_key(state.trim_end_matches("/files")) {
+                states.entry(state).or_default()[kind] += 1;
+            }
+        }
+        for (name, [tensors, values]) in states {
+            write!(f, "\nstate `{name}`: {tensors} tensors, {values} values")?;
+        }
+        let settings: serde_json::Map<String, Value> =
+            from_exact(&manifest.settings).unwrap_or_default();
+        settings.iter().try_for_each(|(key, value)| write!(f, "\nsetting {key}: {value}"))
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Checkpoint").field(&self.reader.folder).finish()
+    }
+}

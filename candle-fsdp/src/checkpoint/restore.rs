@@ -1,0 +1,128 @@
+//! Loading one checkpoint into the states of every rank.
+
+use std::path::Path;
+
+use candle_core::DType;
+use serde_json::Value;
+
+use super::agree::first_failure;
+use super::format::{NetworkInfo, Reader, Unreadable};
+use super::state::{Known, Stored};
+use super::{Loader, State};
+use crate::error::some_of;
+use crate::shard::{Layout, Region};
+use crate::{Error, Group, Result};
+
+/// What a resume did.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Resumed {
+    /// The step that the checkpoint was saved with.
+    pub step: u64,
+    /// Damaged checkpoints that were passed over, settings that differ, and state that was not
+    /// loaded or cannot carry over exactly. Rank 0 has logged them through `tracing`.
+    pub warnings: Vec<String>,
+    /// Bytes of tensors that this rank read.
+    pub bytes_read: u64,
+}
+
+impl Resumed {
+    pub(super) fn logged(self, group: &Group) -> Self {
+        for warning in self.warnings.iter().filter(|_| group.rank() == 0) {
+            tracing::warn!("{warning}");
+        }
+        self
+    }
+}
+
+/// The outcome is the same on every rank.
+pub(super) enum Restored {
+    /// With the settings that it was saved with.
+    Whole(Resumed, Value),
+    /// The states hold some of it.
+    Damaged(String),
+}
+
+pub(super) fn restore(
+    folder: &Path,
+    group: &Group,
+    known: &mut Known,
+    states: &mut [(&str, &mut dyn State)],
+) -> Result<Restored> {
+    let reader = match group.share(|| Result::Ok(Reader::open(folder)))? {
+        Ok(reader) => Reader { folder: folder.into(), ..reader },
+        Err(Unreadable::Damaged(cause)) => return Ok(Restored::Damaged(cause)),
+        Err(other) => return Err(other.into()),
+    };
+    let view = View { reader: &reader, rank: group.rank() };
+    let mut loaded = Loader::run(&view, known, group, |loader| {
+        states.iter_mut().try_for_each(|(name, state)| loader.state(name, *state))
+    });
+    if let Some(cause) = first_failure(group, "reading a checkpoint", loaded.damage)? {
+        return Ok(Restored::Damaged(cause));
+    }
+    if let Some(cause) = first_failure(group, "loading a checkpoint", loaded.outcome.err())? {
+        return Err(Error::Checkpoint(cause));
+    }
+    let (saved_on, differing) = (reader.manifest.ranks, view.differing_by_rank());
+    if saved_on != group.size() && !differing.is_empty() {
+        loaded.warnings.push(format!(
+            "{} was saved on {saved_on} ranks, which differed in {}; rank r takes rank r mod {saved_on}'s",
+            folder.display(),
+            some_of(&differing)
+        ));
+    }
+    let (step, bytes_read) = (reader.manifest.step, reader.bytes_read.get());
+    let resumed = Resumed { step, warnings: loaded.warnings, bytes_read };
+    Ok(Restored::Whole(resumed, reader.manifest.settings))
+}
+
+struct View<'a> {
+    reader: &'a Reader,
+    rank: usize,
+}
+
+impl View<'_> {
+    fn values(&self) -> &std::collections::BTreeMap<String, Value> {
+        &self.reader.indices[self.rank % self.reader.indices.len()].values
+    }
+
+    fn differing_by_rank(&self) -> Vec<&String> {
+        let Reader { manifest, indices, .. } = self.reader;
+        let tensors = manifest
+            .tensors
+            .iter()
+            .filter(|(_, info)| info.part_of_rank.iter().any(|part| *part > 0));
+        let values = self.values().iter().filter(|(key, value)| {
+            indices.iter().any(|index| index.values.get(*key) != Some(value))
+        });
+        tensors.map(|(key, _)| key).chain(values.map(|(key, _)| key)).collect()
+    }
+}
+
+impl Stored for View<'_> {
+    fn name(&self) -> String {
+        self.reader.folder.display().to_string()
+    }
+
+    fn keys(&self) -> Vec<&String> {
+        self.reader.manifest.tensors.keys().chain(self.values().keys()).collect()
+    }
+
+    fn tensor(&self, key: &str) -> Option<(DType, Vec<usize>)> {
+        self.reader.info(key).ok().map(|(dtype, info)| (dtype, info.shape.clone()))
+    }
+
+    fn value(&self, key: &str) -> Option<&Value> {
+        self.values().get(key)
+    }
+
+    fn read(&self, key: &str, layout: Option<&Layout>, out: &mut [u8]) -> Result<()> {
+        let whole = Region::whole(self.reader.info(key)?.1.shape.iter().product());
+        self.reader.read(key, self.rank, &layout.map_or(whole, Layout::own_region), out)
+    }
+
+    fn network(&self, name: &str) -> Option<&NetworkInfo> {
+        self.reader.manifest.networks.get(name)
+    }
+}

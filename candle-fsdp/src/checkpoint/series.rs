@@ -1,0 +1,247 @@
+//! The checkpoints of one run.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::companions::Companions;
+use super::disk::{check_shared, discard_leftovers, make_folder};
+use super::folder::{self, Lock};
+use super::format::MANIFEST;
+use super::restore::{Restored, restore};
+use super::settings::differences;
+use super::state::{Contents, Known, from_exact, to_exact};
+use super::writer::{Job, Writer};
+use super::{Resumed, State};
+use crate::{Error, Group, ModelFiles, Network, Result};
+
+/// A folder that a run saves its state in and resumes from, on any number of ranks.
+///
+/// Make it before training: it checks then that the folder can be written, that all ranks share it
+/// and that no other job uses it. Every rank must make the same calls.
+///
+/// ```
+/// # use candle_fsdp::{FullyShard, Mesh, ShardConfig, ShardedVarBuilder, Sharder, World};
+/// # struct Model(candle_nn::Linear);
+/// # impl FullyShard for Model {
+/// #     fn fully_shard(&self, _: &mut Sharder) -> candle_core::Result<()> { Ok(()) }
+/// # }
+/// # let (folder, mesh) = (tempfile::tempdir().unwrap(), Mesh::sharded(&World::single()?)?);
+/// # let mut model = ShardedVarBuilder::from_seed(0, &mesh, ShardConfig::new())
+/// #     .build(|vb| candle_nn::linear(4, 3, vb).map(Model))?;
+/// use candle_fsdp::checkpoint::Checkpoints;
+///
+/// let mut checkpoints = Checkpoints::open(folder.path(), mesh.all())?.keep(2)?.asynchronous(true);
+/// let resumed = checkpoints.resume(&mut [("model", &mut model)])?;
+/// for step in resumed.map_or(0, |resumed| resumed.step) + 1..=30 {
+///     // ... train ...
+///     if step % 10 == 0 {
+///         checkpoints.save(step, &[("model", &model)])?;
+///     }
+/// }
+/// checkpoints.wait()?;
+/// # candle_fsdp::Result::Ok(())
+/// ```
+pub struct Checkpoints {
+    folder: PathBuf,
+    group: Group,
+    keep: Option<NonZeroUsize>,
+    settings: Map<String, Value>,
+    known: Known,
+    /// Whether the folder has checkpoints that this run has not taken up.
+    must_resume: bool,
+    latest: Option<u64>,
+    /// Dropped before the lock, since dropping it waits for the save in flight.
+    writer: Writer,
+    /// On rank 0.
+    _lock: Option<Lock>,
+}
+
+impl Checkpoints {
+    /// For a new run. A folder that has checkpoints is refused; one that is not there is made.
+    pub fn create(folder: impl Into<PathBuf>, group: &Group) -> Result<Self> {
+        let checkpoints = Self::open(folder, group)?;
+        checkpoints.check_not_of_another_run().map(|()| checkpoints)
+    }
+
+    /// For a run that will [`resume`](Self::resume) if it can.
+    pub fn open(folder: impl Into<PathBuf>, group: &Group) -> Result<Self> {
+        let (folder, mut lock): (PathBuf, _) = (folder.into(), None);
+        let must_resume = group.share(|| {
+            make_folder(&folder, "a checkpoint")?;
+            if folder.join(MANIFEST).is_file() {
+                return Err(Error::Invalid(format!(
+                    "{} is one checkpoint; a run's folder is the one that holds them",
+                    folder.display()
+                )));
+            }
+            lock = Some(Lock::new(&folder)?);
+            discard_leftovers(&folder)?;
+            Ok(!folder::steps(&folder)?.is_empty() || folder::has_set_aside(&folder)?)
+        })?;
+        check_shared(&folder, group)?;
+        Ok(Self {
+            folder,
+            group: group.clone(),
+            keep: None,
+            settings: Map::new(),
+            known: Known::default(),
+            must_resume,
+            latest: None,
+            writer: Writer::new(group),
+            _lock: lock,
+        })
+    }
+
+    /// Removes all but the last `count` checkpoints after each save. By default all are kept.
+    pub fn keep(self, count: usize) -> Result<Self> {
+        let count = NonZeroUsize::new(count)
+            .ok_or_else(|| Error::Invalid("at least one checkpoint must be kept".into()))?;
+        Ok(Self { keep: Some(count), ..self })
+    }
+
+    /// Makes [`save`](Self::save) return once the state is copied, and write while training goes on.
+    /// The copy stays allocated for the next save, in the host's memory.
+    pub fn asynchronous(mut self, asynchronous: bool) -> Self {
+        self.writer.asynchronous = asynchronous;
+        self
+    }
+
+    /// A struct or map of the settings that change the run. A resume warns of each that differs.
+    pub fn settings(self, settings: &impl Serialize) -> Result<Self> {
+        match serde_json::to_value(settings) {
+            Ok(Value::Object(settings)) => Ok(Self { settings, ..self }),
+            _ => Err(Error::Invalid("a run's settings must serialise as a JSON object".into())),
+        }
+    }
+
+    /// Says which model `network` was loaded from. Call it before resuming and before training.
+    ///
+    /// Checkpoints then carry that config and tokenizer, and one whose run started from another config
+    /// or other weights is refused. Without it, only names, shapes and frozen weights are compared.
+    pub fn origin(mut self, network: &dyn Network, files: &ModelFiles) -> Result<Self> {
+        self.known.add_origin(&network.handle(), Companions::of(files)?)?;
+        Ok(self)
+    }
+
+    /// Loads the newest whole checkpoint into `states`, or returns `None` if none was ever published.
+    ///
+    /// Damaged ones are passed over with a warning, and renamed. If all are damaged, or the newest is of
+    /// another model or a later format, it is an error, and the folder is left as it is.
+    pub fn resume(&mut self, states: &mut [(&str, &mut dyn State)]) -> Result<Option<Resumed>> {
+        self.wait()?;
+        let mut damaged: Vec<(u64, String)> = Vec::new();
+        for step in self.group.share(|| folder::steps(&self.folder))? {
+            let path = folder::path_of(&self.folder, step);
+            match restore(&path, &self.group, &mut self.known, states)? {
+                Restored::Whole(resumed, settings) if resumed.step == step => {
+                    return self.take_up(resumed, &settings, &damaged).map(Some);
+                }
+                Restored::Whole(other, _) => {
+                    damaged.push((step, format!("{} holds step {}", path.display(), other.step)));
+                }
+                Restored::Damaged(cause) => damaged.push((step, cause)),
+            }
+        }
+        if damaged.is_empty() && !self.must_resume {
+            return Ok(None);
+        }
+        let causes: String = damaged.iter().map(|(_, cause)| format!("\n  {cause}")).collect();
+        Err(Error::Checkpoint(format!(
+            "every checkpoint in {} is damaged; to start afresh, use another folder{causes}",
+            self.folder.display()
+        )))
+    }
+
+    fn take_up(
+        &mut self,
+        mut resumed: Resumed,
+        settings: &Value,
+        damaged: &[(u64, String)],
+    ) -> Result<Resumed> {
+        self.group.share(|| {
+            damaged.iter().try_for_each(|(step, _)| folder::set_aside(&self.folder, *step))
+        })?;
+        let skipped = damaged.iter().map(|(step, cause)| {
+            format!("skipping the damaged checkpoint of step {step}, which is set aside: {cause}")
+        });
+        resumed.warnings.splice(..0, skipped);
+        let changes = differences(&from_exact(settings).unwrap_or_default(), &self.settings);
+        if !changes.is_empty() {
+            resumed.warnings.push(format!(
+                "the settings differ from those of step {}: {}",
+                resumed.step,
+                changes.join(", ")
+            ));
+        }
+        (self.must_resume, self.latest) = (false, Some(resumed.step));
+        Ok(resumed.logged(&self.group))
+    }
+
+    /// Saves `states` as the checkpoint of `step`, which must be later than [`latest`](Self::latest).
+    ///
+    /// It first waits for the save before it, and returns that one's error if it failed. After an
+    /// error every checkpoint that was published is still there, and saving can be tried again.
+    pub fn save(&mut self, step: u64, states: &[(&str, &dyn State)]) -> Result<()> {
+        self.wait()?;
+        self.check_not_of_another_run()?;
+        if let Some(latest) = self.latest.filter(|latest| *latest >= step) {
+            return Err(Error::Invalid(format!(
+                "step {step} cannot be saved, since {} already has step {latest}",
+                self.folder.display()
+            )));
+        }
+        let contents = Contents::of(&self.group, Some(&mut self.known), |saver| {
+            states.iter().try_for_each(|(name, state)| saver.state(name, *state))
+        })?;
+        let (run, keep) = (self.folder.clone(), self.keep);
+        let job = Job {
+            what: format!("saving step {step}"),
+            parent: run.clone(),
+            step,
+            settings: to_exact(&self.settings).map_err(candle_core::Error::wrap)?,
+            finish: Box::new(move |whole| folder::publish(&run, whole, step, keep)),
+        };
+        self.writer.save(job, contents)?;
+        self.latest = Some(step);
+        Ok(())
+    }
+
+    /// Returns once the last save is published. If a rank could not write, all return its error.
+    ///
+    /// Dropping waits too, but can only log an error.
+    pub fn wait(&mut self) -> Result<()> {
+        self.writer.wait().inspect_err(|_| {
+            let published = self.group.share(|| folder::steps(&self.folder));
+            self.latest = published.ok().and_then(|steps| steps.first().copied());
+        })
+    }
+
+    /// The step that this run last saved, is saving, or resumed from.
+    pub fn latest(&self) -> Option<u64> {
+        self.latest
+    }
+
+    fn check_not_of_another_run(&self) -> Result<()> {
+        if !self.must_resume {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "{} has the checkpoints of an earlier run; resume that run, or use another folder",
+            self.folder.display()
+        )))
+    }
+}
+
+impl std::fmt::Debug for Checkpoints {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { folder, keep, latest, .. } = self;
+        f.debug_struct("Checkpoints")
+            .field("folder", folder)
+            .field("keep", keep)
+            .field("latest", latest)
+            .finish_non_exhaustive()
+    }
+}

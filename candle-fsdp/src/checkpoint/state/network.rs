@@ -1,0 +1,223 @@
+//! A sharded model as state, and how a checkpoint tells that it is of another model.
+
+use std::collections::{BTreeMap, HashMap};
+
+use candle_core::{Device, Tensor, TensorId};
+use serde_json::{Map, Value};
+
+use super::{Loader, Saver, State};
+use crate::checkpoint::companions::Companions;
+use crate::checkpoint::digest::{Digest, of_weights};
+use crate::checkpoint::format::{NetworkInfo, Origin, WeightInfo, adapted_module, file_key};
+use crate::checkpoint::settings::differences;
+use crate::error::some_of;
+use crate::hash::stable_hash;
+use crate::memory::dtype_of;
+use crate::shard::{Handle, Param};
+use crate::{Error, Network, Result, Sharded};
+
+/// What has been worked out about a run's networks, and holds for the whole run.
+#[derive(Default)]
+pub struct Known {
+    /// Of the weights that have not changed, by their shards.
+    digests: HashMap<TensorId, Digest>,
+    /// By the shard of a network's first weight.
+    origins: HashMap<Option<TensorId>, (Origin, Companions)>,
+}
+
+impl Known {
+    /// Takes the weights as they are now for those that the run started from.
+    pub(crate) fn add_origin(&mut self, network: &Handle, companions: Companions) -> Result<()> {
+        let is_base = |param: &&Param| adapted_module(&param.name).is_none();
+        let base: Vec<&Param> = network.params().iter().filter(is_base).collect();
+        let digests = self.digests(network, &base)?;
+        let bytes =
+            digests.iter().flat_map(|(name, digest)| name.bytes().chain(digest.0.to_le_bytes()));
+        let origin = Origin {
+            name: companions.source.clone(),
+            config: companions.config.clone(),
+            files: companions.files.keys().cloned().collect(),
+            digest: Digest(stable_hash(bytes)),
+        };
+        self.origins.insert(identity(network), (origin, companions));
+        Ok(())
+    }
+
+    fn digests(&mut self, network: &Handle, of: &[&Param]) -> Result<BTreeMap<String, Digest>> {
+        let kept =
+            |param: &Param| self.digests.get(&param.shard.id()).filter(|_| !param.is_state());
+        let (old, new): (Vec<&Param>, Vec<&Param>) =
+            of.iter().partition(|param| kept(param).is_some());
+        let fresh = of_weights(network.mesh().all(), &new)?;
+        self.digests.extend(new.iter().map(|param| param.shard.id()).zip(fresh));
+        let named = |param: &&Param| (param.name.clone(), self.digests[&param.shard.id()]);
+        Ok(old.iter().chain(&new).map(named).collect())
+    }
+}
+
+fn identity(network: &Handle) -> Option<TensorId> {
+    network.params().first().map(|param| param.shard.id())
+}
+
+impl<M> State for Sharded<M> {
+    fn save(&self, to: &mut Saver) -> Result<()> {
+        to.network(&self.handle())
+    }
+
+    fn load(&mut self, from: &mut Loader) -> Result<()> {
+        from.network(&self.handle())
+    }
+}
+
+/// A model's weights are loaded in place, so a shared reference is enough.
+impl<N: Network + ?Sized> State for &N {
+    fn save(&self, to: &mut Saver) -> Result<()> {
+        to.network(&self.handle())
+    }
+
+    fn load(&mut self, from: &mut Loader) -> Result<()> {
+        from.network(&self.handle())
+    }
+}
+
+impl Saver<'_> {
+    pub(crate) fn network(&mut self, network: &Handle) -> Result<()> {
+        let (mut digests, mut origin) = (BTreeMap::new(), None);
+        if let Some(known) = &mut self.known {
+            let unchanged: Vec<_> = network.params().iter().filter(|p| !p.is_state()).collect();
+            digests = known.digests(network, &unchanged)?;
+            origin = known.origins.get(&identity(network)).cloned();
+        }
+        let mut weights = BTreeMap::new();
+        for param in network.params() {
+            let digest = digests.get(&param.name).copied();
+            if digest.is_none() {
+                self.add(self.scope.key(&param.name), &param.shard, Some(param.layout.clone()))?;
+            }
+            weights.insert(param.name.clone(), describe(param, digest));
+        }
+        for (name, buffer) in network.buffers() {
+            self.tensor(name, buffer)?;
+        }
+        for (name, bytes) in origin.iter().flat_map(|(_, companions)| &companions.files) {
+            self.tensor(&file_key(name), &Tensor::new(&bytes[..], &Device::Cpu)?)?;
+        }
+        let info = NetworkInfo {
+            weights,
+            buffers: network.buffers().keys().cloned().collect(),
+            lora_alpha: None,
+            origin: origin.map(|(origin, _)| origin),
+        };
+        self.contents.networks.insert(self.scope.name().into(), info);
+        Ok(())
+    }
+}
+
+fn describe(param: &Param, digest: Option<Digest>) -> WeightInfo {
+    let files = param.layout.file_tensors();
+    let is_plain = matches!(&files[..], [only] if only.name == param.name);
+    WeightInfo {
+        shape: param.layout.shape.dims().into(),
+        dtype: dtype_of(param.stored).into(),
+        trainable: param.is_trainable(),
+        digest,
+        file_tensors: if is_plain {
+            Vec::new()
+        } else {
+            files.into_iter().map(Into::into).collect()
+        },
+    }
+}
+
+impl Loader<'_> {
+    fn network(&mut self, network: &Handle) -> Result<()> {
+        let (stored, name) = (self.stored, self.scope.name().to_owned());
+        let saved = stored.network(&name).ok_or_else(|| self.lacks(&name))?;
+        if let Some(reason) = self.why_another_model(saved, network)? {
+            return Err(Error::Checkpoint(format!(
+                "`{name}` in {} is another model: {reason}",
+                stored.name()
+            )));
+        }
+        for param in network.params() {
+            if saved.weights[&param.name].digest.is_none() {
+                let (key, layout) = (self.scope.key(&param.name), &*param.layout);
+                let shard = self.read(key, Some(layout), Some(layout.shape.dims()))?;
+                param.fill(0, &shard.flatten_all()?)?;
+            }
+        }
+        for (name, buffer) in network.buffers() {
+            overwrite(buffer, &self.read(self.scope.key(name), None, Some(buffer.dims()))?)?;
+        }
+        for name in saved.origin.iter().flat_map(|origin| &origin.files) {
+            self.pass_over(self.scope.key(&file_key(name)));
+        }
+        network.forget_gathered()
+    }
+
+    fn why_another_model(&mut self, saved: &NetworkInfo, ours: &Handle) -> Result<Option<String>> {
+        if let Some(reason) = compare_tensors(saved, ours) {
+            return Ok(Some(reason));
+        }
+        let origins = saved.origin.as_ref().zip(self.known.origins.get(&identity(ours)));
+        if let Some(reason) = origins.and_then(|(saved, (ours, _))| compare_origins(saved, ours)) {
+            return Ok(Some(reason));
+        }
+        let is_left_out = |param: &&Param| saved.weights[&param.name].digest.is_some();
+        let left_out: Vec<&Param> = ours.params().iter().filter(is_left_out).collect();
+        let mut digests = self.known.digests(ours, &left_out)?;
+        digests.retain(|name, digest| saved.weights[name].digest != Some(*digest));
+        let others: Vec<&String> = digests.keys().collect();
+        Ok((!others.is_empty())
+            .then(|| format!("its frozen weights had other values: {}", some_of(&others))))
+    }
+}
+
+fn compare_tensors(saved: &NetworkInfo, ours: &Handle) -> Option<String> {
+    let shapes: BTreeMap<_, _> =
+        ours.params().iter().map(|param| (&param.name, param.layout.shape.dims())).collect();
+    let mut missing: Vec<&String> =
+        shapes.keys().copied().filter(|name| !saved.weights.contains_key(*name)).collect();
+    missing.extend(ours.buffers().keys().filter(|name| !saved.buffers.contains(name)));
+    if !missing.is_empty() {
+        return Some(format!("it lacks {}", some_of(&missing)));
+    }
+    let mut extra: Vec<&String> =
+        saved.weights.keys().filter(|name| !shapes.contains_key(name)).collect();
+    extra.extend(saved.buffers.iter().filter(|name| !ours.buffers().contains_key(*name)));
+    if !extra.is_empty() {
+        return Some(format!("it also has {}", some_of(&extra)));
+    }
+    let (name, shape) =
+        shapes.iter().find(|(name, shape)| saved.weights[**name].shape != **shape)?;
+    Some(format!("its `{name}` is {:?}, not {shape:?}", saved.weights[*name].shape))
+}
+
+fn compare_origins(saved: &Origin, ours: &Origin) -> Option<String> {
+    // These say how the files were written, not what the model computes.
+    let matters = |key: &str| {
+        !["_name_or_path", "_diffusers_version", "transformers_version", "dtype", "torch_dtype"]
+            .contains(&key)
+    };
+    let parse = |origin: &Origin| {
+        let mut config: Map<String, Value> = serde_json::from_str(origin.config.as_ref()?).ok()?;
+        config.retain(|key, _| matters(key));
+        Some(config)
+    };
+    let changes = parse(saved).zip(parse(ours)).map(|(saved, ours)| differences(&saved, &ours));
+    if let Some(changes) = changes.filter(|changes| !changes.is_empty()) {
+        return Some(format!("in config.json, {}", some_of(&changes)));
+    }
+    (saved.digest != ours.digest).then(|| {
+        format!("its run started from {}, with other weights than {} has", saved.name, ours.name)
+    })
+}
+
+/// Sets a tensor in place, so that the model that holds it sees the change.
+pub fn overwrite(tensor: &Tensor, values: &Tensor) -> Result<()> {
+    if tensor.elem_count() > 0 {
+        let values = values.to_dtype(tensor.dtype())?.to_device(tensor.device())?;
+        tensor.detach().flatten_all()?.slice_set(&values.flatten_all()?, 0, 0)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,147 @@
+//! Collecting what states want saved.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use candle_core::Tensor;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{Known, Scope, State, from_exact, to_exact};
+use crate::checkpoint::format::{NetworkInfo, TensorInfo};
+use crate::shard::Layout;
+use crate::{Error, Group, Result};
+
+/// Takes down what a [`State`] consists of.
+pub struct Saver<'a> {
+    pub(super) scope: Scope,
+    pub(super) contents: Contents,
+    /// `None` if frozen weights are to be stored like the others.
+    pub(super) known: Option<&'a mut Known>,
+    group: &'a Group,
+}
+
+/// All that one rank has to save, by key. The tensors are the live ones.
+#[derive(Default)]
+pub struct Contents {
+    pub tensors: BTreeMap<String, Entry>,
+    pub values: BTreeMap<String, Value>,
+    pub networks: BTreeMap<String, NetworkInfo>,
+}
+
+pub struct Entry {
+    pub tensor: Tensor,
+    /// `None` if each rank has a whole tensor of its own.
+    pub(crate) layout: Option<Arc<Layout>>,
+}
+
+impl Contents {
+    pub fn of(
+        group: &Group,
+        known: Option<&mut Known>,
+        save: impl FnOnce(&mut Saver) -> Result<()>,
+    ) -> Result<Self> {
+        let mut saver = Saver { scope: Scope::default(), contents: Self::default(), known, group };
+        save(&mut saver).map(|()| saver.contents)
+    }
+
+    pub fn tensor_infos(&self) -> BTreeMap<String, TensorInfo> {
+        let info = |Entry { tensor, layout }: &Entry| TensorInfo {
+            dtype: tensor.dtype().into(),
+            shape: layout.as_ref().map_or(tensor.dims(), |layout| layout.shape.dims()).into(),
+            part_of_rank: Vec::new(),
+        };
+        self.tensors.iter().map(|(key, entry)| (key.clone(), info(entry))).collect()
+    }
+}
+
+impl Saver<'_> {
+    /// A tensor with an element for each of `var`'s, such as an optimizer's moment. It is saved as
+    /// `<weight>.<slot>`, or under the weight's own name if `slot` is empty, and loads on any mesh.
+    ///
+    /// A variable that is no model's shard has no name. It is known by the order in which such
+    /// variables come up, and saved as by [`tensor`](Self::tensor).
+    pub fn shard(&mut self, var: &Tensor, slot: &str, tensor: &Tensor) -> Result<()> {
+        let (key, layout) = self.scope.key_for(var, slot);
+        if tensor.shape() != var.shape() {
+            return Err(Error::Invalid(format!(
+                "`{key}` is {:?}, but its variable is {:?}",
+                tensor.shape(),
+                var.shape()
+            )));
+        }
+        self.add(key, tensor, layout)
+    }
+
+    /// A whole tensor, which may differ by rank. Equal copies are stored once.
+    pub fn tensor(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
+        self.add(self.scope.key(name), tensor, None)
+    }
+
+    /// A small value, which may differ by rank. Its floats must be finite, and come back to the last bit.
+    pub fn value<T: Serialize + DeserializeOwned>(&mut self, name: &str, value: &T) -> Result<()> {
+        self.add_value(self.scope.key(name), value)
+    }
+
+    /// A small value that belongs to `var`, such as its count of steps.
+    pub fn value_for<T>(&mut self, var: &Tensor, slot: &str, value: &T) -> Result<()>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let (key, _) = self.scope.key_for(var, slot);
+        self.add_value(key, value)
+    }
+
+    /// Another state, inside this one.
+    pub fn state(&mut self, name: &str, state: &dyn State) -> Result<()> {
+        let inner = self.scope.inner(name)?;
+        let outer = std::mem::replace(&mut self.scope, inner);
+        let saved = state.save(self);
+        self.scope = outer;
+        saved
+    }
+
+    pub(super) fn add(
+        &mut self,
+        key: String,
+        tensor: &Tensor,
+        layout: Option<Arc<Layout>>,
+    ) -> Result<()> {
+        let ranks = &self.group.members().ranks;
+        if let Some(theirs) = layout.as_ref().map(|layout| &layout.mesh.all().members().ranks)
+            && theirs != ranks
+        {
+            return Err(Error::Invalid(format!(
+                "`{key}` is spread over ranks {theirs:?}, but is being saved by ranks {ranks:?}"
+            )));
+        }
+        insert_new(&mut self.contents.tensors, key, Entry { tensor: tensor.detach(), layout })
+    }
+
+    fn add_value<T: Serialize + DeserializeOwned>(&mut self, key: String, value: &T) -> Result<()> {
+        // JSON turns a float that is not finite into null, which only a resume would find out.
+        match to_exact(value).and_then(|json| from_exact::<T>(&json).map(|_| json)) {
+            Ok(json) => insert_new(&mut self.contents.values, key, json),
+            Err(cause) => Err(Error::Invalid(format!(
+                "`{key}` would not come back from JSON, which has only finite floats: {cause}"
+            ))),
+        }
+    }
+}
+
+fn insert_new<T>(map: &mut BTreeMap<String, T>, key: String, value: T) -> Result<()> {
+    if map.contains_key(&key) {
+        return Err(Error::Invalid(format!(
+            "`{key}` is saved twice; networks whose weights share names need a state each"
+        )));
+    }
+    map.insert(key, value);
+    Ok(())
+}
+
+impl std::fmt::Debug for Saver<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Saver").field(&self.scope.name()).finish()
+    }
+}

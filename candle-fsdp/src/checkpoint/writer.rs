@@ -1,0 +1,199 @@
+//! Writing a checkpoint on a thread of each rank.
+//!
+//! Those threads start no collective, which would race with the training's. Each writes its part in
+//! one hidden folder, and the one that finds all parts there finishes the checkpoint. The ranks
+//! compare outcomes when they next wait.
+
+use std::cmp::Reverse;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::agree::{all_gather_words, first_failure};
+use super::digest;
+use super::disk::{discard, scratch_name};
+use super::format::{FORMAT, Manifest, Outgoing, claim, write_part};
+use super::snapshot::{Buffers, Data};
+use super::state::{Contents, Entry};
+use crate::hash::stable_hash;
+use crate::shard::Region;
+use crate::{Error, Group, Result};
+
+/// Ranks that wait for a write meet this often, so that a slow disk does not trip the timeout.
+const MEETING_INTERVAL: Duration = Duration::from_millis(100);
+
+/// One save.
+pub(super) struct Job {
+    /// For messages, as in "saving step 5".
+    pub what: String,
+    /// Where the hidden folder is made.
+    pub parent: PathBuf,
+    pub step: u64,
+    pub settings: Value,
+    pub finish: Finish,
+}
+
+/// Takes the hidden folder away once it is a whole checkpoint. It runs on one rank, whichever.
+pub(super) type Finish = Box<dyn Fn(&Path) -> Result<()> + Send + Sync>;
+
+pub(super) struct Writer {
+    group: Group,
+    pub asynchronous: bool,
+    buffers: Buffers,
+    in_flight: Option<(Arc<Target>, Receiver<Written>)>,
+}
+
+struct Target {
+    what: String,
+    folder: PathBuf,
+    manifest: Manifest,
+    finish: Finish,
+}
+
+/// Whether this rank finished the checkpoint, and the tensors for their buffers.
+type Written = (Result<bool>, Vec<Outgoing>);
+
+impl Target {
+    fn finish_if_last(&self) -> Result<bool> {
+        Ok(claim(&self.folder, &self.manifest)? && (self.finish)(&self.folder).map(|()| true)?)
+    }
+}
+
+impl Writer {
+    pub fn new(group: &Group) -> Self {
+        Self {
+            group: group.clone(),
+            asynchronous: false,
+            buffers: Buffers::default(),
+            in_flight: None,
+        }
+    }
+
+    /// Waits for the last save and starts this one. Unless it is asynchronous, waits for this one too.
+    pub fn save(&mut self, job: Job, mut contents: Contents) -> Result<()> {
+        self.wait()?;
+        let (rank, values) = (self.group.rank(), std::mem::take(&mut contents.values));
+        let name = self.group.share(|| Result::Ok(scratch_name()))?;
+        let (manifest, mut tensors) = share_out(&self.group, &job, contents)?;
+        if self.asynchronous {
+            self.buffers.copy(&mut tensors)?;
+        }
+        let Job { what, parent, finish, .. } = job;
+        let target = Arc::new(Target { what, folder: parent.join(name), manifest, finish });
+        let ((sender, receiver), own, warn) = (channel(), target.clone(), self.asynchronous);
+        let write = move || {
+            let outcome = std::fs::create_dir_all(&own.folder)
+                .map_err(Error::io(&own.folder))
+                .and_then(|()| write_part(&own.folder, rank, &tensors, values))
+                .and_then(|()| own.finish_if_last());
+            // The error itself may not be asked for until the next save.
+            if let (Err(cause), true) = (&outcome, warn) {
+                tracing::warn!("{} has failed on rank {rank}: {cause}", own.what);
+            }
+            let _ = sender.send((outcome, tensors));
+        };
+        let thread = std::thread::Builder::new().name("checkpoint".into()).spawn(write);
+        thread.map_err(Error::io(&target.folder))?;
+        self.in_flight = Some((target, receiver));
+        if self.asynchronous { Ok(()) } else { self.wait() }
+    }
+
+    /// Returns once the save in flight is finished, or else with the same error on every rank.
+    pub fn wait(&mut self) -> Result<()> {
+        let Some((target, _)) = &self.in_flight else { return Ok(()) };
+        let (target, mut outcome) = (target.clone(), None);
+        let is_finished = loop {
+            outcome = outcome.or_else(|| self.outcome_within(MEETING_INTERVAL));
+            let own = [outcome.is_some().into(), matches!(outcome, Some(Ok(true))).into()];
+            let all = all_gather_words(&self.group, format!("the wait for {}", target.what), &own)?;
+            if all.iter().all(|rank| rank[0] != 0) {
+                break all.iter().any(|rank| rank[1] != 0);
+            }
+        };
+        let mut cause = first_failure(&self.group, &target.what, outcome.and_then(Result::err))?;
+        if cause.is_none() && !is_finished {
+            // A network file system can show each rank an old listing, in which it is not the last.
+            let finish = || match target.finish_if_last()? {
+                true => Ok(()),
+                false => Err(Error::Checkpoint("rank 0 does not see every rank's part".into())),
+            };
+            cause = self.group.share(finish).err().map(|error| error.to_string());
+        }
+        let Some(cause) = cause else { return Ok(()) };
+        self.group.share(|| {
+            discard(&target.folder);
+            Result::Ok(())
+        })?;
+        Err(Error::Checkpoint(format!("{} failed: {cause}", target.what)))
+    }
+
+    fn outcome_within(&mut self, patience: Duration) -> Option<Result<bool>> {
+        let outcome = match self.in_flight.as_ref()?.1.recv_timeout(patience) {
+            Ok((outcome, tensors)) => {
+                self.buffers.take_back(tensors);
+                outcome
+            }
+            Err(RecvTimeoutError::Timeout) => return None,
+            Err(RecvTimeoutError::Disconnected) => {
+                Err(Error::Checkpoint("the thread that was writing it panicked".into()))
+            }
+        };
+        self.in_flight = None;
+        Some(outcome)
+    }
+}
+
+/// Needs no other rank, so it is safe when the job has failed.
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.outcome_within(Duration::MAX);
+    }
+}
+
+/// Decides who writes what. Replicas take turns, and of equal copies the first rank's is written.
+fn share_out(group: &Group, job: &Job, contents: Contents) -> Result<(Manifest, Vec<Outgoing>)> {
+    let mut infos = contents.tensor_infos();
+    let wholes = || contents.tensors.iter().filter(|(_, entry)| entry.layout.is_none());
+    let own =
+        wholes().map(|(_, entry)| digest::of_bytes(&entry.tensor)).collect::<Result<Vec<_>>>()?;
+    let plan = stable_hash(serde_json::to_vec(&infos).map_err(candle_core::Error::wrap)?);
+    let what = format!("{}, with {} tensors (names and shapes {plan:x})", job.what, infos.len());
+    let digests = all_gather_words(group, what, &own)?;
+    for (at, (key, _)) in wholes().enumerate() {
+        let first_with = |own: &Vec<u64>| digests.iter().position(|other| other[at] == own[at]);
+        let parts = digests.iter().filter_map(first_with).collect();
+        infos.entry(key.clone()).and_modify(|info| info.part_of_rank = parts);
+    }
+
+    let mut tensors = Vec::new();
+    for (turn, (key, Entry { tensor, layout })) in contents.tensors.into_iter().enumerate() {
+        let (is_ours, region) = match layout {
+            Some(layout) => {
+                let replicas = layout.mesh.replicate_group();
+                (turn % replicas.size() == replicas.rank(), layout.own_region())
+            }
+            None => (
+                infos[&key].part_of_rank[group.rank()] == group.rank(),
+                Region::whole(tensor.elem_count()),
+            ),
+        };
+        if is_ours && region.runs().next().is_some() {
+            tensors.push(Outgoing { key, dtype: tensor.dtype(), region, data: Data::Live(tensor) });
+        }
+    }
+    // The widest first, which keeps every tensor aligned.
+    tensors.sort_by_key(|tensor| Reverse(tensor.dtype.size_in_bytes()));
+    let manifest = Manifest {
+        format: FORMAT,
+        step: job.step,
+        ranks: group.size(),
+        settings: job.settings.clone(),
+        parts: Vec::new(),
+        networks: contents.networks,
+        tensors: infos,
+    };
+    Ok((manifest, tensors))
+}
