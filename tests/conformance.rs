@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device, Shape, Tensor};
-use candle_fsdp::{Group, Mesh, World};
+use candle_fsdp::{Collective, Group, Mesh, World};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -16,6 +16,12 @@ pub fn run(world: &World) -> Result<()> {
         collectives_equal_the_serial_result(world, 2, 7, dtype)?;
     }
     collectives_equal_the_serial_result(world, 1, LONG / world.size(), DType::F32)?;
+    for dtype in DTYPES {
+        rows_reach_their_ranks(world, 3, dtype)?;
+    }
+    rows_reach_their_ranks(world, LONG / 3, DType::F32)?;
+    traffic_is_counted(world)?;
+    disjoint_groups_work_at_their_own_pace(world)?;
     scalars_and_empty_tensors_travel(world)?;
     a_sum_is_the_same_to_the_bit_on_every_rank(world)?;
     bad_arguments_are_errors_and_the_job_goes_on(world)?;
@@ -51,6 +57,72 @@ fn collectives_equal_the_serial_result(
     same("scatter", group.scatter(on_root, root)?, own_part(&all[root])?)
 }
 
+/// Some pairs have no rows, member 1 sends none and member 2 gets none.
+fn rows_reach_their_ranks(group: &Group, width: usize, dtype: DType) -> Result<()> {
+    let (rank, members) = (group.rank(), 0..group.size());
+    let count =
+        |from: usize, to: usize| if from == 1 || to == 2 { 0 } else { (2 + 3 * from + to) % 4 };
+    let rows = |from: usize, to: usize| {
+        (noise((count(from, to), width), 100 * from + to)? * 99.)?.round()?.to_dtype(dtype)
+    };
+    let joined = |parts: Vec<candle_core::Result<Tensor>>| {
+        Tensor::cat(&parts.into_iter().collect::<Result<Vec<_>, _>>()?, 0)
+    };
+    let own = joined(members.clone().map(|to| rows(rank, to)).collect())?;
+    let want = joined(members.clone().map(|from| rows(from, rank)).collect())?;
+    let counts: Vec<usize> = members.clone().map(|to| count(rank, to)).collect();
+    let (got, received) = group.all_to_all(&own.to_device(&group.device())?, &counts)?;
+    ensure!(
+        received.iter().copied().eq(members.map(|from| count(from, rank))),
+        "{received:?} rows came"
+    );
+    same("all_to_all", got.to_device(&Device::Cpu)?, want)?;
+    let (back, _) = group.all_to_all(&got, &received)?;
+    same("all_to_all, there and back", back.to_device(&Device::Cpu)?, own.clone())?;
+    let nothing = own.narrow(0, 0, 0)?;
+    same("all_to_all of nothing", group.all_to_all(&nothing, &vec![0; counts.len()])?.0, nothing)
+}
+
+fn traffic_is_counted(group: &Group) -> Result<()> {
+    let (before, size) = (group.traffic()?, group.size());
+    // 64 bytes for each member.
+    let tensor = noise((size, 16), 0)?.to_device(&group.device())?;
+    group.all_gather(&tensor)?;
+    group.reduce_scatter(&tensor)?;
+    group.all_reduce(&tensor)?;
+    group.all_to_all(&tensor, &vec![1; size])?;
+    let (sent, peers) = (group.traffic()? - before, size as u64 - 1);
+    for (kind, parts) in [
+        (Collective::AllGather, peers + 1),
+        (Collective::ReduceScatter, 1),
+        (Collective::AllReduce, 2),
+        (Collective::AllToAll, 1),
+    ] {
+        let sent = sent.of(kind);
+        ensure!(
+            (sent.calls, sent.bytes) == (peers.min(1), parts * peers * 64),
+            "{kind:?}: {sent:?}"
+        );
+    }
+    Ok(())
+}
+
+/// The odd ranks and the even ones, each backwards.
+fn disjoint_groups_work_at_their_own_pace(world: &World) -> Result<()> {
+    let side = world.rank() % 2;
+    let members: Vec<usize> = (0..world.size()).rev().filter(|rank| rank % 2 == side).collect();
+    let (group, before) = (world.subgroup(&members)?, world.traffic()?);
+    let ranks =
+        group.all_gather(&Tensor::new(world.rank() as u32, &Device::Cpu)?)?.to_vec1::<u32>()?;
+    ensure!(ranks.iter().map(|rank| *rank as usize).eq(members), "a sub-group has ranks {ranks:?}");
+    for _ in 0..=side {
+        collectives_equal_the_serial_result(&group, 1 + side, 7, DType::F32)?;
+        rows_reach_their_ranks(&group, 5, DType::BF16)?;
+    }
+    ensure!(world.traffic()? == before, "a sub-group's traffic was counted as the world's");
+    Ok(())
+}
+
 fn scalars_and_empty_tensors_travel(group: &Group) -> Result<()> {
     let (one, size) = (Tensor::new(1f64, &Device::Cpu)?, group.size() as f64);
     same("all_reduce of a scalar", group.all_reduce(&one)?, (&one * size)?)?;
@@ -78,6 +150,14 @@ fn bad_arguments_are_errors_and_the_job_goes_on(group: &Group) -> Result<()> {
     }
     refused(group.broadcast(None, last), &format!("needs a tensor on its root, member {last}"))?;
     refused(group.broadcast(Some(&uneven), size), &format!("member {size} of a group of {size}"))?;
+    refused(group.all_to_all(&uneven, &vec![1; size]), "add up to its first dimension")?;
+    refused(
+        group.all_to_all(&uneven, &vec![1; size + 1]),
+        &format!("a count for each of {size} rank(s)"),
+    )?;
+    for members in [vec![], vec![group.rank(); 2], vec![group.rank(), size]] {
+        refused(group.subgroup(&members), &format!("among them, not {members:?}"))?;
+    }
     refused(group.share(|| Err::<(), _>("no such file")), "no such file")?;
     Ok(group.barrier()?)
 }

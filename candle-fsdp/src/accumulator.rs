@@ -32,6 +32,10 @@ impl Accumulator {
         Self::new(&self.place, self.float, self.len)
     }
 
+    pub fn place(&self) -> &Place {
+        &self.place
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }

@@ -30,13 +30,14 @@ mod random;
 mod shard;
 
 pub use autograd::{NoGrad, no_grad};
+pub use candle_fsdp_kernels::Fp8Format;
 pub use candle_fsdp_kernels::memory::ReusingAllocator;
 pub use check::{Agreement, check_against_unsharded};
 pub use checkpoint::Export;
+pub use comm::{Collective, CpuOffload, Fp8, Group, Hardware, Launcher, Sent, Traffic, World, run};
 #[cfg(feature = "emulation")]
 #[doc(hidden)]
-pub use comm::on_emulated_gpus;
-pub use comm::{Group, Hardware, Launcher, World, run};
+pub use comm::{emulated_usage, on_emulated_gpus};
 pub use error::{Error, Result};
 pub use load::{Initial, ModelFiles, ShardedVarBuilder, Source, Strictness};
 pub use mesh::Mesh;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::cpu::{self, Target, Values};
 use crate::gpu::{self, Span, SpanMut, fault};
-use crate::{AdamWStep, Attention, Norm, Product, Rope, Rows};
+use crate::{AdamWStep, Attention, Fp8Run, Norm, Product, Rope, Rows};
 
 /// What a kernel reads.
 #[derive(Clone, Copy)]
@@ -38,6 +38,13 @@ impl<'a> Input<'a> {
         match self {
             Self::Cpu(values) => Self::Cpu(values.slice(range)),
             Self::Gpu(span) => Self::Gpu(span.slice(range)),
+        }
+    }
+
+    pub fn count(self) -> usize {
+        match self {
+            Self::Cpu(values) => values.len(),
+            Self::Gpu(span) => span.count(),
         }
     }
 
@@ -107,6 +114,8 @@ macro_rules! kernels {
 kernels! {
     /// Converts too.
     pointwise::copy(; x; out);
+    /// `x * factor`, converted.
+    pointwise::scale(factor: f32; x; out);
     /// Writes zeros, or adds them.
     pointwise::clear(;; out);
     /// Multiplies f32 `values`, in place, by the one element of `factor`.
@@ -148,6 +157,15 @@ kernels! {
     /// is all that the backward pass keeps of the scores.
     attention::attention(sizes: &Attention; q, k, v; y, log_sums);
     attention::attention_backward(sizes: &Attention; q, k, v, y, log_sums, dy; dq, dk, dv);
+
+    /// Cuts `x`, which ends in zeros if it is short, into as many runs as `words` has room for. The run
+    /// that is to be `unread` may be left out.
+    fp8::fp8_encode(run: Fp8Run, unread: Option<usize>; x; words);
+    /// The runs in `words`, one after another, for as far as `out` goes.
+    fp8::fp8_decode(run: Fp8Run; words; out);
+    /// The sum of the runs in `words`, in order. `exact`, which ends in zeros if it is short, stands for
+    /// run `own`.
+    fp8::fp8_sum(run: Fp8Run, own: usize; words, exact; out);
 
     /// Updates the three f32 outputs in place.
     adamw::adamw(step: AdamWStep; gradient; weights, first, second);

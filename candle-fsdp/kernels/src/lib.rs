@@ -12,9 +12,11 @@ pub mod gpu;
 pub mod memory;
 
 mod dispatch;
+mod fp8;
 mod settings;
 
 pub use dispatch::*;
+pub use fp8::{Fp8Format, Fp8Run};
 pub use settings::{AdamWStep, Attention, Float, Norm, Product, Rope, Rows};
 
 #[cfg(test)]

@@ -10,6 +10,7 @@ use super::link::{Link, Members, Route};
 use super::queue::{Pending, Queue};
 use super::shards::Summand;
 use super::transport::Alarm;
+use super::{Collective, Traffic};
 use crate::memory::{Buffer, Place, float_of, read, to_bytes};
 use crate::{Error, Result};
 
@@ -18,7 +19,7 @@ use crate::{Error, Result};
 /// Every member must make the same calls in the same order, with the same shapes and dtypes. If
 /// they do not, each gets an error that names two ranks and what they asked for. Results carry no
 /// gradient. They are on the device of the tensor that was passed, or on the CPU if none was; a GPU's
-/// tensors go through the host.
+/// tensors go through the host, except in an all-to-all.
 #[derive(Clone)]
 pub struct Group {
     queue: Arc<Queue>,
@@ -29,6 +30,12 @@ pub struct Group {
 impl std::fmt::Debug for Group {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "member {} of ranks {:?}", self.members.me, self.members.ranks)
+    }
+}
+
+impl AsRef<Group> for Group {
+    fn as_ref(&self) -> &Group {
+        self
     }
 }
 
@@ -65,9 +72,44 @@ impl Group {
         self.members.size()
     }
 
+    /// The group of these `members`, in this order, among which this rank must be. It sends nothing, and
+    /// other ranks need not know of it: groups with no rank in common work without waiting for each other.
+    pub fn subgroup(&self, members: &[usize]) -> Result<Self> {
+        let (rank, size) = (self.rank(), self.size());
+        let is_new = |at: usize| members[at] < size && !members[..at].contains(&members[at]);
+        match members.iter().position(|member| *member == rank) {
+            Some(me) if (0..members.len()).all(is_new) => {
+                let ranks = members.iter().map(|member| self.members.ranks[*member]).collect();
+                Ok(Self { members: Members { ranks, me }, ..self.clone() })
+            }
+            _ => Err(Error::Invalid(format!(
+                "a sub-group needs different members below {size}, with the caller, {rank}, among them, not {members:?}"
+            ))),
+        }
+    }
+
+    /// What this rank has sent in groups of just these ranks, once all that it has queued has ended. So a
+    /// mesh's shard group and its replicas are counted apart. A group of one sends nothing.
+    pub fn traffic(&self) -> Result<Traffic> {
+        self.start(|link, members| {
+            Ok(link.traffic.get(&members.ranks).copied().unwrap_or_default())
+        })
+        .wait()
+    }
+
+    /// The same, in all of this rank's groups together.
+    pub fn total_traffic(&self) -> Result<Traffic> {
+        self.start(|link, _| {
+            Ok(link.traffic.values().fold(Traffic::default(), |sum, one| sum + *one))
+        })
+        .wait()
+    }
+
     /// Returns when every member has called it.
     pub fn barrier(&self) -> Result<()> {
-        self.move_bytes("a barrier".into(), Route::default(), 0, Vec::new()).map(drop)
+        self.start(|link, members| link.all_gather_bytes(members, "a barrier".into(), &[]))
+            .wait()
+            .map(drop)
     }
 
     /// Every member's tensor, joined along the first dimension. Scalars become a vector.
@@ -94,7 +136,9 @@ impl Group {
             tensor.detach().to_device(&Device::Cpu)?.contiguous()?,
         );
         let sum = self.start(move |link, members| {
-            let sums = link.all_reduce(members, &name, float, &[read(&term)?.input().on_cpu()?])?;
+            let sums = link.counted(members, Collective::AllReduce, |link| {
+                link.all_reduce(members, &name, float, &[read(&term)?.input().on_cpu()?])
+            })?;
             Ok(sums.into_iter().next().ok_or(candle_core::Error::UnwrapNone)?)
         });
         Ok(sum.wait()?.into_tensor(tensor.shape()).to_device(tensor.device())?)
@@ -124,7 +168,9 @@ impl Group {
             );
             let summand =
                 Summand { whole: whole.input().on_cpu()?, shard: part.output(false).on_cpu()? };
-            link.reduce_scatter(members, &name, float, 1., &mut [summand])?;
+            link.counted(members, Collective::ReduceScatter, |link| {
+                link.reduce_scatter(members, &name, float, 1., &mut [summand])
+            })?;
             Ok(part)
         });
         Ok(part.wait()?.into_tensor(dims).to_device(tensor.device())?)
@@ -261,8 +307,13 @@ impl Group {
         len: usize,
         input: Vec<u8>,
     ) -> Result<Vec<u8>> {
-        self.start(move |link, members| link.move_bytes(members, description, route, len, &input))
-            .wait()
+        let kind = if route.root.is_some() { Collective::Broadcast } else { Collective::AllGather };
+        self.start(move |link, members| {
+            link.counted(members, kind, |link| {
+                link.move_bytes(members, description, route, len, &input)
+            })
+        })
+        .wait()
     }
 
     /// Queues `job` behind every earlier collective of this rank, in any group.

@@ -1,11 +1,13 @@
 //! Collectives on plain bytes, as the queue's thread runs them.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use candle_fsdp_kernels::memory::unfilled;
 
 use super::transport::{Call, Payload, Transport};
+use super::{Collective, Traffic};
 use crate::Result;
 
 /// The world ranks of a group, in order, and this rank's place among them.
@@ -22,7 +24,13 @@ impl Members {
 }
 
 /// A rank's connection to the others.
-pub(crate) struct Link(pub(super) Box<dyn Transport>);
+pub(crate) struct Link {
+    pub(super) transport: Box<dyn Transport>,
+    /// Bytes so far, in any group.
+    pub(super) sent: usize,
+    /// By the ranks of the group.
+    pub(super) traffic: HashMap<Arc<[usize]>, Traffic>,
+}
 
 /// Who sends what to whom, in a collective on bytes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,6 +41,30 @@ pub(super) struct Route {
 }
 
 impl Link {
+    pub(super) fn new(transport: Box<dyn Transport>) -> Self {
+        Self { transport, sent: 0, traffic: HashMap::new() }
+    }
+
+    pub(super) fn exchange(&mut self, call: &Call, payload: &mut dyn Payload) -> Result<()> {
+        self.sent += call.bytes_sent();
+        self.transport.exchange(call, payload)
+    }
+
+    /// Counts what `work` sends as one collective.
+    pub(super) fn counted<T>(
+        &mut self,
+        members: &Members,
+        kind: Collective,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let before = self.sent;
+        let result = work(self)?;
+        if members.size() > 1 {
+            self.traffic.entry(members.ranks.clone()).or_default().count(kind, self.sent - before);
+        }
+        Ok(result)
+    }
+
     /// Returns the streams of all senders, joined. `input` holds `len` bytes, or that many for each
     /// member if the route is personal; it is not read on a member that does not send.
     pub(super) fn move_bytes(
@@ -44,22 +76,43 @@ impl Link {
         input: &[u8],
     ) -> Result<Vec<u8>> {
         let Route { personal, root, patient } = route;
-        let senders = root.map_or(0..members.size(), |root| root..root + 1);
-        let output = unfilled(senders.len() * len);
-        let stride = if personal { len } else { 0 };
-        let mut payload = Bytes { me: members.me, senders, len, stride, input, output };
-        self.0
-            .exchange(&Call { members, description, len, personal, root, patient }, &mut payload)?;
-        Ok(payload.output)
+        self.swap_bytes(
+            Call { personal, root, patient, ..Call::new(members, description, len) },
+            input,
+        )
     }
 
+    /// A small message from every member.
     pub fn all_gather_bytes(
         &mut self,
         members: &Members,
         description: String,
         input: &[u8],
     ) -> Result<Vec<u8>> {
-        self.move_bytes(members, description, Route::default(), input.len(), input)
+        self.announce(members, description.clone(), description, input)
+    }
+
+    /// The same, where members must agree only on `compared`. Errors tell this one's `description`.
+    pub fn announce(
+        &mut self,
+        members: &Members,
+        compared: String,
+        description: String,
+        input: &[u8],
+    ) -> Result<Vec<u8>> {
+        let call =
+            Call { compared: Some(compared), ..Call::new(members, description, input.len()) };
+        self.counted(members, Collective::Control, |link| link.swap_bytes(call, input))
+    }
+
+    fn swap_bytes(&mut self, call: Call, input: &[u8]) -> Result<Vec<u8>> {
+        let Call { members, len, personal, root, .. } = call;
+        let senders = root.map_or(0..members.size(), |root| root..root + 1);
+        let output = unfilled(senders.len() * len);
+        let stride = if personal { len } else { 0 };
+        let mut payload = Bytes { me: members.me, senders, len, stride, input, output };
+        self.exchange(&call, &mut payload)?;
+        Ok(payload.output)
     }
 }
 

@@ -3,31 +3,43 @@
 //! Each rank has one [`queue`], whose thread runs collectives in the order they were asked for, on
 //! a [`link`]. The link turns each into streams of bytes, which a [`transport`] moves.
 
+mod all_to_all;
 mod cores;
 mod environment;
+mod fp8;
+mod gather;
 mod gpu;
 mod group;
 mod launch;
 mod link;
 #[cfg_attr(not(feature = "mpi"), path = "mpi/absent.rs")]
 mod mpi;
+mod parcels;
 mod queue;
+mod reduce;
 mod relay;
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 mod rendezvous;
 mod shards;
 mod shm;
 mod slurm;
+mod traffic;
+mod transit;
 mod transport;
-mod weights;
 mod world;
 
+#[allow(unused_imports)]
+pub(crate) use all_to_all::Routes;
+pub(crate) use gather::{Gathering, Weight};
 #[cfg(feature = "emulation")]
-pub use gpu::emulation::on_emulated_gpus;
+pub use gpu::emulation::{emulated_usage, on_emulated_gpus};
 pub use group::Group;
 pub use launch::{Launcher, run};
 pub(crate) use link::Members;
 pub(crate) use queue::Pending;
 
-pub(crate) use weights::{Gathering, Gradient, Reduction, Weight};
+pub(crate) use reduce::{Gradient, Reduction};
+pub use traffic::{Collective, Sent, Traffic};
+pub(crate) use transit::Transit;
+pub use transit::{CpuOffload, Fp8};
 pub use world::{Hardware, World};

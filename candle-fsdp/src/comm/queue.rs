@@ -36,7 +36,7 @@ impl<T> Pending<T> {
 impl Queue {
     pub fn start(transport: Box<dyn Transport>, alarm: Arc<dyn Alarm>) -> Result<Self> {
         let (sender, jobs) = channel::<Job>();
-        let (mut link, shared_alarm) = (Link(transport), alarm.clone());
+        let (mut link, shared_alarm) = (Link::new(transport), alarm.clone());
         let thread = std::thread::Builder::new()
             .name("collectives".into())
             .spawn(move || jobs.into_iter().for_each(|job| job(&mut link, &*shared_alarm)))

@@ -63,7 +63,7 @@ impl Stream {
     fn call<'a>(&self, members: &'a Members, what: String, personal: bool) -> Call<'a> {
         let len = self.parts.last().map_or(0, |(bytes, _)| bytes.end);
         let description = format!("{what} ({len} bytes a rank)");
-        Call { members, description, len, personal, root: None, patient: false }
+        Call { personal, ..Call::new(members, description, len) }
     }
 
     /// For each tensor that has some of `chunk`: its index, which elements of its shard those are,
@@ -95,7 +95,7 @@ impl Link {
         let wholes =
             pieces.iter().map(|piece| Buffer::unfilled(&Place::Cpu, piece.float, piece.len));
         let mut wholes = wholes.collect::<candle_core::Result<Vec<_>>>()?;
-        self.0.exchange(
+        self.exchange(
             &call,
             &mut Gather { me: members.me, stream, pieces, wholes: targets(&mut wholes)? },
         )?;
@@ -114,7 +114,7 @@ impl Link {
         let stream = Stream::new(summands.iter().map(|summand| (summand.shard.len(), wire)));
         let what = format!("the reduce-scatter of {name} in {}", dtype_of(wire).as_str());
         let call = stream.call(members, what, true);
-        self.0.exchange(&call, &mut Reduce { me: members.me, stream, wire, factor, summands })
+        self.exchange(&call, &mut Reduce { me: members.me, stream, wire, factor, summands })
     }
 
     /// The sum of each tensor over members. Each element is summed on one rank, so all agree exactly.

@@ -14,8 +14,12 @@ pub(super) struct Call<'a> {
     pub members: &'a Members,
     /// Names the operation, what it is for, and the shapes and dtypes, for people and for comparing.
     pub description: String,
+    /// What is compared in its place, if each rank knows more than all do.
+    pub compared: Option<String>,
     /// Bytes from one sender to one receiver.
     pub len: usize,
+    /// For personal streams that may be shorter than `len`. A transport need not move the rest.
+    pub uneven: Option<Uneven>,
     /// Whether each receiver gets a stream of its own.
     pub personal: bool,
     /// The only member that sends, if not all do.
@@ -24,15 +28,44 @@ pub(super) struct Call<'a> {
     pub patient: bool,
 }
 
+/// The bytes to and from each member.
+pub(super) struct Uneven {
+    pub sent: Vec<usize>,
+    #[cfg_attr(not(feature = "mpi"), allow(dead_code))]
+    pub received: Vec<usize>,
+}
+
 /// A call's signature and the start of its description, as ranks exchange them.
 pub(super) type Header = [u8; 256];
 
-impl Call<'_> {
+impl<'a> Call<'a> {
+    /// An all-gather.
+    pub fn new(members: &'a Members, description: String, len: usize) -> Self {
+        Self {
+            members,
+            description,
+            compared: None,
+            len,
+            uneven: None,
+            personal: false,
+            root: None,
+            patient: false,
+        }
+    }
+
+    pub fn bytes_sent(&self) -> usize {
+        match &self.uneven {
+            Some(uneven) => uneven.sent.iter().sum(),
+            None if self.root.is_some_and(|root| root != self.members.me) => 0,
+            None => (self.members.size() - 1) * self.len,
+        }
+    }
+
     /// Equal on two ranks only if they mean the same call.
     pub fn signature(&self) -> u64 {
         let numbers =
             self.members.ranks.iter().chain([&self.len]).flat_map(|number| number.to_le_bytes());
-        stable_hash(self.description.bytes().chain(numbers))
+        stable_hash(self.compared.as_ref().unwrap_or(&self.description).bytes().chain(numbers))
     }
 
     pub fn header(&self) -> Header {
@@ -40,10 +73,15 @@ impl Call<'_> {
         std::array::from_fn(|_| bytes.next().unwrap_or(0))
     }
 
+    pub fn has_header(&self, header: &Header) -> bool {
+        header.starts_with(&self.signature().to_le_bytes())
+    }
+
     /// Fails unless every member's header, in order, is this call's.
     pub fn check(&self, headers: &[Header]) -> Result<()> {
-        let (own, ranks) = (self.header(), &self.members.ranks);
-        let Some((peer, header)) = ranks.iter().zip(headers).find(|(_, header)| **header != own)
+        let ranks = &self.members.ranks;
+        let Some((peer, header)) =
+            ranks.iter().zip(headers).find(|(_, header)| !self.has_header(header))
         else {
             return Ok(());
         };

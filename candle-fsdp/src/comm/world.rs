@@ -127,6 +127,12 @@ impl World {
     }
 }
 
+impl AsRef<Group> for World {
+    fn as_ref(&self) -> &Group {
+        &self.0
+    }
+}
+
 impl std::ops::Deref for World {
     type Target = Group;
 

@@ -37,7 +37,7 @@ impl Buffer {
         len: usize,
         write: impl FnOnce(Output) -> Result<()>,
     ) -> Result<Self> {
-        Self::filled(&Place::of(model.device())?, float_of(model.dtype())?, len, write)
+        Self::filled(&Place::holding(model)?, float_of(model.dtype())?, len, write)
     }
 
     pub fn zeros(place: &Place, len: usize) -> Result<Self> {
@@ -55,9 +55,19 @@ impl Buffer {
         let Some((0, len)) = tensor.layout().contiguous_offsets() else {
             return Self::copy_of(tensor);
         };
-        let (place, float) = (Place::of(tensor.device())?, float_of(tensor.dtype())?);
+        let (place, float) = (Place::holding(tensor)?, float_of(tensor.dtype())?);
         read(tensor)?;
         Ok(Self { storage: swap_storage(tensor, place.hollow()?)?, place, float, len })
+    }
+
+    /// Itself, unless it is the CPU's and `place` is a GPU.
+    pub fn uploaded_to(self, place: &Place) -> Result<Self> {
+        match (self.input(), place.gpu()) {
+            (Input::Cpu(values), Some(_)) => Self::filled(place, self.float, self.len, |out| {
+                kernels::gpu::upload(values, out.on_gpu()?)
+            }),
+            _ => Ok(self),
+        }
     }
 
     pub fn place(&self) -> &Place {

@@ -3,12 +3,20 @@
 mod buffer;
 #[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 mod cuda;
+mod emulated;
+#[allow(dead_code)]
+mod host_copy;
 mod place;
 mod tensor;
 
 pub(crate) use buffer::Buffer;
 use candle_core::{DType, Device, Result};
 pub(crate) use candle_fsdp_kernels::Float;
+pub(crate) use emulated::beside;
+#[cfg(feature = "emulation")]
+pub(crate) use emulated::emulate;
+#[allow(unused_imports)]
+pub(crate) use host_copy::HostCopy;
 pub(crate) use place::Place;
 use std::sync::LazyLock;
 pub(crate) use tensor::{Reading, leaf, read, swap_storage, to_bytes, update};

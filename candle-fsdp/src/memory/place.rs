@@ -1,16 +1,15 @@
 //! A device, with the means to run our kernels on it.
 
-use std::cell::RefCell;
 use std::sync::Arc;
 
-use candle_core::{CpuStorage, CudaStorage, Device, Result, Storage};
+use candle_core::{CpuStorage, CudaStorage, DType, Device, Result, Shape, Storage, Tensor, Var};
 use candle_fsdp_kernels::cpu::{Target, Values, ValuesMut};
 use candle_fsdp_kernels::gpu::Gpu;
 use candle_fsdp_kernels::memory::unfilled;
 use candle_fsdp_kernels::{Input, Output};
 
-use super::Float;
 use super::cuda::Stream;
+use super::{Float, emulated};
 use crate::error::refuse;
 
 #[derive(Clone)]
@@ -21,10 +20,6 @@ pub(crate) enum Place {
     Cuda(Arc<Stream>),
 }
 
-thread_local! {
-    static EMULATED: RefCell<Option<Arc<dyn Gpu>>> = const { RefCell::new(None) };
-}
-
 pub(super) enum StorageMut<'a> {
     Cpu(&'a mut CpuStorage),
     Cuda(&'a mut CudaStorage),
@@ -33,10 +28,22 @@ pub(super) enum StorageMut<'a> {
 impl Place {
     pub fn of(device: &Device) -> Result<Self> {
         match device {
-            Device::Cpu => Ok(EMULATED.with_borrow(Clone::clone).map_or(Self::Cpu, Self::Emulated)),
+            Device::Cpu => Ok(emulated::gpu().map_or(Self::Cpu, Self::Emulated)),
             Device::Cuda(device) => Stream::of(device).map(Self::Cuda),
             Device::Metal(_) => refuse!("candle-fsdp has no kernels for Metal"),
         }
+    }
+
+    pub fn holding(tensor: &Tensor) -> Result<Self> {
+        if emulated::is_kept_on_host(tensor) { Ok(Self::Cpu) } else { Self::of(tensor.device()) }
+    }
+
+    pub fn zeros(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Var> {
+        let var = Var::zeros(shape, dtype, &self.device())?;
+        if self.gpu().is_none() {
+            emulated::keep_on_host(&var);
+        }
+        Ok(var)
     }
 
     pub fn device(&self) -> Device {
@@ -102,11 +109,5 @@ impl Place {
             Some(gpu) => gpu.adopt_mut(values, add).map(Output::Gpu),
             None => Some(Output::Cpu(Target::new(values, add))),
         }
-    }
-
-    /// Makes this thread treat the CPU's tensors as those of `gpu`, or stop doing so.
-    #[cfg_attr(not(feature = "emulation"), allow(dead_code))]
-    pub fn emulate(gpu: Option<Arc<dyn Gpu>>) {
-        EMULATED.set(gpu);
     }
 }

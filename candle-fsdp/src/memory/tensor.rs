@@ -10,7 +10,7 @@ use candle_core::{
 use candle_fsdp_kernels::{Input, Output};
 
 use super::place::StorageMut;
-use super::{Place, float_of};
+use super::{Place, beside, float_of};
 use crate::error::refuse;
 
 pub(crate) fn leaf(storage: Storage, shape: impl Into<Shape>, variable: bool) -> Tensor {
@@ -32,10 +32,11 @@ fn range_of(tensor: &Tensor) -> Result<Range<usize>> {
 }
 
 pub(crate) fn read(tensor: &Tensor) -> Result<Reading<'_>> {
+    let place = Place::holding(tensor)?;
     let (storage, _) = tensor.storage_and_layout();
     // The storage's dtype, not the tensor's: those of a weight that is not gathered differ.
     float_of(storage.dtype())?;
-    Ok(Reading { storage, place: Place::of(tensor.device())?, range: range_of(tensor)? })
+    Ok(Reading { storage, place, range: range_of(tensor)? })
 }
 
 impl Reading<'_> {
@@ -90,10 +91,12 @@ pub(crate) fn swap_storage(tensor: &Tensor, new: Storage) -> Result<Storage> {
 
 /// Lets a kernel change a contiguous float tensor in place.
 pub(crate) fn update(tensor: &Tensor, change: impl FnOnce(Output) -> Result<()>) -> Result<()> {
-    let (place, range) = (Place::of(tensor.device())?, range_of(tensor)?);
-    with_storage(tensor, |storage| match place.output(storage, false) {
-        Some(output) => change(output.narrow(range)),
-        None => refuse!("expected floats, found {}", tensor.dtype().as_str()),
+    let (place, range) = (Place::holding(tensor)?, range_of(tensor)?);
+    beside(tensor, || {
+        with_storage(tensor, |storage| match place.output(storage, false) {
+            Some(output) => change(output.narrow(range)),
+            None => refuse!("expected floats, found {}", tensor.dtype().as_str()),
+        })
     })
 }
 

@@ -1,10 +1,12 @@
 //! How ranks are arranged: which share a copy of the model, and which repeat each other's shards.
 
-mod traffic;
+mod collectives;
+#[cfg(all(test, feature = "emulation"))]
+mod tests;
 
-use crate::{Error, Group, Result, World};
+use crate::{Error, Group, Result};
 
-/// The ranks of a job as `replicas × shard size`.
+/// The ranks of a [`World`](crate::World), or of a [`Group::subgroup`] of it, as `replicas × shard size`.
 ///
 /// Each run of `shard size` consecutive ranks holds one copy of the model between them. Every rank
 /// has its own data, and gradients are averaged over all of them.
@@ -17,23 +19,24 @@ pub struct Mesh {
 
 impl Mesh {
     /// One copy of the model, spread over every rank.
-    pub fn sharded(world: &World) -> Result<Self> {
-        Self::hybrid(world, world.size())
+    pub fn sharded(ranks: &impl AsRef<Group>) -> Result<Self> {
+        Self::hybrid(ranks, ranks.as_ref().size())
     }
 
     /// A copy of the model on every `shard_size` ranks.
-    pub fn hybrid(world: &World, shard_size: usize) -> Result<Self> {
-        let (rank, size) = (world.rank(), world.size());
+    pub fn hybrid(ranks: &impl AsRef<Group>, shard_size: usize) -> Result<Self> {
+        let ranks = ranks.as_ref();
+        let (rank, size) = (ranks.rank(), ranks.size());
         if shard_size == 0 || !size.is_multiple_of(shard_size) {
             let divisors: Vec<usize> = (1..=size).filter(|k| size.is_multiple_of(*k)).collect();
             return Err(Error::Invalid(format!(
-                "a shard size of {shard_size} does not divide the world's {size} rank(s); the sizes that do are {divisors:?}"
+                "a shard size of {shard_size} does not divide the mesh's {size} rank(s); the sizes that do are {divisors:?}"
             )));
         }
         Ok(Self {
-            all: Group::clone(world),
-            shard: world.strided(rank - rank % shard_size, 1, shard_size),
-            replicate: world.strided(rank % shard_size, shard_size, size / shard_size),
+            all: ranks.clone(),
+            shard: ranks.strided(rank - rank % shard_size, 1, shard_size),
+            replicate: ranks.strided(rank % shard_size, shard_size, size / shard_size),
         })
     }
 

@@ -35,11 +35,10 @@ impl State {
     fn apply(&mut self, step: AdamWStep, var: &Var, gradient: &Tensor) -> candle_core::Result<()> {
         if has_kernels(var.device()) {
             let gradient = gradient.contiguous()?;
-            let gradient = read(&gradient)?;
             return update(var, |weights| {
                 update(&self.first, |first| {
                     update(&self.second, |second| {
-                        kernels::adamw(step, gradient.input(), weights, first, second)
+                        kernels::adamw(step, read(&gradient)?.input(), weights, first, second)
                     })
                 })
             });

@@ -66,6 +66,7 @@ impl Intent {
         match self.call() {
             Some((unit, true)) => format!("the call of unit `{}`", names[unit]),
             Some((unit, false)) => format!("the call of unit `{}` without gradients", names[unit]),
+            None if self == Self::Follow => "the wait for a skipped unit's next call".into(),
             None => "the end of a unit".into(),
         }
     }
@@ -80,10 +81,14 @@ impl Engine {
         }
         let (names, fingerprint) = (self.unit_names.clone(), self.fingerprint);
         all.start(move |link, members| {
-            let description =
-                format!("the start or end of a unit's forward pass (model {fingerprint:016x})");
-            let bytes =
-                link.all_gather_bytes(members, description, bytemuck::bytes_of(&intent.encode()))?;
+            let compared = format!("an announcement of model {fingerprint:016x}");
+            let description = format!("{} (model {fingerprint:016x})", intent.describe(&names));
+            let bytes = link.announce(
+                members,
+                compared,
+                description,
+                bytemuck::bytes_of(&intent.encode()),
+            )?;
             let decode = |bytes| Intent::decode(bytemuck::pod_read_unaligned(bytes));
             agree(bytes.chunks_exact(size_of::<[u32; 4]>()).map(decode), &names)
         })

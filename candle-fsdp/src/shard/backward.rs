@@ -198,7 +198,7 @@ impl Engine {
         );
         // It is queued behind the reductions, so they have ended when it has.
         let reports = match self.mesh.all() {
-            alone if alone.size() == 1 => own,
+            alone if alone.size() == 1 => alone.flush().map(|()| own)?,
             all => all
                 .start(move |link, members| link.all_gather_bytes(members, description, &own))
                 .wait()?,

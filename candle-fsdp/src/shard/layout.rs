@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::{FileTensor, Region};
 use crate::Mesh;
-use crate::comm::Weight;
+use crate::comm::{Transit, Weight};
 use crate::error::refuse;
 use crate::memory::{Buffer, Float};
 
@@ -134,7 +134,8 @@ impl Layout {
     /// The whole of a weight or of its optimizer state, on the mesh's device, from what each member of
     /// the shard group passes.
     pub fn gather(&self, shard: &Tensor, float: Float) -> crate::Result<Tensor> {
-        let weight = self.piece(shard.to_device(&self.mesh.all().device())?, float);
+        let weight =
+            self.piece(shard.to_device(&self.mesh.all().device())?, float, Transit::default());
         let joined =
             self.mesh.start_gather(&format!("`{}`", self.name), vec![weight])?.wait()?.pop();
         self.mesh.all().flush()?;
@@ -143,8 +144,8 @@ impl Layout {
     }
 
     /// What a gather is asked for. [`Self::whole_from`] makes the weight of its result.
-    pub(super) fn piece(&self, shard: Tensor, float: Float) -> Weight {
-        Weight { shard, len: self.joined_len(), float }
+    pub(super) fn piece(&self, shard: Tensor, float: Float, transit: Transit) -> Weight {
+        Weight { shard, len: self.joined_len(), float, transit }
     }
 
     /// The length of the shards laid end to end, less any padding at the very end.

@@ -107,10 +107,14 @@ impl Param {
     pub(super) fn new(draft: Draft, layout: Layout, rules: Rules, wanted: &Switch) -> Result<Self> {
         let Draft { name, whole, float, stored, master, init, is_new, .. } = draft;
         let (layout, place) = (Arc::new(layout), Place::of(whole.device())?);
+        let home = rules.transit().home(&place);
         let gradient = whole.is_variable().then(|| {
-            let [sum, partial, shard] =
-                [whole.elem_count(), layout.shard_len(), layout.shard_len()]
-                    .map(|len| Arc::new(Accumulator::new(&place, Float::F32, len)));
+            let [sum, partial, shard] = [
+                (&place, whole.elem_count()),
+                (&home, layout.shard_len()),
+                (&home, layout.shard_len()),
+            ]
+            .map(|(place, len)| Arc::new(Accumulator::new(place, Float::F32, len)));
             let edge = Edge { core: tap(&whole, || Ok(None))?, sum: sum.clone() };
             Result::Ok(Gradients {
                 whole: sum,
@@ -119,7 +123,7 @@ impl Param {
                 _edge: edge.register(&whole, Some(wanted)),
             })
         });
-        let shard = Var::zeros(&layout.shard_shape, dtype_of(master), &place.device())?;
+        let shard = home.zeros(&layout.shard_shape, dtype_of(master))?;
         Ok(Self {
             gradient: gradient.transpose()?,
             changed: AtomicBool::new(false),
@@ -156,7 +160,9 @@ impl Param {
 
     /// Whether the shard is the whole weight as the model needs it, so that it can be lent, not copied.
     pub(super) fn can_be_lent(&self) -> bool {
-        self.layout.mesh.shard_group().size() == 1 && self.shard.dtype() == self.whole.dtype()
+        let shards = self.layout.mesh.shard_group();
+        let is_away = self.rules.cpu_offload.is_some() && shards.place().gpu().is_some();
+        shards.size() == 1 && self.shard.dtype() == self.whole.dtype() && !is_away
     }
 
     /// Every view of the weight, and every edge of a graph that holds it, sees the data.

@@ -135,9 +135,10 @@ pub(super) fn place_weights(
     for unit in units {
         for &weight in &unit.params {
             let first = owners[weight].get_or_insert(unit);
-            if first.rules.replicated != unit.rules.replicated {
+            let kept = |unit: &UnitPlan| (unit.rules.replicated, unit.rules.transit());
+            if kept(first) != kept(unit) {
                 refuse!(
-                    "units `{}` and `{}` share `{}`, but their policies would keep it in different places",
+                    "units `{}` and `{}` share `{}`, but their policies would keep it in different places, or send it in different forms",
                     first.name,
                     unit.name,
                     drafts[weight].name

@@ -6,7 +6,7 @@ use candle_core::Result;
 
 use super::engine::Engine;
 use super::residency::{Origin, Residency};
-use crate::comm::{Gathering, Weight};
+use crate::comm::{Gathering, Transit, Weight};
 
 /// By default prefetch goes past units this small, such as a block that has only its norms left...
 const SMALL: usize = 4 << 20;
@@ -138,7 +138,11 @@ impl Engine {
                         at,
                         param.layout.mesh.shard_group(),
                         false,
-                        param.layout.piece(param.shard.as_tensor().clone(), param.float),
+                        param.layout.piece(
+                            param.shard.as_tensor().clone(),
+                            param.float,
+                            param.rules.transit(),
+                        ),
                     ),
                     Origin::Parts(part, group) => (
                         at,
@@ -148,6 +152,8 @@ impl Engine {
                             shard: part.clone(),
                             len: param.whole.elem_count(),
                             float: param.float,
+                            // Parts are on the device, and in fp8 they have been rounded once already.
+                            transit: Transit::default(),
                         },
                     ),
                 })

@@ -80,16 +80,18 @@ impl Engine {
 /// This rank's term of a reduction, and where its share of the sum goes.
 fn term(param: &Param, sums: &Gradients, sync: Sync) -> Result<Gradient> {
     let mut whole = sums.whole.take()?.map(|whole| param.layout.joined_from(whole)).transpose()?;
+    let transit = param.rules.transit();
     if sync != Sync::Full {
-        return Ok(Gradient { whole, shard: sums.partial.clone() });
+        return Ok(Gradient { whole, shard: sums.partial.clone(), transit });
     }
     // What the shard group has summed so far rides along in this rank's own part of its term.
     if let Some(partial) = sums.partial.take()? {
+        let partial = partial.uploaded_to(sums.whole.place())?;
         let (len, member) = (param.layout.joined_len(), param.layout.mesh.shard_group().rank());
         let own = len.min(member * partial.len())..len.min((member + 1) * partial.len());
         let mut joined = whole.map_or_else(|| Buffer::zeros(partial.place(), len), Ok)?;
         kernels::copy(partial.input().slice(0..own.len()), joined.output(true).narrow(own))?;
         whole = Some(joined);
     }
-    Ok(Gradient { whole, shard: sums.shard.clone() })
+    Ok(Gradient { whole, shard: sums.shard.clone(), transit })
 }

@@ -3,6 +3,7 @@
 
 pub(crate) mod adamw;
 pub(crate) mod attention;
+pub(crate) mod fp8;
 pub(crate) mod lookup;
 pub(crate) mod matmul;
 pub(crate) mod norm;

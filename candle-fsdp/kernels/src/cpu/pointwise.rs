@@ -38,6 +38,10 @@ pub fn copy(x: Values, mut out: Target) {
     parallel::map(pieces, |(mut out, piece)| out.copy_from(x.slice(piece)));
 }
 
+pub fn scale(factor: f32, x: Values, out: Target) {
+    zip([x], out, |[x]| x * factor)
+}
+
 pub fn add(a: Values, b: Values, out: Target) {
     zip([a, b], out, |[a, b]| a + b);
 }

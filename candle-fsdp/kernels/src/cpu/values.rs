@@ -183,6 +183,11 @@ impl<'a> Target<'a> {
         Target::new(self.values.slice(range), self.add)
     }
 
+    /// For bytes that overwrite it.
+    pub fn into_bytes(self) -> &'a mut [u8] {
+        self.values.into_bytes().1
+    }
+
     /// Turns a target that is to be overwritten into zeros that are to be added to.
     pub(crate) fn start_adding(&mut self) {
         if !self.add {

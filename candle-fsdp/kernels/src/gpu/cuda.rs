@@ -14,11 +14,11 @@ use cudarc::cublas::{CudaBlas, result::gemm_strided_batched_ex};
 use cudarc::driver::sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
 use cudarc::driver::{
     CudaEvent, CudaFunction, CudaModule, CudaSlice, CudaStream, DevicePtr, DeviceRepr, DriverError,
-    result as driver,
+    result as driver, sys,
 };
 use cudarc::nvrtc::{Ptx, compile_ptx};
 
-use super::{Event, Gemm, Gpu, Operand, Result, SOURCE, Span, SpanMut, Words, fault};
+use super::{Direction, Event, Gemm, Gpu, Operand, Result, SOURCE, Span, SpanMut, Words, fault};
 use crate::Float;
 
 const THREADS: u32 = 256;
@@ -113,6 +113,10 @@ impl Event for CudaEvent {
     fn is_done(&self) -> Result<bool> {
         self.try_is_complete().map_err(during("work on the GPU"))
     }
+
+    fn wait(&self) -> Result {
+        self.synchronize().map_err(during("work on the GPU"))
+    }
 }
 
 impl Gpu for Cuda {
@@ -120,6 +124,16 @@ impl Gpu for Cuda {
         let memory = self.unfilled::<u8>(bytes)?;
         let address = memory.device_ptr(&self.stream).0;
         Ok((address, Box::new(memory)))
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<(u64, Box<dyn Any + Send>)> {
+        let failed = |cause| fault(&format!("pinning {bytes} bytes of host memory"), cause);
+        // With no flags. cudarc's default is write-combined memory, which the host reads very slowly.
+        // SAFETY: every bit pattern is a valid byte.
+        let memory =
+            unsafe { self.stream.context().alloc_pinned_with_flags::<u8>(bytes.max(1), 0) };
+        let mut memory = memory.map_err(failed)?;
+        Ok((memory.as_mut_ptr().map_err(failed)?.expose_provenance() as u64, Box::new(memory)))
     }
 
     unsafe fn launch(&self, kernel: &'static str, blocks: usize, mut arguments: Words) -> Result {
@@ -219,6 +233,28 @@ impl Gpu for Cuda {
         // SAFETY: `bytes` stays borrowed until the stream has run dry. The caller answers for `from`.
         let queued = unsafe { driver::memcpy_dtoh_async(bytes, from, self.stream.cu_stream()) };
         queued.and_then(|()| self.stream.synchronize()).map_err(during("a copy from the GPU"))
+    }
+
+    unsafe fn start_copy(
+        &self,
+        direction: Direction,
+        host: u64,
+        device: u64,
+        len: usize,
+    ) -> Result {
+        self.bind()?;
+        let (host, stream) = (
+            std::ptr::with_exposed_provenance_mut::<c_void>(host as usize),
+            self.stream.cu_stream(),
+        );
+        // SAFETY: the caller answers for both ends.
+        let queued = unsafe {
+            match direction {
+                Direction::ToGpu => sys::cuMemcpyHtoDAsync_v2(device, host, len, stream),
+                Direction::ToHost => sys::cuMemcpyDtoHAsync_v2(host, device, len, stream),
+            }
+        };
+        queued.result().map_err(during("a copy between the host and the GPU"))
     }
 
     fn record(&self) -> Result<Arc<dyn Event>> {

@@ -3,18 +3,19 @@
 //! It exists for tests. It says nothing of a real GPU's speed, or of cuBLAS and the driver.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use half::f16;
 use libloading::Library;
 
-use super::{Event, Gemm, Gpu, Operand, Result, SOURCE, Span, SpanMut, Words, fault};
+use super::{Direction, Event, Gemm, Gpu, Operand, Result, SOURCE, Span, SpanMut, Words, fault};
 use crate::cpu::{Target, Values, ValuesMut};
 
 type Work = Box<dyn FnOnce() + Send>;
@@ -62,6 +63,20 @@ pub struct Emulator {
     /// `None` if work runs at once, as that of candle's CPU ops on the same memory does.
     queue: Option<Sender<Work>>,
     lateness: AtomicU64,
+    usage: Mutex<Usage>,
+}
+
+/// What a stream has been asked to do.
+#[derive(Clone, Debug, Default)]
+pub struct Usage {
+    /// How often each kernel was launched.
+    pub launches: BTreeMap<&'static str, usize>,
+    /// Bytes from a [`super::HostMemory`].
+    pub uploaded: usize,
+    /// Bytes to one.
+    pub downloaded: usize,
+    /// Bytes that were ever pinned.
+    pub pinned: usize,
 }
 
 struct Flag(OnceLock<()>);
@@ -70,19 +85,28 @@ impl Event for Flag {
     fn is_done(&self) -> Result<bool> {
         Ok(self.0.get().is_some())
     }
+
+    fn wait(&self) -> Result {
+        self.0.wait();
+        Ok(())
+    }
 }
 
 impl Emulator {
     /// A stream that runs its work as it is queued.
     pub fn prompt() -> Self {
-        Self { queue: None, lateness: AtomicU64::new(0) }
+        Self { queue: None, lateness: AtomicU64::new(0), usage: Mutex::default() }
     }
 
     /// A stream on a thread of its own, which dawdles for times that `seed` decides.
     pub fn late(seed: u64) -> Self {
         let (queue, work) = channel::<Work>();
         std::thread::spawn(move || work.into_iter().for_each(|work| work()));
-        Self { queue: Some(queue), lateness: AtomicU64::new(seed) }
+        Self { queue: Some(queue), lateness: AtomicU64::new(seed), usage: Mutex::default() }
+    }
+
+    pub fn usage(&self) -> MutexGuard<'_, Usage> {
+        self.usage.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Queues work of the caller's own, as a collective library would.
@@ -137,6 +161,11 @@ impl Gpu for Emulator {
         ))
     }
 
+    fn allocate_pinned(&self, bytes: usize) -> Result<(u64, Box<dyn Any + Send>)> {
+        self.usage().pinned += bytes;
+        Ok(super::host::pageable(bytes))
+    }
+
     unsafe fn launch(&self, kernel: &'static str, blocks: usize, arguments: Words) -> Result {
         extern "C" fn widen(bits: u16) -> f32 {
             f16::from_bits(bits).to_f32()
@@ -144,6 +173,7 @@ impl Gpu for Emulator {
         extern "C" fn round(value: f32) -> u16 {
             f16::from_f32(value).to_bits()
         }
+        *self.usage().launches.entry(kernel).or_default() += 1;
         let library =
             KERNELS.as_ref().map_err(|cause| fault("building the kernels with `c++`", cause))?;
         // SAFETY: `run_grid` has this type in the shim, and the kernel is only passed on to it.
@@ -205,9 +235,24 @@ impl Gpu for Emulator {
     }
 
     unsafe fn download(&self, from: u64, bytes: &mut [u8]) -> Result {
-        Self::prompt().wait(&self.record()?)?;
+        self.record()?.wait()?;
         // SAFETY: the caller answers for the memory at `from`, and the stream has run dry.
         bytes.copy_from_slice(unsafe { bytes_at(from, bytes.len()) });
+        Ok(())
+    }
+
+    unsafe fn start_copy(
+        &self,
+        direction: Direction,
+        host: u64,
+        device: u64,
+        len: usize,
+    ) -> Result {
+        let (usage, is_upload) = (&mut *self.usage(), direction == Direction::ToGpu);
+        *(if is_upload { &mut usage.uploaded } else { &mut usage.downloaded }) += len;
+        let (from, to) = if is_upload { (host, device) } else { (device, host) };
+        // SAFETY: the caller answers for both ends.
+        self.queue(move || unsafe { bytes_at(to, len).copy_from_slice(bytes_at(from, len)) });
         Ok(())
     }
 

@@ -7,6 +7,7 @@
 
 pub(crate) mod adamw;
 pub(crate) mod attention;
+pub(crate) mod fp8;
 pub(crate) mod lookup;
 pub(crate) mod matmul;
 pub(crate) mod norm;
@@ -20,14 +21,15 @@ pub mod cuda;
 #[cfg(feature = "emulation")]
 pub mod emulator;
 
+mod host;
 mod launch;
 mod span;
 
 use std::any::Any;
 use std::sync::Arc;
 
+pub use host::{Direction, HostMemory, upload};
 pub use matmul::{Gemm, Operand};
-pub use pointwise::scale;
 pub use span::{Scratch, Span, SpanMut};
 
 use crate::cpu::{Values, ValuesMut};
@@ -35,6 +37,7 @@ use crate::cpu::{Values, ValuesMut};
 /// The kernels, in CUDA C++ that needs no header.
 pub const SOURCE: &str = concat!(
     include_str!("source/common.cu"),
+    include_str!("source/fp8.cu"),
     include_str!("source/pointwise.cu"),
     include_str!("source/rows.cu"),
     include_str!("source/softmax.cu"),
@@ -55,6 +58,9 @@ pub trait Gpu: Send + Sync {
     /// The address of `bytes` of memory, and its owner. When that is dropped, the memory is freed
     /// after the work that this stream has queued by then.
     fn allocate(&self, bytes: usize) -> Result<(u64, Box<dyn Any + Send>)>;
+
+    /// The address of `bytes` of pinned host memory, and its owner.
+    fn allocate_pinned(&self, bytes: usize) -> Result<(u64, Box<dyn Any + Send>)>;
 
     /// Runs a kernel of [`SOURCE`]. Each loops over its work, so `blocks` is only the most that help.
     ///
@@ -79,6 +85,13 @@ pub trait Gpu: Send + Sync {
     /// As for [`Self::launch`], of that many bytes at `from`.
     unsafe fn download(&self, from: u64, bytes: &mut [u8]) -> Result;
 
+    /// Queues a copy. The host may have to wait for it unless its memory is pinned.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], of `len` bytes at both addresses.
+    unsafe fn start_copy(&self, direction: Direction, host: u64, device: u64, len: usize)
+    -> Result;
+
     /// An event that is done when all that is queued now has run.
     fn record(&self) -> Result<Arc<dyn Event>>;
 
@@ -102,4 +115,7 @@ pub trait Gpu: Send + Sync {
 /// A point in a stream.
 pub trait Event: Any + Send + Sync {
     fn is_done(&self) -> Result<bool>;
+
+    /// Holds back the host until it is done.
+    fn wait(&self) -> Result;
 }

@@ -16,13 +16,12 @@ fn zip(kernel: &'static str, inputs: &[Span], out: SpanMut, rest: &[&dyn Argumen
     unsafe { launch(out.span.gpu, kernel, Grid::Elements(out.span.len), &arguments) }
 }
 
-/// `x * factor`, converted.
-pub fn scale(x: Span, factor: f32, out: SpanMut) -> Result {
+pub fn scale(factor: f32, x: Span, out: SpanMut) -> Result {
     zip("scale", &[x], out, &[&factor])
 }
 
 pub fn copy(x: Span, out: SpanMut) -> Result {
-    scale(x, 1., out)
+    scale(1., x, out)
 }
 
 pub fn clear(out: SpanMut) -> Result {

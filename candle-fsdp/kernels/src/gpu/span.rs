@@ -33,6 +33,15 @@ impl<'a> Span<'a> {
         self.address
     }
 
+    pub(crate) fn count(self) -> usize {
+        self.len
+    }
+
+    /// How many it takes up.
+    pub fn bytes(self) -> usize {
+        self.len * self.float.size()
+    }
+
     pub fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
         Self {
@@ -57,6 +66,10 @@ impl<'a> SpanMut<'a> {
         self.span.gpu
     }
 
+    pub fn address(&self) -> u64 {
+        self.span.address
+    }
+
     pub fn narrow(self, range: Range<usize>) -> Self {
         Self { span: self.span.slice(range), ..self }
     }
@@ -79,7 +92,7 @@ pub struct Scratch<'a> {
 }
 
 impl<'a> Scratch<'a> {
-    pub(super) fn new(gpu: &'a dyn Gpu, float: Float, len: usize) -> Result<Self> {
+    pub fn new(gpu: &'a dyn Gpu, float: Float, len: usize) -> Result<Self> {
         let (address, owner) = gpu.allocate(len * float.size())?;
         Ok(Self { span: Span { gpu, address, len, float }, _owner: owner })
     }
@@ -102,12 +115,12 @@ impl<'a> Scratch<'a> {
         Ok(copy)
     }
 
-    pub(super) fn input(&self) -> Span<'_> {
+    pub fn input(&self) -> Span<'_> {
         self.span
     }
 
-    /// Not for one that [`Self::converted`] made, which may be borrowed.
-    pub(super) fn output(&mut self, add: bool) -> SpanMut<'_> {
+    /// Not for one that `converted` made, which may be borrowed.
+    pub fn output(&mut self, add: bool) -> SpanMut<'_> {
         SpanMut { span: self.span, add }
     }
 }

@@ -6,18 +6,24 @@
 //! collective until it has ended, holding its buffers.
 #![allow(unsafe_code)]
 
+mod all_to_all;
 #[cfg(feature = "emulation")]
 pub mod emulation;
+mod gather;
+mod link;
 #[cfg_attr(not(feature = "cuda"), path = "no_nccl.rs")]
 mod nccl;
+mod reduce;
+mod staging;
 #[cfg_attr(not(any(feature = "cuda", feature = "emulation")), allow(dead_code))]
 mod transport;
-mod weights;
 
+pub(super) use all_to_all::send_rows;
+pub(crate) use gather::Arriving;
+pub(super) use gather::start_gather;
 pub(super) use nccl::join;
+pub(super) use reduce::start_reduce;
 pub(super) use transport::GpuTransport;
-pub(crate) use weights::Arriving;
-pub(super) use weights::{start_gather, start_reduce};
 
 use super::Members;
 use super::link::Route;
@@ -46,6 +52,32 @@ enum Transfer {
         len: usize,
         values: u64,
     },
+    /// With a `Receive` of as many bytes on that member, which may be this one.
+    Send {
+        to: usize,
+        len: usize,
+        input: u64,
+    },
+    Receive {
+        from: usize,
+        len: usize,
+        output: u64,
+    },
+}
+
+impl Transfer {
+    fn bytes_sent(&self, members: &Members) -> usize {
+        let peers = members.size() - 1;
+        match *self {
+            Self::Move { len, .. } => peers * len,
+            Self::ReduceScatter { float, len, .. } => peers * len * float.size(),
+            Self::AllReduce { float, len, .. } => {
+                2 * peers * len.div_ceil(members.size()) * float.size()
+            }
+            Self::Send { to, len, .. } if to != members.me => len,
+            Self::Send { .. } | Self::Receive { .. } => 0,
+        }
+    }
 }
 
 /// A collective library that works on the side stream.

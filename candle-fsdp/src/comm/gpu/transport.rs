@@ -4,8 +4,9 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use candle_fsdp_kernels::gpu::{Event, Gpu};
+use candle_fsdp_kernels::gpu::Gpu;
 
+use super::staging::Staging;
 use super::{Fabric, Transfer};
 use crate::comm::Members;
 use crate::comm::link::Route;
@@ -19,7 +20,8 @@ const WIND_DOWN: Duration = Duration::from_secs(3);
 
 pub(in crate::comm) struct GpuTransport {
     pub(super) side: Arc<dyn Gpu>,
-    fabric: Box<dyn Fabric>,
+    pub(super) fabric: Box<dyn Fabric>,
+    pub(super) staging: Staging,
     world: Members,
     alarm: Arc<dyn Alarm>,
     timeout: Duration,
@@ -35,7 +37,15 @@ impl GpuTransport {
         alarm: Arc<dyn Alarm>,
         timeout: Duration,
     ) -> Result<Self> {
-        Ok(Self { stage: side.allocate(2 * STAGE)?, side, fabric, world, alarm, timeout })
+        Ok(Self {
+            stage: side.allocate(2 * STAGE)?,
+            staging: Staging::default(),
+            side,
+            fabric,
+            world,
+            alarm,
+            timeout,
+        })
     }
 
     /// Fails unless every member is at this call. The fabric itself would hang, or mix up their data.
@@ -44,30 +54,9 @@ impl GpuTransport {
         call.check(bytemuck::cast_slice(&headers))
     }
 
-    /// Queues `transfers`, which the members have agreed on, behind `ready`.
-    ///
-    /// # Safety
-    /// As for [`Fabric::queue`]. They have run when [`Self::finish`] returns.
-    pub(super) unsafe fn queue(
-        &mut self,
-        members: &Members,
-        ready: &Arc<dyn Event>,
-        transfers: Vec<Transfer>,
-    ) -> Result<Arc<dyn Event>> {
-        self.side.wait(ready)?;
-        // SAFETY: the caller's promise.
-        unsafe { self.fabric.queue(members, transfers)? };
-        Ok(self.side.record()?)
-    }
-
     /// Waits until the side stream has run all that is queued on it.
     pub(super) fn finish(&self, call: &Call) -> Result<()> {
         let (done, start) = (self.side.record()?, Instant::now());
-        let nap = || {
-            std::thread::sleep(
-                (start.elapsed() / 16).clamp(Duration::from_micros(10), Duration::from_millis(1)),
-            )
-        };
         while !done.is_done()? {
             let mut outcome = self.alarm.check();
             if outcome.is_ok() && !call.patient && start.elapsed() > self.timeout {
@@ -77,18 +66,20 @@ impl GpuTransport {
                 outcome =
                     Err(Error::Timeout { rank, peers, seconds, call: call.description.clone() });
             }
-            if let Err(error) = outcome {
-                self.alarm.raise(&error.to_string());
-                let aborted = Instant::now();
-                while done.is_done().is_ok_and(|done| !done) && aborted.elapsed() < WIND_DOWN {
-                    nap();
-                }
-                return Err(error);
-            }
-            nap();
+            outcome.inspect_err(|error| self.wind_down(error))?;
+            nap(start);
         }
         // One that was aborted ends too, with anything in its buffers.
         self.alarm.check()
+    }
+
+    /// Fails the job, and gives the side stream a while to let go of its memory.
+    pub(super) fn wind_down(&self, cause: &Error) {
+        self.alarm.raise(&cause.to_string());
+        let (Ok(done), start) = (self.side.record(), Instant::now()) else { return };
+        while done.is_done().is_ok_and(|done| !done) && start.elapsed() < WIND_DOWN {
+            nap(start);
+        }
     }
 
     /// `Link::move_bytes` through the GPU. The result is aligned for any float.
@@ -109,6 +100,11 @@ impl GpuTransport {
         }
         Ok(output)
     }
+}
+
+fn nap(waiting_since: Instant) {
+    let (least, most) = (Duration::from_micros(10), Duration::from_millis(1));
+    std::thread::sleep((waiting_since.elapsed() / 16).clamp(least, most));
 }
 
 impl Transport for GpuTransport {
@@ -155,14 +151,7 @@ impl Drop for GpuTransport {
     /// collective then gets an error at once, not after the timeout.
     fn drop(&mut self) {
         let world = self.world.clone();
-        let call = Call {
-            members: &world,
-            description: "the end of its program".into(),
-            len: 0,
-            personal: false,
-            root: None,
-            patient: true,
-        };
+        let call = Call { patient: true, ..Call::new(&world, "the end of its program".into(), 0) };
         if let Err(error) = self.alarm.check().and_then(|()| self.agree(&call)) {
             self.alarm.raise(&error.to_string());
         }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::library::{Buffers, Operation};
+use super::library::{Buffers, Counts, Operation};
 use crate::comm::transport::{ALIGNMENT, Call, Payload};
 
 /// For all members together: small enough to be still in the cache when it is read.
@@ -48,6 +48,16 @@ impl Chunk<'_> {
 
     pub fn pack(&self, payload: &mut dyn Payload, buffers: &mut Buffers) {
         let (members, personal) = (self.call.members, self.call.personal);
+        let within = |lens: &[usize]| {
+            lens.iter()
+                .map(|len| (*len).clamp(self.range.start, self.range.end) - self.range.start)
+                .collect()
+        };
+        buffers.counts = self
+            .call
+            .uneven
+            .as_ref()
+            .map(|uneven| Counts::new(within(&uneven.sent), within(&uneven.received)));
         if self.is_sent_by(members.me) {
             let peers = (0..members.size()).filter(|member| *member != members.me);
             for member in peers.take(if personal { usize::MAX } else { 1 }) {

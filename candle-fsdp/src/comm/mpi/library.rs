@@ -60,6 +60,36 @@ impl Block {
 pub(super) struct Buffers {
     pub outgoing: Block,
     pub incoming: Block,
+    /// For an all-to-all in which only the start of each member's bytes matters.
+    pub counts: Option<Counts>,
+}
+
+/// MPI reads these until the operation ends.
+pub(super) struct Counts {
+    sent: Vec<c_int>,
+    received: Vec<c_int>,
+    starts: Vec<c_int>,
+}
+
+impl Counts {
+    /// The bytes to and from each member.
+    pub fn new(sent: Vec<usize>, received: Vec<usize>) -> Self {
+        let [sent, received] =
+            [sent, received].map(|lens| lens.into_iter().map(|len| len as c_int).collect());
+        Self { sent, received, starts: Vec::new() }
+    }
+
+    /// Gives each of `members` room for `len` bytes.
+    fn lay_out(&mut self, members: usize, len: c_int) -> Result<[*const c_int; 3]> {
+        let fits = |lens: &[c_int]| {
+            lens.len() == members && lens.iter().all(|one| (0..=len).contains(one))
+        };
+        assert!(fits(&self.sent) && fits(&self.received));
+        let starts = (0..members).map(|member| c_int::try_from(member * len as usize));
+        self.starts =
+            starts.collect::<std::result::Result<_, _>>().map_err(candle_core::Error::wrap)?;
+        Ok([&self.sent, &self.received, &self.starts].map(|numbers| numbers.as_ptr()))
+    }
 }
 
 impl Buffers {
@@ -156,6 +186,8 @@ impl Library {
         let received = if matches!(operation, AllToAll | AllGather) { among.size } else { 1 };
         let out = buffers.outgoing.first(sent * len).as_mut_ptr().cast();
         let into = buffers.incoming.first(received * len).as_mut_ptr().cast();
+        let counts =
+            buffers.counts.as_mut().map(|counts| counts.lay_out(among.size, count)).transpose()?;
         // SAFETY: both buffers have just been made long enough for the operation, and the request
         // keeps them alive and out of reach until MPI is done with them.
         let handle = self.locked(|| unsafe {
@@ -170,7 +202,12 @@ impl Library {
                 AllGather => {
                     ffi::MPI_Iallgather(out, count, byte, into, count, byte, comm, request)
                 }
-                AllToAll => ffi::MPI_Ialltoall(out, count, byte, into, count, byte, comm, request),
+                AllToAll => match counts {
+                    Some([sent, received, starts]) => ffi::MPI_Ialltoallv(
+                        out, sent, starts, byte, into, received, starts, byte, comm, request,
+                    ),
+                    None => ffi::MPI_Ialltoall(out, count, byte, into, count, byte, comm, request),
+                },
                 Broadcast { root } => {
                     let bytes = if root == among.rank { out } else { into };
                     ffi::MPI_Ibcast(bytes, count, byte, root as c_int, comm, request)

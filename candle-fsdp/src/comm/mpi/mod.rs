@@ -95,7 +95,7 @@ impl Mpi {
                     let (rank, call) = (ranks[call.members.me], call.description.clone());
                     return Err(Error::PeerGone { rank, peer, call });
                 }
-                if header != own {
+                if !call.has_header(&header) {
                     let of = |rank: &usize| if *rank == peer { header } else { own };
                     return call.check(&ranks.iter().map(of).collect::<Vec<_>>());
                 }

@@ -3,9 +3,10 @@
 use candle_core::{DType, Result};
 
 use super::ShardConfig;
-use crate::Mesh;
+use crate::comm::Transit;
 use crate::error::refuse;
 use crate::memory::{Float, float_of};
+use crate::{CpuOffload, Fp8, Mesh};
 
 /// What is sharded. On a hybrid mesh it is sharded within each copy of the model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,6 +67,8 @@ pub struct Policy {
     pub(super) backward_prefetch: Option<BackwardPrefetch>,
     reduce_dtype: Option<DType>,
     gradient_divisor: Option<f64>,
+    fp8: Option<Option<Fp8>>,
+    cpu_offload: Option<Option<CpuOffload>>,
     input_dtype: Option<Option<DType>>,
     output_dtype: Option<Option<DType>>,
 }
@@ -113,6 +116,16 @@ impl Policy {
         Self { gradient_divisor: Some(divisor), ..self }
     }
 
+    /// Sends weights and gradients in eight bits. `None`, the default, turns that off.
+    pub fn fp8(self, fp8: impl Into<Option<Fp8>>) -> Self {
+        Self { fp8: Some(fp8.into()), ..self }
+    }
+
+    /// Keeps the shards and their gradients on the host. `None`, the default, turns that off.
+    pub fn cpu_offload(self, offload: impl Into<Option<CpuOffload>>) -> Self {
+        Self { cpu_offload: Some(offload.into()), ..self }
+    }
+
     /// Casts the float inputs of each call. None are by default: it would round timesteps and rotary tables.
     pub fn input_dtype(self, dtype: impl Into<Option<DType>>) -> Self {
         Self { input_dtype: Some(dtype.into()), ..self }
@@ -132,6 +145,8 @@ impl Policy {
             backward_prefetch: top.backward_prefetch.or(self.backward_prefetch),
             reduce_dtype: top.reduce_dtype.or(self.reduce_dtype),
             gradient_divisor: top.gradient_divisor.or(self.gradient_divisor),
+            fp8: top.fp8.or(self.fp8),
+            cpu_offload: top.cpu_offload.or(self.cpu_offload),
             input_dtype: top.input_dtype.or(self.input_dtype),
             output_dtype: top.output_dtype.or(self.output_dtype),
         }
@@ -166,6 +181,8 @@ pub(in crate::shard) struct Rules {
     pub backward_prefetch: BackwardPrefetch,
     pub wire: Float,
     pub divisor: f64,
+    pub fp8: Option<Fp8>,
+    pub cpu_offload: Option<CpuOffload>,
     pub input_dtype: Option<DType>,
     pub output_dtype: Option<DType>,
 }
@@ -196,6 +213,11 @@ impl Rules {
         for dtype in input_dtype.into_iter().chain(output_dtype) {
             float_of(dtype).map_err(|error| error.context("its input or output dtype"))?;
         }
+        let fp8 = policy.fp8.flatten();
+        fp8.map_or(Ok(()), Fp8::check)?;
+        if strategy == Strategy::None && fp8.is_some_and(|fp8| !fp8.gradients) {
+            refuse!("its strategy is None, so it has no gathers for fp8 to apply to");
+        }
         let stays = is_root || strategy == Strategy::GradOp;
         Ok(Self {
             replicated: strategy == Strategy::None,
@@ -218,9 +240,15 @@ impl Rules {
             wire: float_of(policy.reduce_dtype.unwrap_or(config.precision.reduce))
                 .map_err(|error| error.context("the reduce dtype"))?,
             divisor,
+            fp8,
+            cpu_offload: policy.cpu_offload.flatten(),
             input_dtype,
             output_dtype,
         })
+    }
+
+    pub fn transit(&self) -> Transit {
+        Transit { fp8: self.fp8, offload: self.cpu_offload }
     }
 }
 

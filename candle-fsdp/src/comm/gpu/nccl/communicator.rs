@@ -207,6 +207,9 @@ impl Communicator {
                         self.receive(output + (place * len) as u64, len, from, stream)
                     })
                 }
+                Transfer::Send { len: 0, .. } | Transfer::Receive { len: 0, .. } => Ok(()),
+                Transfer::Send { to, len, input } => self.send(input, len, to, stream),
+                Transfer::Receive { from, len, output } => self.receive(output, len, from, stream),
                 Transfer::ReduceScatter { float, len, whole } => {
                     let own = whole + (me * len * float.size()) as u64;
                     check(

@@ -64,7 +64,7 @@ fn open_device(local_rank: usize) -> Result<CudaDevice> {
     };
     // A real stream: candle's default is a different one on each thread.
     let device = CudaDevice::new_with_stream(ordinal)?;
-    // SAFETY: nothing has been allocated yet, and `gpu::weights` orders the two streams with events of its
+    // SAFETY: nothing has been allocated yet, and `gpu::link` orders the two streams with events of its
     // own. cudarc's would add two to every allocation, and miss the side stream's uses all the same.
     unsafe { device.disable_event_tracking() };
     Ok(device)

@@ -14,7 +14,8 @@ impl Mesh {
     /// Adds this rank's shard of the sum over all ranks, divided by `divisor`, to each gradient's accumulator.
     ///
     /// Nothing needs to wait for it by name: it ends before any later collective starts, frees the
-    /// whole gradients as it does, and makes that collective fail if it has.
+    /// whole gradients as it does, and makes that collective fail if it has. A rank that is alone has no
+    /// later collective, and must flush its group.
     pub(crate) fn start_reduce(
         &self,
         name: &str,
@@ -22,8 +23,11 @@ impl Mesh {
         divisor: f64,
         gradients: Vec<Gradient>,
     ) -> Result<()> {
-        if self.all.size() == 1 && divisor == 1. {
-            return gradients.into_iter().try_for_each(|Gradient { whole, shard }| {
+        let is_offloaded = |gradient: &Gradient| {
+            gradient.shard.place().gpu().is_none() && self.all.place().gpu().is_some()
+        };
+        if self.all.size() == 1 && divisor == 1. && !gradients.iter().any(is_offloaded) {
+            return gradients.into_iter().try_for_each(|Gradient { whole, shard, .. }| {
                 whole.map_or(Ok(()), |whole| shard.add(whole))
             });
         }

@@ -1,0 +1,108 @@
+//! Collectives on a GPU's memory, as the queue's thread runs them.
+//!
+//! Buffers are allocated, written and freed in the compute stream's order. So the side stream first
+//! waits for an event that is recorded after the last of those writes, and a buffer is not handed back,
+//! or dropped, until the compute stream or the host has waited for the collective.
+
+use std::sync::Arc;
+
+use candle_fsdp_kernels::gpu::{self, Event};
+use candle_fsdp_kernels::{Input, Output};
+
+use super::{GpuTransport, Transfer};
+use crate::Result;
+use crate::comm::link::{Link, Route};
+use crate::comm::transport::Call;
+use crate::comm::{Group, Members, Pending};
+use crate::memory::Place;
+
+impl Link {
+    pub(super) fn gpu(&mut self) -> Result<&mut GpuTransport> {
+        let transport = self.transport.on_gpu();
+        Ok(transport
+            .ok_or_else(|| gpu::fault("a collective", "these ranks were not started on GPUs"))?)
+    }
+
+    /// Queues `transfers` on the side stream, behind `ready`, once the members agree on the call.
+    ///
+    /// # Safety
+    /// As for `Fabric::queue`.
+    pub(super) unsafe fn transfer(
+        &mut self,
+        call: &Call,
+        ready: Option<&Arc<dyn Event>>,
+        transfers: Vec<Transfer>,
+    ) -> Result<()> {
+        self.sent +=
+            transfers.iter().map(|transfer| transfer.bytes_sent(call.members)).sum::<usize>();
+        let transport = self.gpu()?;
+        transport.agree(call)?;
+        ready.map_or(Ok(()), |ready| transport.side.wait(ready))?;
+        // SAFETY: the caller's promise.
+        unsafe { transport.fabric.queue(call.members, transfers) }
+    }
+
+    /// Fills each output with a part from every member. An input has a part for each member if
+    /// `personal`, or one for all. Both are the side stream's.
+    pub(in crate::comm) fn swap_on_gpu<'a>(
+        &mut self,
+        members: &Members,
+        description: String,
+        personal: bool,
+        pairs: impl Iterator<Item = (Input<'a>, Output<'a>)>,
+    ) -> Result<()> {
+        let (route, parts) =
+            (Route { personal, ..Route::default() }, if personal { members.size() } else { 1 });
+        let transfers = pairs.map(|(input, output)| {
+            let (input, output) = (input.on_gpu()?, output.on_gpu()?.address());
+            Ok(Transfer::Move { route, len: input.bytes() / parts, input: input.address(), output })
+        });
+        // SAFETY: the memory is used and freed in the order of the stream that the transfers run on.
+        unsafe {
+            self.transfer(
+                &Call::new(members, description, 0),
+                None,
+                transfers.collect::<Result<_>>()?,
+            )
+        }
+    }
+}
+
+/// Work that the side stream may not have ended. Dropping it holds back the compute stream too.
+pub(super) struct UnderWay(Option<(Pending<Arc<dyn Event>>, Place)>);
+
+impl UnderWay {
+    pub fn nothing() -> Self {
+        Self(None)
+    }
+
+    /// Runs `queue` on the queue's thread, which then stays with what that has queued until it ends.
+    pub fn start(
+        group: &Group,
+        description: String,
+        queue: impl FnOnce(&mut Link, &Call) -> Result<()> + Send + 'static,
+    ) -> Self {
+        let same = description.clone();
+        let done = group.start(move |link, members| {
+            let call = Call::new(members, description, 0);
+            let queued = queue(link, &call).and_then(|()| Ok(link.gpu()?.side.record()?));
+            // No event will tell the compute stream when it may have the buffers back.
+            queued.inspect_err(|error| drop(link.gpu().map(|transport| transport.wind_down(error))))
+        });
+        group.start(move |link, members| link.gpu()?.finish(&Call::new(members, same, 0)));
+        Self(Some((done, group.place().clone())))
+    }
+
+    /// The host waits only until the work is queued. The compute stream waits for the rest.
+    pub fn hold_back_compute(&mut self) -> Result<()> {
+        let Some((done, place)) = self.0.take() else { return Ok(()) };
+        let done = done.wait()?;
+        Ok(place.gpu().map_or(Ok(()), |compute| compute.wait(&done))?)
+    }
+}
+
+impl Drop for UnderWay {
+    fn drop(&mut self) {
+        let _ = self.hold_back_compute();
+    }
+}

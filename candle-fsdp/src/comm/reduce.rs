@@ -1,0 +1,149 @@
+//! Reducing gradients, beside the computation. On a GPU, `gpu::reduce` does it.
+
+use std::sync::Arc;
+
+use candle_core::Result;
+use candle_fsdp_kernels::cpu::{Values, sum_in_order};
+
+use super::fp8::{Summing, Term};
+use super::link::Link;
+use super::shards::Summand;
+use super::{Collective, Fp8, Group, Members, Transit, gpu};
+use crate::accumulator::Accumulator;
+use crate::memory::{Buffer, Float, Place};
+
+/// This rank's whole gradient of a weight, if it has one, and where its shard of the sum is added. On a
+/// GPU rank that may be the host's.
+pub(crate) struct Gradient {
+    pub whole: Option<Buffer>,
+    pub shard: Arc<Accumulator>,
+    pub transit: Transit,
+}
+
+/// A sum over a group and then over `replicas`, times `factor`.
+pub(crate) struct Reduction {
+    pub name: String,
+    pub wire: Float,
+    pub replicas: Members,
+    pub factor: f32,
+}
+
+impl Reduction {
+    /// `factor` as two: one for each term, and one for the sum.
+    ///
+    /// In f16, dividing the terms by the number of ranks would lose the small ones, and dividing only
+    /// the sum would overflow it. So, as in FSDP2, the terms are divided by a power of two near its root.
+    pub(super) fn factors(&self, members: &Members) -> [f32; 2] {
+        let (ranks, mut early) = (members.size() * self.replicas.size(), 1);
+        while self.wire == Float::F16 && ranks.is_multiple_of(early) && early * early < ranks {
+            early *= 2;
+        }
+        [1. / early as f32, self.factor * early as f32]
+    }
+
+    /// The settings, if `gradient` travels in fp8.
+    pub(super) fn fp8_of(&self, gradient: &Gradient, members: &Members) -> Option<Fp8> {
+        let (travels, len) =
+            (members.size() * self.replicas.size() > 1, members.size() * gradient.shard.len());
+        gradient.transit.fp8.filter(|fp8| travels && fp8.gradients && fp8.takes(len))
+    }
+}
+
+impl Group {
+    pub(crate) fn start_reduce(
+        &self,
+        reduction: Reduction,
+        gradients: Vec<Gradient>,
+    ) -> Result<()> {
+        if let Some(compute) = self.place().gpu() {
+            return gpu::start_reduce(self, compute, reduction, gradients);
+        }
+        self.start(move |link, members| {
+            let (narrow, plain): (Vec<_>, Vec<_>) = gradients
+                .into_iter()
+                .partition(|gradient| reduction.fp8_of(gradient, members).is_some());
+            reduce_in_fp8(link, members, &reduction, narrow)?;
+            reduce(link, members, &reduction, plain)
+        });
+        Ok(())
+    }
+}
+
+/// On this thread alone, as the pool is the computation's.
+pub(super) fn add_scaled(values: Values, factor: f32, sum: &Accumulator) -> Result<()> {
+    sum_in_order(&[values], factor, sum.term()?.output().on_cpu()?);
+    Ok(())
+}
+
+fn reduce_in_fp8(
+    link: &mut Link,
+    members: &Members,
+    reduction: &Reduction,
+    gradients: Vec<Gradient>,
+) -> crate::Result<()> {
+    let terms = gradients.iter().filter_map(|gradient| {
+        let (fp8, whole) = (reduction.fp8_of(gradient, members)?, gradient.whole.as_ref());
+        Some(Term { fp8, whole: whole.map(Buffer::input), len: gradient.shard.len() })
+    });
+    let sums = Summing { link, side: None, reduction }.sum(members, terms.collect())?;
+    for (sum, gradient) in sums.iter().zip(&gradients) {
+        add_scaled(sum.input().on_cpu()?, reduction.factor, &gradient.shard)?;
+    }
+    Ok(())
+}
+
+fn reduce(
+    link: &mut Link,
+    members: &Members,
+    reduction: &Reduction,
+    gradients: Vec<Gradient>,
+) -> crate::Result<()> {
+    if gradients.is_empty() {
+        return Ok(());
+    }
+    let (Reduction { name, wire, replicas, .. }, [early, late]) =
+        (reduction, reduction.factors(members));
+    let (mut wholes, shards): (Vec<_>, Vec<_>) =
+        gradients.into_iter().map(|gradient| (gradient.whole, gradient.shard)).unzip();
+    for whole in wholes.iter_mut().flatten().filter(|_| early != 1.) {
+        *whole = Buffer::filled(&Place::Cpu, *wire, whole.len(), |out| {
+            sum_in_order(&[whole.input().on_cpu()?], early, out.on_cpu()?);
+            Ok(())
+        })?;
+    }
+    let mut scatter_into = |sums: &[Arc<Accumulator>], factor, wholes: Vec<Option<Buffer>>| {
+        let mut terms = sums.iter().map(|sum| sum.term()).collect::<Result<Vec<_>>>()?;
+        let summands = wholes.iter().zip(&mut terms).map(|(whole, term)| {
+            let whole =
+                whole.as_ref().map_or(Ok(Values::F32(&[])), |whole| whole.input().on_cpu())?;
+            Ok(Summand { whole, shard: term.output().on_cpu()? })
+        });
+        let mut summands = summands.collect::<Result<Vec<_>>>()?;
+        link.counted(members, Collective::ReduceScatter, |link| {
+            link.reduce_scatter(members, name, *wire, factor, &mut summands)
+        })
+    };
+    if replicas.size() == 1 {
+        return scatter_into(&shards, late, wholes);
+    }
+    // These sums are not complete until the replicas have added theirs, so they are kept apart till then.
+    let sums: Vec<_> = shards.iter().map(|shard| Arc::new(shard.empty_like())).collect();
+    // Dividing now saves a pass over them, but f16 has too little range for it.
+    let [now, last] = if *wire == Float::F16 { [1., late] } else { [late, 1.] };
+    scatter_into(&sums, now, wholes)?;
+    let partials =
+        sums.iter().filter_map(|sum| sum.take().transpose()).collect::<Result<Vec<_>>>()?;
+    let partials =
+        partials.iter().map(|partial| partial.input().on_cpu()).collect::<Result<Vec<_>>>()?;
+    let totals = link.counted(replicas, Collective::AllReduce, |link| {
+        link.all_reduce(replicas, name, *wire, &partials)
+    })?;
+    for (shard, total) in shards.iter().zip(totals) {
+        if last == 1. {
+            shard.add(total)?
+        } else {
+            add_scaled(total.input().on_cpu()?, last, shard)?
+        }
+    }
+    Ok(())
+}
