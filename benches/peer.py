@@ -67,9 +67,9 @@ def load(args: argparse.Namespace) -> tuple[Any, list[torch.nn.Module], list[Sam
         units = [unit for b in model.blocks for unit in (b.attn1, b.attn2, b.ffn, b)]
         return model, units, [load_file(path) for path in sorted(args.data.glob("*.safetensors"))]
 
-    from transformers import LlamaForCausalLM
+    from transformers import AutoModelForCausalLM
 
-    model = LlamaForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     if args.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     table = load_file(args.data)

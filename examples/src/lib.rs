@@ -88,10 +88,10 @@ impl ModelArgs {
         let files = ModelFiles::open(self.subfolder.iter().fold(source, Source::subfolder), world)?;
         let config: Value = files.config()?;
         let architecture = match config["_class_name"].as_str().or(config["model_type"].as_str()) {
-            Some("llama") => Architecture::Llama(files.config()?),
+            Some("llama" | "qwen3_moe") => Architecture::Llama(files.config()?),
             Some("WanTransformer3DModel") => Architecture::Wan(files.config()?),
             other => bail!(
-                "{} is a model of kind {}; the kinds that are implemented are `model_type` llama and \
+                "{} is a model of kind {}; the kinds that are implemented are `model_type` llama and qwen3_moe, and \
                  `_class_name` WanTransformer3DModel",
                 self.model.display(),
                 other.unwrap_or("unknown")

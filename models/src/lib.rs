@@ -4,7 +4,17 @@
 //! [`candle_fsdp::ShardedVarBuilder`] it is sharded block by block.
 #![warn(missing_docs)]
 
-pub mod llama;
+pub mod decoder;
 pub mod wan;
 
 mod limits;
+
+/// The [`decoder`], under the name of one of its families.
+pub mod llama {
+    pub use crate::decoder::{Decoder as Llama, DecoderConfig as LlamaConfig};
+}
+
+/// The [`decoder`], under the name of one of its families.
+pub mod qwen3_moe {
+    pub use crate::decoder::{Decoder as Qwen3Moe, DecoderConfig as Qwen3MoeConfig};
+}

@@ -54,6 +54,21 @@ fn cases(batch: usize, tokens: usize, width: usize) -> Vec<Case> {
         case("linear with an f32 weight", &[x, &[5, width]], |t| {
             linear(&[t[0].clone(), t[1].to_dtype(DType::F32)?])
         }),
+        case("experts, one of them idle", &[x, &[4, 5, width]], move |t| {
+            // Fixed, since rounding could send a token elsewhere.
+            let logits = (noise((batch, tokens, 4), 7)
+                .broadcast_sub(&Tensor::new(&[0f32, 9., 0., 0.], &Device::Cpu)?))?;
+            let routing = nn::Routing::top_k(&logits.to_device(t[0].device())?, 2, true)?;
+            routing.combine(&ops::grouped_linear(
+                &routing.permute(&t[0])?,
+                &t[1],
+                routing.counts(),
+            )?)
+        }),
+        case("dropout", &[x], |t| {
+            candle_fsdp::RandomState::new(0).install();
+            ops::dropout(&t[0], 0.3)
+        }),
         case("rms norm", &[x, row], |t| ops::rms_norm(&t[0], &t[1], 0.1)),
         case("layer norm", &[x, row, row], |t| ops::layer_norm(&t[0], &t[1], &t[2], 0.1)),
         case("modulated layer norm", &[x, per_sample, per_sample], |t| {

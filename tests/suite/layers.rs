@@ -57,6 +57,60 @@ fn normalized(x: &Tensor, remove_mean: bool) -> Outcome {
 }
 
 #[test]
+fn grouped_linear() -> Result<()> {
+    for (counts, inputs, outputs) in
+        [(&[2, 0, 5, 0][..], 15, 7), (&[1], 1, 1), (&[0, 131, 40], 67, 41)]
+    {
+        let experts =
+            counts.iter().enumerate().flat_map(|(expert, count)| vec![expert as u32; *count]);
+        let experts = Tensor::from_iter(experts, &Device::Cpu)?;
+        check(
+            [&[experts.elem_count(), inputs], &[counts.len(), outputs, inputs]],
+            // Twice, so that the second gradient is added to the first.
+            |[x, w]| {
+                ops::add(&ops::grouped_linear(x, w, counts)?, &ops::grouped_linear(x, w, counts)?)
+            },
+            |[x, w]| w.index_select(&experts, 0)?.matmul(&x.unsqueeze(2)?)?.squeeze(2)? * 2.,
+        )?;
+    }
+    for counts in [&[1, 1][..], &[3], &[usize::MAX, 4]] {
+        assert_fails(
+            ops::grouped_linear(&noise((3, 4), 0), &noise((2, 5, 4), 1), counts),
+            &["in groups of"],
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_mixture_of_experts() -> Result<()> {
+    for (k, normalize) in [(1, false), (2, true), (3, false), (5, true)] {
+        let sparse = |[x, logits, w]: &[Tensor; 3]| {
+            let routing = nn::Routing::top_k(logits, k, normalize)?;
+            routing.combine(&ops::grouped_linear(&routing.permute(x)?, w, routing.counts())?)
+        };
+        // Every token goes through every expert, and those past the first k count for nothing.
+        let dense = |[x, logits, w]: &[Tensor; 3]| {
+            let least = logits.sort_last_dim(false)?.0.narrow(2, k - 1, 1)?;
+            let chosen = logits.broadcast_ge(&least)?.to_dtype(DType::F64)?;
+            let mut weights = (candle_nn::ops::softmax(logits, 2)? * chosen)?;
+            if normalize {
+                weights = weights.broadcast_div(&weights.sum_keepdim(2)?)?;
+            }
+            let all = x.broadcast_matmul(&w.flatten_to(1)?.t()?)?.reshape((2, 3, 5, 7))?;
+            all.broadcast_mul(&weights.unsqueeze(3)?)?.sum(2)
+        };
+        check([&[2, 3, 9], &[2, 3, 5], &[5, 7, 9]], sparse, dense)?;
+    }
+    let tied = nn::Routing::top_k(&Tensor::zeros((3, 4), DType::F32, &Device::Cpu)?, 2, true)?;
+    assert_eq!(tied.counts(), [3, 3, 0, 0]);
+    assert_fails(tied.permute(&noise((4, 2), 0)), &["[3] tokens"]);
+    assert_fails(tied.combine(&noise((4, 2), 0)), &["6 rows"]);
+    assert_fails(nn::Routing::top_k(&noise((3, 4), 0), 5, true), &["5 experts a token"]);
+    Ok(())
+}
+
+#[test]
 fn linear() -> Result<()> {
     for (x, outputs) in
         [(&[7, 15][..], 3), (&[2, 3, 41, 67], 131), (&[1, 1], 1), (&[301, 450], 259)]

@@ -8,6 +8,7 @@ mod collectives;
 mod data;
 mod dropout;
 mod examples;
+mod experts;
 mod gpu;
 mod guards;
 mod hub;

@@ -111,3 +111,10 @@ fn llama_from_indexed_bf16() {
 fn parameter_groups_on_a_cosine_schedule_with_warm_up() {
     check_recipe("groups", "llama-indexed", &["--nproc 3"]);
 }
+
+#[test]
+fn qwen3_moe_with_a_dense_layer() {
+    // In f16 a token near a tie goes to another expert, which the limits of f16 do not allow for.
+    let runs: Vec<_> = RUNS.into_iter().filter(|run| !run.contains("--param-dtype f16")).collect();
+    check_runs("moe", &runs, || program("finetune"));
+}

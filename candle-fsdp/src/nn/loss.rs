@@ -1,4 +1,4 @@
-//! Cross-entropy. The losses are f32 scalars.
+//! Cross-entropy, and the balancing of experts. The losses are f32 scalars.
 //!
 //! Targets are checked on the host, so they are best left on the CPU even if the rest is on a GPU.
 
@@ -6,6 +6,7 @@ use candle_core::{D, DType, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels, Product};
 
 use super::operand::{for_kernel, full_precision, integers};
+pub use super::routing::load_balancing;
 use crate::autograd::Node;
 use crate::error::refuse;
 use crate::memory::{Buffer, Float, Place, float_of, read};

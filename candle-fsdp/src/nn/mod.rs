@@ -12,6 +12,7 @@ mod activation;
 mod attention;
 mod dropout;
 mod embedding;
+mod grouped;
 mod linear;
 mod lora;
 pub mod loss;
@@ -19,6 +20,7 @@ mod norm;
 mod operand;
 mod residual;
 pub mod rotary_emb;
+mod routing;
 mod softmax;
 
 pub use attention::Attention;
@@ -28,10 +30,13 @@ pub use embedding::{Embedding, embedding};
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 
+pub use routing::Routing;
+
 /// Fused functions without weights of their own.
 pub mod ops {
     pub use super::activation::{gelu, silu_mul, swiglu};
     pub use super::dropout::dropout;
+    pub use super::grouped::grouped_linear;
     pub use super::norm::functions::{
         layer_norm, modulated_layer_norm, modulated_rms_norm, rms_norm,
     };

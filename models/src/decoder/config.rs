@@ -1,19 +1,27 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::mixture::MixtureConfig;
 use super::rope::RopeConfig;
-use crate::limits::{check_sizes, not_implemented};
+use crate::limits::{check_sizes, invalid, not_implemented};
 
-/// A Llama's `config.json`, in the spelling of any version of transformers.
+const QWEN3_MOE: &str = "qwen3_moe";
+
+/// The `config.json` of a Llama or, if its `model_type` is `qwen3_moe`, of a Qwen3-MoE,
+/// in the spelling of any version of transformers.
 ///
 /// An option that would change the result but is not implemented is refused by name.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Json")]
-pub struct LlamaConfig {
+pub struct DecoderConfig {
     pub(super) json: Json,
     pub(super) head_dim: usize,
     pub(super) key_value_heads: usize,
     pub(super) rope: RopeConfig,
+    max_positions: usize,
+    /// Whether each head of the queries and keys has an RMS norm.
+    pub(super) norms_heads: bool,
+    pub(super) mixture: Option<MixtureConfig>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -25,8 +33,7 @@ pub(super) struct Json {
     pub num_attention_heads: usize,
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
-    #[serde(default = "default_max_positions")]
-    max_position_embeddings: usize,
+    max_position_embeddings: Option<usize>,
     #[serde(default = "default_eps")]
     pub rms_norm_eps: f64,
     #[serde(default = "default_initializer_range")]
@@ -42,10 +49,6 @@ pub(super) struct Json {
     rest: Map<String, Value>,
 }
 
-fn default_max_positions() -> usize {
-    2048
-}
-
 fn default_eps() -> f64 {
     1e-6
 }
@@ -54,7 +57,7 @@ fn default_initializer_range() -> f64 {
     0.02
 }
 
-impl LlamaConfig {
+impl DecoderConfig {
     /// How many token ids there are.
     pub fn vocab_size(&self) -> usize {
         self.json.vocab_size
@@ -62,13 +65,29 @@ impl LlamaConfig {
 
     /// The longest sequence that the model was made for.
     pub fn max_position_embeddings(&self) -> usize {
-        self.json.max_position_embeddings
+        self.max_positions
     }
 
     /// The token that ends a document; the first, if the config lists several.
     pub fn eos_token_id(&self) -> Option<u32> {
         let ids = self.json.rest.get("eos_token_id")?;
         ids.get(0).unwrap_or(ids).as_u64()?.try_into().ok()
+    }
+
+    /// The experts in each layer that has any; 0 if none has.
+    pub fn experts(&self) -> usize {
+        self.mixture.as_ref().map_or(0, |mixture| mixture.experts)
+    }
+
+    /// Adds the load-balancing loss, times `factor`, whatever the file says; 0 leaves it out. A file asks
+    /// for it with `output_router_logits`, and gives the factor as `router_aux_loss_coef`.
+    pub fn with_load_balancing(mut self, factor: f64) -> candle_core::Result<Self> {
+        let Some(mixture) = &mut self.mixture else {
+            return invalid("a load-balancing loss needs a model with experts".into());
+        };
+        (mixture.output_router_logits, mixture.router_aux_loss_coef) = (factor != 0., factor);
+        mixture.check().or_else(invalid)?;
+        Ok(self)
     }
 
     /// PyTorch counts a negative padding id from the end.
@@ -78,19 +97,25 @@ impl LlamaConfig {
     }
 }
 
-impl TryFrom<Json> for LlamaConfig {
+impl TryFrom<Json> for DecoderConfig {
     type Error = String;
 
-    fn try_from(json: Json) -> Result<Self, String> {
+    fn try_from(mut json: Json) -> Result<Self, String> {
+        let is_qwen = json.rest.get("model_type").is_some_and(|kind| kind == QWEN3_MOE);
+        json.mlp_bias &= !is_qwen;
         // Each option with the one value, besides null, that is implemented.
         let fixed = [
-            ("model_type", json!("llama")),
+            ("model_type", json!(if is_qwen { QWEN3_MOE } else { "llama" })),
             ("hidden_act", json!("silu")),
             ("attention_dropout", json!(0.)),
             ("partial_rotary_factor", json!(1.)),
             ("rope_interleaved", json!(false)),
             ("is_causal", json!(true)),
-            ("sliding_window", Value::Null),
+            if is_qwen {
+                ("use_sliding_window", json!(false))
+            } else {
+                ("sliding_window", Value::Null)
+            },
             ("quantization_config", Value::Null),
         ];
         for (option, implemented) in fixed {
@@ -104,7 +129,7 @@ impl TryFrom<Json> for LlamaConfig {
             }
         }
         let heads = json.num_attention_heads;
-        let key_value_heads = json.num_key_value_heads.unwrap_or(heads);
+        let key_value_heads = json.num_key_value_heads.unwrap_or(if is_qwen { 4 } else { heads });
         let head_dim = json.head_dim.unwrap_or(json.hidden_size / heads.max(1));
         let sizes = [
             ("vocab_size", json.vocab_size),
@@ -134,7 +159,21 @@ impl TryFrom<Json> for LlamaConfig {
                 json.vocab_size
             ));
         }
-        let rope = RopeConfig::from_json(&json.rest, json.max_position_embeddings)?;
-        Ok(Self { json, head_dim, key_value_heads, rope })
+        let max_positions =
+            json.max_position_embeddings.unwrap_or(if is_qwen { 32768 } else { 2048 });
+        let rope = RopeConfig::from_json(&json.rest, max_positions)?;
+        let mixture = match is_qwen {
+            true => MixtureConfig::from_json(&json.rest, json.num_hidden_layers)?,
+            false => None,
+        };
+        Ok(Self {
+            json,
+            head_dim,
+            key_value_heads,
+            rope,
+            max_positions,
+            norms_heads: is_qwen,
+            mixture,
+        })
     }
 }

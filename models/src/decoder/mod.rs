@@ -1,36 +1,41 @@
-//! The Llama family, as transformers' `LlamaForCausalLM`.
+//! transformers' `LlamaForCausalLM` and `Qwen3MoeForCausalLM`, which differ only inside their layers.
 
 mod block;
 mod config;
+mod layers;
+mod mixture;
+mod mlp;
 mod rope;
 
 use candle_core::{DType, Module, Result, Tensor};
-use candle_fsdp::nn::loss::IGNORED;
+use candle_fsdp::nn::loss::{IGNORED, load_balancing};
 use candle_fsdp::nn::{self, Embedding, Linear, RmsNorm};
 use candle_fsdp::{FullyShard, Sharder, Unit};
 use candle_nn::VarBuilder;
-pub use config::LlamaConfig;
+pub use config::DecoderConfig;
 
-use self::block::{Block, weight};
+use self::block::Block;
+use self::layers::weight;
 use crate::limits::invalid;
 
 /// A causal language model. As a [`Module`] it maps token ids `[batch, tokens]` to logits
 /// `[batch, tokens, vocabulary]`. Ids and labels are best left on the CPU, whatever the model is on.
-pub struct Llama {
+pub struct Decoder {
     embed_tokens: Unit<Embedding>,
     layers: Vec<Unit<Block>>,
     norm: RmsNorm,
     lm_head: Unit<Linear>,
     tied: bool,
     frequencies: Tensor,
+    balancing_factor: f64,
 }
 
-impl Llama {
+impl Decoder {
     /// Asks `vb` for the tensors of a transformers checkpoint.
-    pub fn new(config: &LlamaConfig, vb: VarBuilder) -> Result<Self> {
+    pub fn new(config: &DecoderConfig, vb: VarBuilder) -> Result<Self> {
         let (json, model) = (&config.json, vb.pp("model"));
         let table = |vb: VarBuilder| weight(config, json.vocab_size, json.hidden_size, &vb);
-        let layer = |at| Unit::new(model.pp("layers").pp(at), |vb| Block::new(config, vb));
+        let layer = |at| Unit::new(model.pp("layers").pp(at), |vb| Block::new(config, at, vb));
         if json.tie_word_embeddings && vb.contains_tensor("lm_head.weight") {
             tracing::warn!(
                 "the config ties the head to the embedding, so `lm_head.weight` is left out; if the two differ, set `tie_word_embeddings` to false"
@@ -48,11 +53,18 @@ impl Llama {
             lm_head: Unit::new(head, |vb| Ok(Linear::new(table(vb)?, None)))?,
             tied: json.tie_word_embeddings,
             frequencies: config.rope.frequencies(config.head_dim, vb.device())?,
+            balancing_factor: config
+                .mixture
+                .as_ref()
+                .map_or(0., |mixture| mixture.router_aux_loss_coef),
         })
     }
 
     /// The summed loss of predicting each label from the tokens before it. `labels` has the shape of
     /// `ids` and is not shifted; where it is -100 it counts for nothing.
+    ///
+    /// If the config asks for the load-balancing loss, that of this whole batch is added once for each label
+    /// that counts. So the sum divided by those labels is transformers' `loss`.
     pub fn loss_sum(&self, ids: &Tensor, labels: &Tensor) -> Result<Tensor> {
         let (batch, tokens) = ids.dims2()?;
         if labels.shape() != ids.shape() || tokens == 0 {
@@ -70,33 +82,51 @@ impl Llama {
             1,
         )?;
         let targets = padded.narrow(1, 1, tokens)?;
-        self.lm_head
-            .call(self.hidden(ids)?, |head, hidden| head.cross_entropy_sum(&hidden, &targets))
-    }
-
-    fn hidden(&self, ids: &Tensor) -> Result<Tensor> {
-        let tables = rope::tables(&self.frequencies, ids.dims2()?.1)?;
-        let mut x = self.embed_tokens.forward(ids)?;
-        for layer in &self.layers {
-            x = layer.call_replayable((x, tables.clone()), Block::forward)?;
+        let (hidden, loads) = self.hidden(ids)?;
+        let sum =
+            self.lm_head.call(hidden, |head, hidden| head.cross_entropy_sum(&hidden, &targets))?;
+        if loads.is_empty() {
+            return Ok(sum);
         }
-        self.norm.forward(&x)
+        let counted = targets
+            .flatten_all()?
+            .to_vec1::<i64>()?
+            .into_iter()
+            .filter(|id| *id != IGNORED)
+            .count();
+        sum + (load_balancing(&loads)?.to_dtype(DType::F32)?
+            * (self.balancing_factor * counted as f64))?
+    }
+
+    /// Also returns the loads of the layers' experts, if there is a loss on them.
+    fn hidden(&self, ids: &Tensor) -> Result<(Tensor, Vec<Tensor>)> {
+        let tables = rope::tables(&self.frequencies, ids.dims2()?.1)?;
+        let (mut x, mut loads) = (self.embed_tokens.forward(ids)?, Vec::new());
+        for layer in &self.layers {
+            let (output, load) = layer.call_replayable((x, tables.clone()), Block::forward)?;
+            x = output;
+            loads.extend(load);
+        }
+        Ok((self.norm.forward(&x)?, loads))
     }
 }
 
-impl Module for Llama {
+impl Module for Decoder {
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        self.lm_head.forward(&self.hidden(ids)?)
+        self.lm_head.forward(&self.hidden(ids)?.0)
     }
 }
 
-impl FullyShard for Llama {
+impl FullyShard for Decoder {
     fn fully_shard(&self, sharder: &mut Sharder) -> Result<()> {
         // A tied table is left to the root, which gathers and reduces it once, not at both ends.
         if !self.tied {
             sharder.shard(&self.embed_tokens)?;
             sharder.shard(&self.lm_head)?;
         }
-        self.layers.iter().try_for_each(|layer| sharder.shard(layer))
+        self.layers.iter().try_for_each(|layer| {
+            layer.module().mlp.fully_shard(sharder)?;
+            sharder.shard(layer)
+        })
     }
 }

@@ -1,0 +1,109 @@
+use std::ops::Range;
+
+use candle_core::{Module, Result, Tensor};
+use candle_fsdp_kernels::{self as kernels, Product};
+
+use super::Linear;
+use super::operand::for_kernel;
+use crate::autograd::record;
+use crate::error::refuse;
+use crate::memory::{Buffer, read};
+
+/// A linear layer for each expert: the first `counts[0]` rows of `xs` go through `weight[0]`, the next
+/// `counts[1]` through `weight[1]`, and so on. `xs` is `[rows, inputs]`, `weight` is
+/// `[experts, outputs, inputs]`, and the result is `[rows, outputs]`.
+///
+/// An expert with no rows gets a gradient of zeros. As in [`Linear`], that of a sharded weight is written
+/// straight into the buffer that is reduced.
+pub fn grouped_linear(xs: &Tensor, weight: &Tensor, counts: &[usize]) -> Result<Tensor> {
+    let ((rows, width), (experts, outputs, inputs)) = (xs.dims2()?, weight.dims3()?);
+    let total = counts.iter().try_fold(0usize, |sum, count| sum.checked_add(*count));
+    if width != inputs || counts.len() != experts || experts == 0 || total != Some(rows) {
+        refuse!(
+            "experts of {:?} cannot take {:?} in groups of {counts:?}",
+            weight.shape(),
+            xs.shape()
+        );
+    }
+    let groups = Group::all(counts, inputs, outputs);
+    let Some([x, weight]) = for_kernel([xs, weight])? else { return plain(xs, weight, &groups) };
+    let y = Buffer::like(&x, rows * outputs, |mut y| {
+        let (x, weight) = (read(&x)?, read(&weight)?);
+        let (x, weight) = (x.input(), weight.input());
+        groups.iter().try_for_each(|group| {
+            let product = Product::forward(group.rows.len(), inputs, outputs);
+            kernels::matmul(
+                product,
+                x.slice(group.x()),
+                weight.slice(group.weight()),
+                x.none_like(),
+                y.slice(group.y()),
+            )
+        })
+    })?;
+    let (saved_x, saved_weight) = (weight.track_op().then(|| x.detach()), weight.detach());
+    record([&x, &weight], y, (rows, outputs), move |dy, sinks| {
+        let (dy, no_bias) = (dy.input(), dy.input().none_like());
+        if sinks.wants(0) {
+            let (weight, mut term) = (read(&saved_weight)?, sinks.term(0)?);
+            for group in &groups {
+                let product = Product::input_gradient(group.rows.len(), inputs, outputs);
+                let (weight, dx) =
+                    (weight.input().slice(group.weight()), term.output().narrow(group.x()));
+                kernels::matmul(product, dy.slice(group.y()), weight, no_bias, dx)?;
+            }
+        }
+        if let Some(x) = saved_x.filter(|_| sinks.wants(1)) {
+            let (x, mut term) = (read(&x)?, sinks.term(1)?);
+            for group in &groups {
+                let product = Product::weight_gradient(group.rows.len(), inputs, outputs);
+                let (x, d_weight) =
+                    (x.input().slice(group.x()), term.output().narrow(group.weight()));
+                kernels::matmul(product, dy.slice(group.y()), x, no_bias, d_weight)?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// One expert's rows, and where they and its weight lie in the flat operands.
+struct Group {
+    expert: usize,
+    rows: Range<usize>,
+    inputs: usize,
+    outputs: usize,
+}
+
+impl Group {
+    fn all(counts: &[usize], inputs: usize, outputs: usize) -> Vec<Self> {
+        let mut end = 0;
+        let group = |(expert, count): (usize, &usize)| {
+            end += count;
+            Self { expert, rows: end - count..end, inputs, outputs }
+        };
+        counts.iter().enumerate().map(group).collect()
+    }
+
+    fn x(&self) -> Range<usize> {
+        self.rows.start * self.inputs..self.rows.end * self.inputs
+    }
+
+    fn y(&self) -> Range<usize> {
+        self.rows.start * self.outputs..self.rows.end * self.outputs
+    }
+
+    fn weight(&self) -> Range<usize> {
+        let len = self.outputs * self.inputs;
+        self.expert * len..(self.expert + 1) * len
+    }
+}
+
+/// Each group has a row of zeros added and taken off again, since candle gives no gradient through an
+/// empty tensor.
+fn plain(xs: &Tensor, weight: &Tensor, groups: &[Group]) -> Result<Tensor> {
+    let through = |group: &Group| {
+        let rows = xs.narrow(0, group.rows.start, group.rows.len())?.pad_with_zeros(0, 0, 1)?;
+        Linear::new(weight.get(group.expert)?, None).forward(&rows)?.narrow(0, 0, group.rows.len())
+    };
+    Tensor::cat(&groups.iter().map(through).collect::<Result<Vec<_>>>()?, 0)
+}

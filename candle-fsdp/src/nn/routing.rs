@@ -1,0 +1,160 @@
+use std::sync::Arc;
+
+use candle_core::{D, DType, Device, Result, Tensor};
+use candle_fsdp_kernels::{self as kernels};
+
+use super::operand::{for_kernel, full_precision, in_full_precision};
+use super::softmax::softmax_last_dim;
+use crate::autograd::record;
+use crate::error::refuse;
+use crate::memory::{Buffer, read};
+
+/// Which experts each token goes to, and how much each counts. No token is dropped.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+/// use candle_fsdp::nn::{Routing, ops};
+/// let tokens = Tensor::new(&[[1f32], [10.]], &Device::Cpu)?;
+/// let logits = Tensor::new(&[[0f32, 5., 5.], [5., 5., 0.]], &Device::Cpu)?;
+/// let experts = Tensor::new(&[[[2f32]], [[4.]], [[6.]]], &Device::Cpu)?;
+///
+/// let routing = Routing::top_k(&logits, 2, true)?;
+/// let rows = ops::grouped_linear(&routing.permute(&tokens)?, &experts, routing.counts())?;
+/// assert_eq!(routing.combine(&rows)?.to_vec2::<f32>()?, [[5.], [30.]]);
+/// # candle_core::Result::Ok(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Routing {
+    /// The logits' dimensions, but for the last.
+    outer: Vec<usize>,
+    /// `[tokens, experts]`.
+    probabilities: Tensor,
+    /// The token of each row. Rows are sorted by expert, and then by token.
+    tokens: Arc<[usize]>,
+    /// `[rows, 1]`.
+    weights: Tensor,
+    counts: Vec<usize>,
+}
+
+impl Routing {
+    /// Sends each token to the `k` experts with the largest `logits`, which are `[..., experts]`; of equal
+    /// ones, to the first. An expert's weight is its softmax in f32, over all experts or, if `normalize`,
+    /// over the chosen ones. They are chosen on the host, so this waits for a GPU.
+    pub fn top_k(logits: &Tensor, k: usize, normalize: bool) -> Result<Self> {
+        let sizes = logits.dims().split_last().filter(|(experts, _)| (1..=**experts).contains(&k));
+        let Some((&experts, outer)) = sizes.filter(|_| logits.elem_count() > 0) else {
+            refuse!("{k} experts a token cannot be chosen by logits of {:?}", logits.shape());
+        };
+        let logits = logits.to_dtype(full_precision(logits.dtype()))?.reshape(((), experts))?;
+        let probabilities = softmax_last_dim(&logits)?;
+        let chosen = largest(&logits, k)?;
+
+        let mut order: Vec<usize> = (0..chosen.len()).collect();
+        order.sort_by_key(|choice| chosen[*choice]);
+        let mut counts = vec![0; experts];
+        chosen.iter().for_each(|expert| counts[*expert] += 1);
+
+        let mut weights =
+            probabilities.gather(&indices(&chosen, logits.device())?.reshape(((), k))?, 1)?;
+        if normalize {
+            weights = weights.broadcast_div(&weights.sum_keepdim(1)?)?;
+        }
+        let weights =
+            weights.reshape(((), 1))?.index_select(&indices(&order, logits.device())?, 0)?;
+        let tokens = order.into_iter().map(|choice| choice / k).collect();
+        Ok(Self { outer: outer.into(), probabilities, tokens, weights, counts })
+    }
+
+    /// How many rows each expert gets.
+    pub fn counts(&self) -> &[usize] {
+        &self.counts
+    }
+
+    /// From tokens `[..., width]` to `[tokens · k, width]`: a copy for each of its experts, sorted by expert.
+    pub fn permute(&self, xs: &Tensor) -> Result<Tensor> {
+        let Some((&width, _)) = xs.dims().split_last().filter(|(_, outer)| **outer == self.outer)
+        else {
+            refuse!("a routing of {:?} tokens cannot take {:?}", self.outer, xs.shape());
+        };
+        let tokens = self.tokens.clone();
+        let Some([x]) = for_kernel([xs])? else {
+            return xs.reshape(((), width))?.index_select(&indices(&tokens, xs.device())?, 0);
+        };
+        let rows = Buffer::like(&x, tokens.len() * width, |rows| {
+            kernels::take_rows(&tokens, width, read(&x)?.input(), rows)
+        })?;
+        record([&x], rows, (tokens.len(), width), move |d_rows, sinks| {
+            kernels::spread_rows(&each(&tokens), width, d_rows.input(), sinks.term(0)?.output())
+        })
+    }
+
+    /// From what the experts made of [`permute`](Self::permute)'s rows to `[..., width]`: each token's
+    /// weighted sum.
+    pub fn combine(&self, rows: &Tensor) -> Result<Tensor> {
+        let (tokens, (count, width)) = (self.tokens.clone(), rows.dims2()?);
+        if count != tokens.len() {
+            refuse!("a routing of {} rows cannot combine {:?}", tokens.len(), rows.shape());
+        }
+        let (sums, shape) = (self.probabilities.dim(0)?, [&self.outer[..], &[width]].concat());
+        let Some([rows, weights]) = for_kernel([rows, &self.weights])? else {
+            return in_full_precision([rows, &self.weights], |[rows, weights]| {
+                let zeros = Tensor::zeros((sums, width), rows.dtype(), rows.device())?;
+                let tokens = indices(&tokens, rows.device())?;
+                zeros.index_add(&tokens, &rows.broadcast_mul(&weights)?, 0)?.reshape(shape)
+            });
+        };
+        let saved = (rows.detach(), weights.detach());
+        let weighted = saved.0.to_dtype(DType::F32)?.broadcast_mul(&saved.1)?;
+        // Summed in f32, and rounded once.
+        let sum = Buffer::like(&weighted, sums * width, |sum| {
+            kernels::spread_rows(&each(&tokens), width, read(&weighted)?.input(), sum)
+        })?;
+        let y = Buffer::like(&rows, sum.len(), |y| kernels::copy(sum.input(), y))?;
+        record([&rows, &weights], y, shape, move |dy, sinks| {
+            let (rows, weights) = saved;
+            let d_weighted = Buffer::like(&weights, count * width, |out| {
+                kernels::take_rows(&tokens, width, dy.input(), out)
+            })?
+            .into_tensor((count, width));
+            sinks.add(0, Buffer::take_from(&d_weighted.broadcast_mul(&weights)?)?)?;
+            let d_weights = (d_weighted * rows.to_dtype(DType::F32)?)?.sum_keepdim(1)?;
+            sinks.add(1, Buffer::take_from(&d_weights)?)
+        })
+    }
+
+    /// `[2, experts]`, for [`super::loss::load_balancing`]: the share of the tokens that went to each expert,
+    /// and its mean probability.
+    pub fn load(&self) -> Result<Tensor> {
+        let (mean, tokens) = (self.probabilities.mean(0)?, self.probabilities.dim(0)? as f64);
+        let shares = self.counts.iter().map(|count| *count as f64 / tokens);
+        let shares = Tensor::from_iter(shares, &Device::Cpu)?.to_dtype(mean.dtype())?;
+        Tensor::stack(&[shares.to_device(mean.device())?, mean], 0)
+    }
+}
+
+/// The loss that spreads tokens evenly over experts, from the [`Routing::load`] of each layer, as in
+/// transformers: the loads are averaged over the layers first. With even loads it is `k`.
+pub fn load_balancing(loads: &[Tensor]) -> Result<Tensor> {
+    let mean = Tensor::stack(loads, 0)?.mean(0)?;
+    let (shares, probabilities) = (mean.get(0)?, mean.get(1)?);
+    (shares * probabilities)?.sum_all()? * mean.dim(D::Minus1)? as f64
+}
+
+/// The columns of the `k` largest values of each row, row after row.
+fn largest(values: &Tensor, k: usize) -> Result<Vec<usize>> {
+    let of_row = |row: Vec<f64>| {
+        let mut columns: Vec<usize> = (0..row.len()).collect();
+        columns.select_nth_unstable_by(k - 1, |a, b| row[*b].total_cmp(&row[*a]).then(a.cmp(b)));
+        columns.into_iter().take(k)
+    };
+    let rows = values.detach().to_device(&Device::Cpu)?.to_dtype(DType::F64)?.to_vec2()?;
+    Ok(rows.into_iter().flat_map(of_row).collect())
+}
+
+fn indices(values: &[usize], device: &Device) -> Result<Tensor> {
+    Tensor::from_iter(values.iter().map(|value| *value as i64), device)
+}
+
+fn each(rows: &[usize]) -> Vec<Option<usize>> {
+    rows.iter().copied().map(Some).collect()
+}
