@@ -43,7 +43,8 @@ pub use load::{Initial, ModelFiles, ShardedVarBuilder, Source, Strictness};
 pub use mesh::Mesh;
 pub use random::RandomState;
 pub use shard::{
-    AutoWrap, BackwardPrefetch, FullyShard, GradientScope, LoadReport, Lora, MixedPrecision,
-    ModuleInfo, Network, Placement, Policy, Reshard, ShardConfig, Sharded, Sharder, Stats,
-    Strategy, Tensors, Unit, defer_all_reduce, frozen, no_sync,
+    AutoWrap, BackwardPrefetch, Experts, FullyShard, GradientScope, LoadReport, Lora,
+    MixedPrecision, ModuleInfo, Network, ParallelPlan, Placement, Policy, Reshard, ShardConfig,
+    Sharded, Sharder, Stats, Strategy, Tensors, Unit, WeightRecord, all_to_all, defer_all_reduce,
+    frozen, no_sync, stack,
 };

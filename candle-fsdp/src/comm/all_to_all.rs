@@ -37,7 +37,6 @@ impl Routes {
     }
 
     /// The way back.
-    #[allow(dead_code)]
     pub fn reversed(&self) -> Self {
         let to = |member: usize| self.counts.iter().map(|sent| sent[member]).collect();
         Self::new(self.me, (0..self.counts.len()).map(to).collect())

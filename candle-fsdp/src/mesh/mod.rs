@@ -1,6 +1,7 @@
 //! How ranks are arranged: which share a copy of the model, and which repeat each other's shards.
 
 mod collectives;
+mod experts;
 #[cfg(all(test, feature = "emulation"))]
 mod tests;
 
@@ -15,6 +16,8 @@ pub struct Mesh {
     all: Group,
     shard: Group,
     replicate: Group,
+    /// The size of the expert axis.
+    experts: usize,
 }
 
 impl Mesh {
@@ -37,20 +40,20 @@ impl Mesh {
             all: ranks.clone(),
             shard: ranks.strided(rank - rank % shard_size, 1, shard_size),
             replicate: ranks.strided(rank % shard_size, shard_size, size / shard_size),
+            experts: 1,
         })
     }
 
     /// The same ranks, each with a whole copy.
     pub(crate) fn replicated(&self) -> Self {
         let alone = self.all.strided(self.all.rank(), 1, 1);
-        Self { all: self.all.clone(), shard: alone, replicate: self.all.clone() }
+        Self { all: self.all.clone(), shard: alone, replicate: self.all.clone(), experts: 1 }
     }
 
     /// This rank's copy of the model, as if there were no other.
-    #[allow(dead_code)]
     pub(crate) fn without_replicas(&self) -> Self {
         let alone = self.all.strided(self.all.rank(), 1, 1);
-        Self { all: self.shard.clone(), shard: self.shard.clone(), replicate: alone }
+        Self { all: self.shard.clone(), shard: self.shard.clone(), replicate: alone, experts: 1 }
     }
 
     /// Every rank of the mesh.

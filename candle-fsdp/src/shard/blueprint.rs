@@ -109,8 +109,7 @@ impl Blueprint {
 
     /// The name and shape of each weight and buffer, and whether it is an adapter's.
     pub fn tensors(&self) -> impl Iterator<Item = (&String, &Shape, bool)> {
-        let weights =
-            self.drafts.iter().map(|draft| (&draft.name, draft.whole.shape(), draft.is_new));
+        let weights = self.drafts.iter().map(|draft| (&draft.name, &draft.shape, draft.is_new));
         weights.chain(self.buffers.iter().map(|(name, buffer)| (name, buffer.shape(), false)))
     }
 
@@ -133,6 +132,12 @@ impl Blueprint {
 
     fn tensor(&self, name: &str) -> Option<&Tensor> {
         self.weight_named(name).map(|at| &self.drafts[at].whole).or_else(|| self.buffers.get(name))
+    }
+
+    fn shape_of(&self, name: &str) -> Option<&Shape> {
+        self.weight_named(name)
+            .map(|at| &self.drafts[at].shape)
+            .or_else(|| self.buffers.get(name).map(Tensor::shape))
     }
 
     fn is_buffer(&self, name: &str, dtype: DType) -> bool {
@@ -178,9 +183,25 @@ impl Blueprint {
             float_of(dtype).map_err(|error| error.context(format!("the dtype of `{name}`")))?;
         let stored = supply.check(name, shape)?;
         let master = if trainable || config.is_average() && !is_base { Float::F32 } else { stored };
-        let draft = Draft::new(name, shape, float, init, trainable, self.mesh.all().place())?;
-        self.add_draft(Draft { stored, master, ..draft });
+        let (part, expert_dim) = self.own_part(name, shape)?;
+        let draft = Draft::new(name, &part, float, init, trainable, self.mesh.all().place())?;
+        self.add_draft(Draft { stored, master, shape: shape.clone(), expert_dim, ..draft });
         Ok(())
+    }
+
+    /// The shape of what this rank computes with, and the dimension that the parallel plan splits.
+    fn own_part(&self, name: &str, shape: &Shape) -> Result<(Shape, Option<usize>)> {
+        let Some((pattern, dim)) = self.config.parallel_plan.rule_for(name) else {
+            return Ok((shape.clone(), None));
+        };
+        let (mut dims, parts) = (shape.dims().to_vec(), self.mesh.expert_group().size());
+        match dims.get_mut(*dim) {
+            Some(size) if size.is_multiple_of(parts) => *size /= parts,
+            _ => refuse!(
+                "`{name}` is {shape:?}, so the plan's `{pattern}` cannot split its dimension {dim} equally among {parts} ranks"
+            ),
+        }
+        Ok((dims.into(), Some(*dim)))
     }
 }
 
@@ -219,7 +240,7 @@ impl SimpleBackend for Backend<'_> {
         module.weights.extend(weight);
         module.has_variable |= is_variable;
         let tensor = blueprint.tensor(name).ok_or(candle_core::Error::UnwrapNone)?;
-        let first = (tensor.shape(), tensor.dtype());
+        let first = (blueprint.shape_of(name).unwrap_or(&shape), tensor.dtype());
         if first != (&shape, dtype) {
             refuse!(
                 "`{name}` is asked for as {:?}, but was first asked for as {first:?}",
@@ -230,7 +251,7 @@ impl SimpleBackend for Backend<'_> {
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        let known = self.blueprint.lock().tensor(name).map(|tensor| tensor.shape().clone());
+        let known = self.blueprint.lock().shape_of(name).cloned();
         match known.or_else(|| self.supply.shape_of(name)) {
             Some(shape) => self.get(shape, name, Init::default(), dtype, device),
             None => {

@@ -46,11 +46,7 @@ impl Engine {
             let recorded = grad
                 && (self.trains(unit)
                     || matches!(joint.wait()?, Intent::Enter { tracked: true, .. }));
-            let body = Box::new(|inputs| self.lead(unit, || body(inputs)));
-            let replay = replay.map(|replay| -> Replay {
-                let engine = self.clone();
-                Box::new(move |inputs| engine.lead(unit, || replay(inputs)))
-            });
+            let (body, replay) = self.led(unit, body, replay);
             cast(self.run(unit, recorded, inputs, body, replay)?.0, rules.output_dtype)
         })
     }
@@ -64,6 +60,20 @@ impl Engine {
             } else {
                 self.progress.lock().scopes.frozen == 0
             }
+    }
+
+    /// Bodies that tell the ranks that follow when they end.
+    fn led<'a>(
+        self: &'a Arc<Self>,
+        unit: usize,
+        body: Body<'a>,
+        replay: Option<Replay>,
+    ) -> (Body<'a>, Option<Replay>) {
+        let replay = replay.map(|replay| -> Replay {
+            let engine = self.clone();
+            Box::new(move |inputs| engine.lead(unit, || replay(inputs)))
+        });
+        (Box::new(move |inputs| self.lead(unit, || body(inputs))), replay)
     }
 
     fn lead(&self, unit: usize, body: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
@@ -98,7 +108,14 @@ impl Engine {
                     Box::new(move |_| engine.follow().map(|()| Vec::new()))
                 };
                 let recorded = grad && (self.trains(unit) || tracked);
-                return Ok(self.run(unit, recorded, Vec::new(), follow(), Some(follow()))?.1);
+                // Its experts still have to compute for the others' tokens.
+                let (body, replay) = if self.units[unit].experts.is_some() {
+                    let (body, replay) = self.expert_bodies(unit, None);
+                    self.led(unit, body, Some(replay))
+                } else {
+                    (follow() as Body, Some(follow()))
+                };
+                return Ok(self.run(unit, recorded, Vec::new(), body, replay)?.1);
             }
             Intent::Skip { unit, grad: true } => self.usage.lock().excuse(&self.units[unit]),
             _ => {}

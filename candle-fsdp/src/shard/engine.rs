@@ -121,7 +121,7 @@ impl Engine {
         }
     }
 
-    fn unit_name(&self, unit: usize) -> String {
+    pub fn unit_name(&self, unit: usize) -> String {
         match &*self.name {
             UNNAMED => format!("unit `{}`", self.units[unit].name),
             network => format!("unit `{}` of `{network}`", self.units[unit].name),

@@ -75,6 +75,7 @@ impl Blueprint {
         let (base, name) = (&self.drafts[weights[0]], self.layer_name(weights[0]));
         // An adapter is saved and merged as a change to one whole matrix, which no other kind of layer reads.
         let fits = !base.is_embedding
+            && base.expert_dim.is_none()
             && weight.layout() == base.whole.layout()
             && base.name.ends_with(".weight");
         let (Some(lora), Ok((outputs, inputs)), true) = (&self.config.lora, weight.dims2(), fits)

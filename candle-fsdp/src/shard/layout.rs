@@ -36,6 +36,8 @@ pub(crate) struct Layout {
     pub placement: Placement,
     /// The same on every rank, and padded with zeros.
     pub shard_shape: Shape,
+    /// For experts that are split over ranks: along which dimension, and the layout of this rank's part.
+    split: Option<(usize, Box<Layout>)>,
 }
 
 /// The layouts of the live shards. Optimizers know a shard only as a variable.
@@ -74,7 +76,47 @@ impl Layout {
             mesh: if placement == Placement::Replicated { mesh.replicated() } else { mesh.clone() },
             placement,
             shard_shape: dims.into(),
+            split: None,
         })
+    }
+
+    /// That of a weight that is split along `dim` over the expert axis, into parts of shape `part`.
+    pub(super) fn of_experts(
+        name: &str,
+        part: &Shape,
+        dim: usize,
+        mesh: &Mesh,
+        placement: Placement,
+    ) -> Result<Self> {
+        if let Placement::Dimension(_) = placement {
+            refuse!(
+                "`{name}` is split over the expert axis, so it cannot also have a Placement::Dimension"
+            );
+        }
+        let (local, mut dims) =
+            (Self::new(name, part, &mesh.of_own_experts(), placement)?, part.dims().to_vec());
+        dims[dim] *= mesh.expert_group().size();
+        Ok(Self {
+            name: name.into(),
+            shape: dims.into(),
+            mesh: if placement == Placement::Replicated {
+                mesh.of_whole_experts()
+            } else {
+                mesh.clone()
+            },
+            placement,
+            shard_shape: local.shard_shape.clone(),
+            split: Some((dim, local.into())),
+        })
+    }
+
+    /// The layout of what this rank's model holds: all of the weight, or its own experts.
+    pub(super) fn local(&self) -> &Self {
+        self.split.as_ref().map_or(self, |(_, local)| local)
+    }
+
+    pub(super) fn expert_dim(&self) -> Option<usize> {
+        self.split.as_ref().map(|(dim, _)| *dim)
     }
 
     /// The layout of the weight that `shard` belongs to, if it is a live model's.
@@ -98,6 +140,18 @@ impl Layout {
 
     /// What that member of the shard group holds.
     pub fn region(&self, member: usize) -> Region {
+        if let Some((dim, local)) = &self.split {
+            let ([rows, size, inner], parts) = (self.around(*dim), self.mesh.expert_group().size());
+            let (width, held) = (size / parts * inner, local.region(member / parts).held);
+            return Region {
+                start: member % parts * width,
+                rows,
+                width,
+                stride: size * inner,
+                pitch: width,
+                held,
+            };
+        }
         let Placement::Dimension(dim) = self.placement else {
             let (len, held) = (self.shape.elem_count(), self.shard_len());
             let held = member * held..(member + 1) * held;
@@ -117,7 +171,13 @@ impl Layout {
 
     /// Whether every rank holds the same elements of both.
     pub fn is_like(&self, other: &Self) -> bool {
-        let ranks = |layout: &Self| layout.mesh.shard_group().members().ranks.clone();
+        let ranks = |layout: &Self| {
+            (
+                layout.expert_dim(),
+                [layout, layout.local()]
+                    .map(|layout| layout.mesh.shard_group().members().ranks.clone()),
+            )
+        };
         (self.placement, &self.shard_shape, ranks(self))
             == (other.placement, &other.shard_shape, ranks(other))
     }
@@ -150,14 +210,26 @@ impl Layout {
 
     /// The length of the shards laid end to end, less any padding at the very end.
     pub(super) fn joined_len(&self) -> usize {
-        match self.interleaving() {
-            Some(_) => self.mesh.shard_group().size() * self.shard_len(),
-            None => self.shape.elem_count(),
+        match self.interleaving().is_some() || self.split.is_some() {
+            true => self.mesh.shard_group().size() * self.shard_len(),
+            false => self.shape.elem_count(),
         }
     }
 
     /// The weight, from its shards laid end to end.
     pub(super) fn whole_from(&self, joined: Buffer) -> Result<Buffer> {
+        if let Some((dim, local)) = &self.split {
+            let ([rows, size, inner], parts) = (self.around(*dim), self.mesh.expert_group().size());
+            let shards = self.mesh.shard_group().size() / parts;
+            let by_part = joined
+                .into_tensor((shards, parts, self.shard_len()))
+                .transpose(0, 1)?
+                .flatten_from(1)?;
+            let unpadded = by_part.narrow(1, 0, local.shape.elem_count())?;
+            return Buffer::take_from(
+                &unpadded.reshape((parts, rows, size / parts * inner))?.transpose(0, 1)?,
+            );
+        }
         let Some(([rows, size, inner], part)) = self.interleaving() else { return Ok(joined) };
         let shards = self.mesh.shard_group().size();
         let by_row = joined.into_tensor((shards, rows, part * inner)).transpose(0, 1)?;

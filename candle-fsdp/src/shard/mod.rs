@@ -4,8 +4,6 @@
 //! they become a [`plan`]. From then on the [`engine`] owns the weights, and every [`call`] of a [`unit`] goes
 //! through it.
 
-#![allow(dead_code)]
-
 mod access;
 mod announce;
 mod backward;
@@ -13,6 +11,8 @@ mod blueprint;
 mod call;
 mod config;
 mod engine;
+mod exchange;
+mod experts;
 mod layer;
 mod layout;
 mod modules;
@@ -20,6 +20,7 @@ mod network;
 mod param;
 mod plan;
 mod prefetch;
+mod record;
 mod reduce;
 mod region;
 mod report;
@@ -35,21 +36,25 @@ mod usage;
 
 pub(crate) use blueprint::{Blueprint, Supply};
 pub use config::{
-    AutoWrap, BackwardPrefetch, Lora, MixedPrecision, ModuleInfo, Policy, Reshard, ShardConfig,
-    Strategy,
+    AutoWrap, BackwardPrefetch, Lora, MixedPrecision, ModuleInfo, ParallelPlan, Policy, Reshard,
+    ShardConfig, Strategy,
 };
+pub use exchange::all_to_all;
+pub use experts::Experts;
 pub(crate) use layer::{Adapter, Layer};
 pub(crate) use layout::Layout;
 pub use layout::Placement;
 pub(crate) use network::Handle;
 pub use network::Network;
 pub(crate) use param::Param;
+pub use record::WeightRecord;
 pub(crate) use region::Region;
 pub use report::LoadReport;
 pub use scopes::{GradientScope, defer_all_reduce, frozen, no_sync};
 pub use sharded::{Sharded, Stats};
 pub use sharder::{FullyShard, Sharder};
 pub(crate) use stack::FileTensor;
+pub use stack::stack;
 pub use tensors::Tensors;
 pub use unit::Unit;
 pub(crate) use usage::CURE;

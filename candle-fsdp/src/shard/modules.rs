@@ -1,7 +1,8 @@
 //! The tree of units and layers that a constructor builds.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use super::Experts;
 use super::config::ModuleInfo;
 use super::unit::Slot;
 
@@ -19,6 +20,7 @@ pub(super) struct Module {
     pub weights: Vec<usize>,
     /// Whether it asked for an ignored weight that trains.
     pub has_variable: bool,
+    pub experts: Option<Weak<dyn Experts>>,
     pub binding: Slot,
 }
 
@@ -97,6 +99,7 @@ impl Modules {
             is_layer,
             weights,
             has_variable: false,
+            experts: None,
             binding,
         });
         self.all.len() - 1

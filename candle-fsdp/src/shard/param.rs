@@ -40,6 +40,9 @@ pub(super) struct Draft {
     pub init: Init,
     pub is_new: bool,
     pub is_embedding: bool,
+    /// That of all of it. `whole` is less if it is split over the expert axis, along `expert_dim`.
+    pub shape: Shape,
+    pub expert_dim: Option<usize>,
 }
 
 impl Draft {
@@ -64,6 +67,8 @@ impl Draft {
             init,
             is_new: false,
             is_embedding: false,
+            shape: shape.clone(),
+            expert_dim: None,
         })
     }
 }
@@ -160,7 +165,7 @@ impl Param {
 
     /// Whether the shard is the whole weight as the model needs it, so that it can be lent, not copied.
     pub(super) fn can_be_lent(&self) -> bool {
-        let shards = self.layout.mesh.shard_group();
+        let shards = self.layout.local().mesh.shard_group();
         let is_away = self.rules.cpu_offload.is_some() && shards.place().gpu().is_some();
         shards.size() == 1 && self.shard.dtype() == self.whole.dtype() && !is_away
     }

@@ -2,6 +2,7 @@
 //! rules, and where their shards live.
 
 use std::ops::Range;
+use std::sync::Weak;
 
 use candle_core::Result;
 
@@ -9,13 +10,13 @@ use super::config::Rules;
 use super::param::Draft;
 use super::sharder::Role;
 use super::unit::Slot;
-use super::{Blueprint, Layout, Param, Placement, ShardConfig};
+use super::{Blueprint, Experts, Layout, Param, Placement, ShardConfig};
 use crate::autograd::Switch;
 use crate::error::refuse;
 use crate::pattern::Patterns;
 use crate::{Error, Mesh};
 
-/// A module that is sharded or checkpointed. Each is followed by those inside it, and the root is first.
+/// A module that is sharded, checkpointed or split experts. Each is followed by those inside it, and the root is first.
 pub(super) struct UnitPlan {
     pub name: String,
     /// The weights that it gathers, in the order of their names.
@@ -29,6 +30,8 @@ pub(super) struct UnitPlan {
     pub checkpointed: bool,
     pub may_ignore_inputs: bool,
     pub rules: Rules,
+    /// Its module, if that is experts which are split over several ranks.
+    pub experts: Option<Weak<dyn Experts>>,
 }
 
 /// The units, and where the binding of each goes.
@@ -38,10 +41,12 @@ pub(super) fn plan_units(
 ) -> Result<(Vec<UnitPlan>, Vec<Slot>)> {
     let Blueprint { config, mesh, modules, drafts, .. } = blueprint;
     let (mut units, mut bindings, mut unit_of) = (Vec::<UnitPlan>::new(), Vec::new(), Vec::new());
+    let split = split_experts(blueprint)?;
     for (at, (module, role)) in modules.all.iter().zip(roles).enumerate() {
-        unit_of.push((role.policy.is_some() || role.checkpointed).then_some(units.len()));
+        unit_of
+            .push((role.policy.is_some() || role.checkpointed || split[at]).then_some(units.len()));
         if unit_of[at].is_some() {
-            // A unit that is only checkpointed casts nothing.
+            // A unit that is not sharded casts nothing.
             let policies = role
                 .policy
                 .into_iter()
@@ -61,6 +66,7 @@ pub(super) fn plan_units(
                 checkpointed: role.checkpointed,
                 may_ignore_inputs: config.possibly_unused.matches(&module.name),
                 rules,
+                experts: module.experts.clone().filter(|_| split[at]),
             });
             bindings.push(module.binding.clone());
         }
@@ -81,6 +87,27 @@ pub(super) fn plan_units(
     }
     check_patterns(blueprint, roles, &units)?;
     Ok((units, bindings))
+}
+
+/// For each module, whether it is experts that are split over several ranks.
+fn split_experts(Blueprint { modules, drafts, mesh, .. }: &Blueprint) -> Result<Vec<bool>> {
+    let mut split = vec![false; modules.all.len()];
+    for (at, module) in modules.all.iter().enumerate() {
+        let Some(draft) =
+            module.weights.iter().map(|at| &drafts[*at]).find(|draft| draft.expert_dim.is_some())
+        else {
+            continue;
+        };
+        let Some(experts) = modules.lineage(at).find(|at| modules.all[*at].experts.is_some())
+        else {
+            refuse!(
+                "the parallel plan splits `{}`, but nothing would send tokens to it; build its module with Unit::of_experts",
+                draft.name
+            );
+        };
+        split[experts] = mesh.expert_group().size() > 1;
+    }
+    Ok(split)
 }
 
 fn check_patterns(blueprint: &Blueprint, roles: &[Role], units: &[UnitPlan]) -> Result<()> {
@@ -108,6 +135,7 @@ fn check_patterns(blueprint: &Blueprint, roles: &[Role], units: &[UnitPlan]) -> 
         &tensors,
     )?;
     check("ShardConfig::policy_for", &Patterns::keys(&config.unit_policies), &sharded)?;
+    check("the parallel plan", &Patterns::keys(&config.parallel_plan.0), &weights)?;
     let Some(lora) = &config.lora else { return Ok(()) };
     let linears: Vec<&str> = blueprint.linears.iter().map(|(name, _)| &**name).collect();
     const KIND: &str =
@@ -152,13 +180,15 @@ pub(super) fn place_weights(
         let placement = config
             .placement
             .as_ref()
-            .map_or(Placement::default(), |choose| choose.0(&draft.name, shape));
-        let layout = Layout::new(
-            &draft.name,
-            shape,
-            &if rules.replicated { mesh.replicated() } else { mesh.clone() },
-            placement,
-        )?;
+            .map_or(Placement::default(), |choose| choose.0(&draft.name, &draft.shape));
+        let layout = match (draft.expert_dim, rules.replicated) {
+            (None, false) => Layout::new(&draft.name, shape, mesh, placement)?,
+            (None, true) => Layout::new(&draft.name, shape, &mesh.replicated(), placement)?,
+            (Some(dim), false) => Layout::of_experts(&draft.name, shape, dim, mesh, placement)?,
+            (Some(dim), true) => {
+                Layout::of_experts(&draft.name, shape, dim, mesh, Placement::Replicated)?
+            }
+        };
         Param::new(draft, layout, rules, wanted)
     };
     drafts.into_iter().zip(owners).map(place).collect()
@@ -176,6 +206,8 @@ pub(super) fn agree_on_plan(
         origin.into(),
         format!("a network named {:?}", config.name),
         format!("a shard size of {}", mesh.shard_group().size()),
+        format!("an expert-parallel size of {}", mesh.expert_group().size()),
+        format!("{:?}", config.parallel_plan),
         format!("fusion and overlap {}", if config.unfused { "off" } else { "on" }),
         format!("a budget of {} gathered bytes", config.gathered_budget),
         format!("a LoRA scale of {:?}", config.lora.as_ref().map(|lora| lora.scale())),

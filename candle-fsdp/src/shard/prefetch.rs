@@ -87,7 +87,7 @@ impl Engine {
                 residency.receive(
                     at,
                     param,
-                    if from_parts { joined } else { param.layout.whole_from(joined)? },
+                    if from_parts { joined } else { param.layout.local().whole_from(joined)? },
                 );
             }
         }
@@ -136,9 +136,9 @@ impl Engine {
                 Some(match residency.origin(at, param)? {
                     Origin::Shards => (
                         at,
-                        param.layout.mesh.shard_group(),
+                        param.layout.local().mesh.shard_group(),
                         false,
-                        param.layout.piece(
+                        param.layout.local().piece(
                             param.shard.as_tensor().clone(),
                             param.float,
                             param.rules.transit(),

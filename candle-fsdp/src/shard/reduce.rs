@@ -48,7 +48,8 @@ impl Engine {
         if sync == Sync::None {
             return Ok(());
         }
-        let (rules, mesh_of) = (&self.units[unit].rules, |at: usize| &self.params[at].layout.mesh);
+        let (rules, mesh_of) =
+            (&self.units[unit].rules, |at: usize| &self.params[at].layout.local().mesh);
         let ranks = |at: &usize| {
             [mesh_of(*at).shard_group(), mesh_of(*at).all()]
                 .map(|group| group.members().ranks.clone())
@@ -79,7 +80,8 @@ impl Engine {
 
 /// This rank's term of a reduction, and where its share of the sum goes.
 fn term(param: &Param, sums: &Gradients, sync: Sync) -> Result<Gradient> {
-    let mut whole = sums.whole.take()?.map(|whole| param.layout.joined_from(whole)).transpose()?;
+    let mut whole =
+        sums.whole.take()?.map(|whole| param.layout.local().joined_from(whole)).transpose()?;
     let transit = param.rules.transit();
     if sync != Sync::Full {
         return Ok(Gradient { whole, shard: sums.partial.clone(), transit });
@@ -87,7 +89,8 @@ fn term(param: &Param, sums: &Gradients, sync: Sync) -> Result<Gradient> {
     // What the shard group has summed so far rides along in this rank's own part of its term.
     if let Some(partial) = sums.partial.take()? {
         let partial = partial.uploaded_to(sums.whole.place())?;
-        let (len, member) = (param.layout.joined_len(), param.layout.mesh.shard_group().rank());
+        let (len, member) =
+            (param.layout.local().joined_len(), param.layout.local().mesh.shard_group().rank());
         let own = len.min(member * partial.len())..len.min((member + 1) * partial.len());
         let mut joined = whole.map_or_else(|| Buffer::zeros(partial.place(), len), Ok)?;
         kernels::copy(partial.input().slice(0..own.len()), joined.output(true).narrow(own))?;

@@ -153,7 +153,7 @@ impl Residency {
             Copy::Lent => {
                 return swap_storage(&param.shard, param.take_out()?.into_storage()).map(drop);
             }
-            Copy::InModel => (param.layout.mesh.shard_group(), param.take_out()?),
+            Copy::InModel => (param.layout.local().mesh.shard_group(), param.take_out()?),
             kept if reshard == Reshard::Never => {
                 self.replace(at, param, kept);
                 return Ok(());

@@ -22,7 +22,7 @@ use crate::error::refuse;
 /// Tensors that need a gradient must go in as inputs; a body may capture any others. An error in a
 /// call ends the job on every rank.
 pub struct Unit<M> {
-    module: Arc<M>,
+    pub(super) module: Arc<M>,
     name: String,
     /// Among the modules of the sharded model that it was built for.
     pub(super) place: Option<usize>,
@@ -140,6 +140,12 @@ pub(super) fn through<I: Tensors, O: Tensors>(
     let Some(Binding { engine, unit }) = binding else {
         return body(inputs);
     };
+    if engine.units[*unit].experts.is_some() {
+        refuse!(
+            "the experts of {} are split over ranks, so it must be called with dispatch",
+            engine.unit_name(*unit)
+        );
+    }
     let (flat_inputs, mut outputs) = (flatten(&mut inputs), None);
     let flat_body = Box::new(|flat| Ok(flatten(outputs.insert(body(refill(inputs, flat))?))));
     let flat_outputs = engine.call(*unit, flat_inputs, flat_body, replay)?;

@@ -1,6 +1,7 @@
 //! The choices that are made before a model is built.
 
 mod lora;
+mod parallel;
 mod policy;
 mod precision;
 mod wrap;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Shape};
 pub use lora::Lora;
+pub use parallel::ParallelPlan;
 pub use policy::{BackwardPrefetch, Policy, Reshard, Strategy};
 pub(super) use policy::{Kept, Rules};
 pub use precision::MixedPrecision;
@@ -30,6 +32,7 @@ pub struct ShardConfig {
     pub(super) policy: Policy,
     pub(super) unit_policies: Vec<(String, Policy)>,
     pub(super) placement: Option<Callback<PlacementOf>>,
+    pub(super) parallel_plan: ParallelPlan,
     pub(super) recompute: Option<Recompute>,
     pub(super) unfused: bool,
     pub(super) gathered_budget: usize,
@@ -119,6 +122,11 @@ impl ShardConfig {
         choose: impl Fn(&str, &Shape) -> Placement + Send + Sync + 'static,
     ) -> Self {
         Self { placement: Some(Callback(Arc::new(choose))), ..self }
+    }
+
+    /// Splits experts over the mesh's expert axis.
+    pub fn parallel_plan(self, plan: ParallelPlan) -> Self {
+        Self { parallel_plan: plan, ..self }
     }
 
     /// Keeps only the inputs of each block, and runs it again in the backward pass. The blocks are

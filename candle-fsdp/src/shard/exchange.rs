@@ -1,0 +1,116 @@
+//! An all-to-all that gradients flow back through.
+
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor};
+use candle_fsdp_kernels as kernels;
+
+use crate::Group;
+use crate::autograd::Node;
+use crate::comm::Routes;
+use crate::error::refuse;
+use crate::memory::{Buffer, Float, read};
+
+/// Rows going to other ranks, and being put in another order there. Its reverse is also its gradient.
+#[derive(Clone)]
+pub(super) struct Exchange {
+    group: Group,
+    name: String,
+    routes: Routes,
+    /// For each row that is sent, and for each that is handed on: which row it is of those at hand.
+    orders: [Option<Arc<[usize]>>; 2],
+}
+
+impl Exchange {
+    pub fn new(
+        group: Group,
+        name: String,
+        routes: Routes,
+        order_on_arrival: Option<Vec<usize>>,
+    ) -> Self {
+        Self { group, name, routes, orders: [None, order_on_arrival.map(Arc::from)] }
+    }
+
+    pub fn reversed(&self) -> Self {
+        let undo = |order: &Option<Arc<[usize]>>| {
+            order.as_ref().map(|order| {
+                let mut inverse = vec![0; order.len()];
+                order.iter().enumerate().for_each(|(at, row)| inverse[*row] = at);
+                inverse.into()
+            })
+        };
+        Self {
+            routes: self.routes.reversed(),
+            orders: [undo(&self.orders[1]), undo(&self.orders[0])],
+            ..self.clone()
+        }
+    }
+
+    /// Returns the rows that came and, if it was recorded, the node's core. With `earlier`, it is recorded
+    /// whether or not this rank's rows need a gradient.
+    pub fn run(&self, rows: &Tensor, earlier: Option<Tensor>) -> Result<(Tensor, Option<Tensor>)> {
+        let (mut dims, mut node) = (rows.dims().to_vec(), Node::new([rows], earlier)?);
+        dims[0] = self.routes.received().iter().sum();
+        let arrived = self.send(rows)?;
+        let (back, float, core) = (self.reversed(), arrived.float(), node.core().cloned());
+        let output = node.output(arrived, dims.clone())?;
+        node.on_backward(move |mut gradients, sinks| {
+            // The others wait for this rank's rows even if it has no gradient for them.
+            let gradient = gradients
+                .pop()
+                .flatten()
+                .map_or_else(|| back.zeros(float, dims.iter().product()), Ok)?;
+            sinks.add(0, back.send(&gradient.into_tensor(dims))?)
+        });
+        Ok((output, core))
+    }
+
+    fn zeros(&self, float: Float, len: usize) -> Result<Buffer> {
+        Buffer::filled(self.group.place(), float, len, kernels::clear)
+    }
+
+    fn send(&self, rows: &Tensor) -> Result<Buffer> {
+        let (mut rows, width) = (rows.detach().contiguous()?, rows.dims()[1..].iter().product());
+        if let Some(order) = &self.orders[0] {
+            let sorted = Buffer::like(&rows, rows.elem_count(), |out| {
+                kernels::take_rows(order, width, read(&rows)?.input(), out)
+            });
+            rows = sorted?.into_tensor(rows.shape());
+        }
+        let arrived = self.group.send_rows(&self.name, &self.routes, &rows)?;
+        let Some(order) = &self.orders[1] else { return Ok(arrived) };
+        Buffer::filled(arrived.place(), arrived.float(), arrived.len(), |out| {
+            kernels::take_rows(order, width, arrived.input(), out)
+        })
+    }
+}
+
+/// [`Group::all_to_all`] for floats on the group's device, with a backward pass that sends the gradients
+/// back the way the rows came.
+///
+/// If the rows need a gradient on one member, they must on all, and every member's loss must depend on
+/// its result. [`Unit::dispatch`](crate::Unit::dispatch) sees to that by itself.
+pub fn all_to_all(group: &Group, rows: &Tensor, counts: &[usize]) -> Result<(Tensor, Vec<usize>)> {
+    const NAME: &str = "rows with a gradient";
+    check_counts(rows, counts)?;
+    if counts.len() != group.size() {
+        refuse!(
+            "an all-to-all among {} rank(s) needs a count for each, not {counts:?}",
+            group.size()
+        );
+    }
+    let routes = group.routes(NAME, counts)?;
+    let received = routes.received();
+    Ok((Exchange::new(group.clone(), NAME.into(), routes, None).run(rows, None)?.0, received))
+}
+
+pub(super) fn check_counts(rows: &Tensor, counts: &[usize]) -> Result<()> {
+    let total = counts.iter().try_fold(0usize, |total, count| total.checked_add(*count));
+    if total.is_none() || rows.dims().first() != total.as_ref() {
+        refuse!(
+            "the counts {counts:?} do not add up to the first dimension of rows of {:?}",
+            rows.shape()
+        );
+    }
+    Ok(())
+}
