@@ -120,3 +120,18 @@ fn the_readmes_own_model_learns() {
         output.lines().map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
     assert!(losses[3] < 0.2 * losses[0], "{output}");
 }
+
+#[test]
+fn a_student_learns_from_its_teacher_and_its_average_follows() {
+    let output = succeeds(
+        program("candle-fsdp-run").args(["--nproc", "2"]).arg(program("distill").get_program()),
+    );
+    let column = |word: usize| -> Vec<f64> {
+        output
+            .lines()
+            .map(|line| line.split([' ', ',']).nth(word).unwrap().parse().unwrap())
+            .collect()
+    };
+    let (critic, average) = (column(4), column(8));
+    assert!(critic[1] < 0.5 * critic[0] && average[6] < 0.05 * average[0], "{output}");
+}

@@ -2,8 +2,10 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::Result;
-use candle_core::{DType, Device, Module, Tensor};
-use candle_fsdp::{Export, Mesh, ModelFiles, ShardConfig, Sharded, ShardedVarBuilder, Source};
+use candle_core::{DType, Device, Module, Shape, Tensor};
+use candle_fsdp::{
+    Export, Mesh, ModelFiles, Placement, ShardConfig, Sharded, ShardedVarBuilder, Source,
+};
 use candle_fsdp_models::llama::{Llama, LlamaConfig};
 use candle_nn::VarBuilder;
 
@@ -189,5 +191,92 @@ fn a_pipeline_means_its_transformer() -> Result<()> {
         assert_fails(config(Source::new(folder.path()).revision("v1")), &["no revision `v1`"]);
         Ok(())
     })?;
+    Ok(())
+}
+
+const PLACEMENTS: [fn(&str, &Shape) -> Placement; 4] = [
+    |_, _| Placement::Replicated,
+    |_, shape| if shape.rank() > 0 { Placement::Dimension(0) } else { Placement::Elements },
+    |_, shape| if shape.rank() > 1 { Placement::Dimension(1) } else { Placement::Elements },
+    |_, shape| shape.rank().checked_sub(1).map_or(Placement::Elements, Placement::Dimension),
+];
+
+#[test]
+fn every_placement_loads_every_value_from_files_and_a_shared_disk() -> Result<()> {
+    let (folder, mut tensors) = (tempfile::tempdir()?, awkward_tensors()?);
+    // Rows that are longer than a read may skip, and a stack that the file has in layers.
+    tensors.push(("wide", noise((3, 2, 20_001), 5)));
+    let stack = noise((3, 5, 4), 6);
+    let layers =
+        ["0.w", "1.w", "2.w"].into_iter().zip(0..).map(|(name, at)| (name, stack.get(at).unwrap()));
+    save(folder.path(), &[tensors.clone(), layers.collect()].concat())?;
+    tensors.push(("{}.w", stack));
+    tensors.retain(|(name, _)| *name != "large");
+    for (placement, (ranks, shard_size, shared_disk)) in
+        PLACEMENTS.into_iter().flat_map(|placement| {
+            [(3, 3, false), (4, 2, false), (3, 3, true)].map(|mesh| (placement, mesh))
+        })
+    {
+        on_mesh(ranks, shard_size, |mesh| {
+            let builder = ShardedVarBuilder::from_folder(
+                folder.path(),
+                mesh,
+                ShardConfig::new().placement(placement),
+            )?;
+            let model = load(builder.shared_disk(shared_disk), &tensors)?;
+            for (name, want) in &tensors {
+                assert!(values(&model.full_tensor(name)?) == values(want), "`{name}` differs");
+            }
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+/// The `read` calls that this thread has made.
+fn reads() -> Result<usize> {
+    let counts = std::fs::read_to_string("/proc/thread-self/io")?;
+    Ok(counts.lines().find_map(|line| line.strip_prefix("syscr: ")).unwrap().parse()?)
+}
+
+#[test]
+fn a_weight_that_is_cut_along_its_last_dimension_takes_few_reads() -> Result<()> {
+    let (folder, tensors) = (tempfile::tempdir()?, [("tall", noise((220_000, 5), 0))]);
+    save(folder.path(), &tensors)?;
+    for shared_disk in [false, true] {
+        on_mesh(2, 2, |mesh| {
+            let builder = ShardedVarBuilder::from_folder(
+                folder.path(),
+                mesh,
+                ShardConfig::new().placement(PLACEMENTS[3]),
+            )?;
+            let before = reads()?;
+            let model = load(builder.shared_disk(shared_disk), &tensors)?;
+            assert!(reads()? - before < 50, "{} reads", reads()? - before);
+            assert!(values(&model.full_tensor("tall")?) == values(&tensors[0].1));
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn drawn_values_depend_on_the_seed_and_the_name_but_not_on_where_they_live() -> Result<()> {
+    let drawn = |seed, mesh: &Mesh, config| -> Result<_> {
+        let model = ShardedVarBuilder::from_seed(seed, mesh, config).build(|vb| {
+            let get = |name| {
+                vb.get_with_hints((7, 3, 3331), name, candle_nn::init::DEFAULT_KAIMING_NORMAL)
+            };
+            Ok(Whole([get("a")?, get("b")?]))
+        })?;
+        Ok([values(&model.full_tensor("a")?), values(&model.full_tensor("b")?)])
+    };
+    let [want, other_seed] = [1, 2]
+        .map(|seed| on_mesh(1, 1, |mesh| drawn(seed, mesh, ShardConfig::new())).unwrap().remove(0));
+    assert!(want[0] != want[1] && want[0] != other_seed[0]);
+    for placement in PLACEMENTS {
+        let ranks = on_mesh(4, 2, |mesh| drawn(1, mesh, ShardConfig::new().placement(placement)))?;
+        assert!(ranks.iter().all(|got| *got == want));
+    }
     Ok(())
 }

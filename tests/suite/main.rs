@@ -27,6 +27,7 @@ mod porting;
 mod processes;
 mod random_models;
 mod sharding;
+mod stock_models;
 mod support;
 mod toy;
 mod trainer;
