@@ -4,15 +4,21 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{Device, Tensor};
-use candle_fsdp::{Hardware, World};
+use candle_core::{Device, Module, Tensor};
+use candle_fsdp::{
+    FullyShard, Job, Mesh, ShardConfig, ShardedVarBuilder, Sharder, StopSignal, Unit, World,
+};
 use candle_fsdp_tests::conformance;
 use rustix::process::{Signal, getpid, kill_process};
 
 fn main() -> ExitCode {
     let scenario = std::env::args().nth(1).unwrap_or_default();
     let nproc = std::env::args().nth(2).map_or(1, |nproc| nproc.parse().unwrap());
-    candle_fsdp::run(nproc, Hardware::Cpu, |world| play(&scenario, world))
+    let number = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().unwrap());
+    Job::new(nproc)
+        .max_restarts(number("JOB_MAX_RESTARTS").unwrap_or(0) as usize)
+        .timeout(number("JOB_TIMEOUT").map(Duration::from_secs))
+        .run(|world| play(&scenario, world))
 }
 
 fn play(scenario: &str, world: &World) -> Result<()> {
@@ -43,6 +49,18 @@ fn play(scenario: &str, world: &World) -> Result<()> {
         ("panic", 1) => panic!("the disk is on fire"),
         ("stall", 1) => std::thread::sleep(Duration::from_secs(60)),
         ("full-disk", _) => candle_fsdp_tests::full_disk::play(world)?,
+        ("stall-in-unit", _) => stall_in_a_unit(world)?,
+        ("exit", 1) => std::process::exit(3),
+        ("killed-alone", 1) => kill_process(getpid(), Signal::KILL)?,
+        ("error-alone", 1) => bail!("the disk is on fire"),
+        ("killed-alone" | "error-alone", _) => std::thread::sleep(Duration::from_secs(60)),
+        ("fails-twice", 0) => match world.restarts() {
+            0 => bail!("the disk is on fire"),
+            1 => kill_process(getpid(), Signal::KILL)?,
+            restarts => println!("resumed after {restarts} restarts"),
+        },
+        ("steps", _) => step_until_stopped(world, Duration::from_millis(10))?,
+        ("slow-steps", _) => step_until_stopped(world, Duration::from_secs(60))?,
         ("slow-download", _) => download_slowly(world)?,
         ("linger", _) => {
             println!("{}", std::process::id());
@@ -64,6 +82,47 @@ fn toil(world: &World) -> Result<()> {
     while world.share(|| anyhow::Ok(start.elapsed().as_secs() < 60))? {
         world.all_reduce(&term)?;
     }
+    Ok(())
+}
+
+/// Prints this rank's process id once all are listening.
+fn step_until_stopped(world: &World, step: Duration) -> Result<()> {
+    let (stop, start) = (StopSignal::listen()?, Instant::now());
+    world.barrier()?;
+    println!("{}", std::process::id());
+    for number in (1..).take_while(|_| start.elapsed().as_secs() < 60) {
+        // The ranks are out of step, so that they see a signal at different times.
+        std::thread::sleep(step * world.rank() as u32);
+        if stop.is_requested(world)? {
+            // As a save would, this leaves time for a second signal to do harm.
+            std::thread::sleep(Duration::from_millis(200));
+            println!("stopped after step {number}");
+            return Ok(());
+        }
+    }
+    bail!("no signal came")
+}
+
+struct Pair([Unit<candle_nn::Linear>; 2]);
+
+impl FullyShard for Pair {
+    fn fully_shard(&self, sharder: &mut Sharder) -> candle_core::Result<()> {
+        self.0.iter().try_for_each(|unit| sharder.shard(unit))
+    }
+}
+
+fn stall_in_a_unit(world: &World) -> Result<()> {
+    let model = ShardedVarBuilder::from_seed(0, &Mesh::sharded(world)?, ShardConfig::new()).build(
+        |vb| {
+            let layer = |name| Unit::new(vb.pp(name), |vb| candle_nn::linear(1, 1, vb));
+            Ok(Pair([layer("first")?, layer("second")?]))
+        },
+    )?;
+    model.run(|Pair([first, second])| {
+        let hidden = first.forward(&Tensor::new(&[[1f32]], &Device::Cpu)?)?;
+        std::thread::sleep(Duration::from_secs(60 * world.rank() as u64));
+        second.forward(&hidden)
+    })?;
     Ok(())
 }
 

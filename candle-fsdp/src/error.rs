@@ -25,7 +25,7 @@ pub enum Error {
     /// A rank is alive but did not reach a collective in time.
     #[error(
         "rank {rank} waited {seconds} s for rank(s) {peers:?} in {call}; \
-         CANDLE_FSDP_TIMEOUT sets this limit"
+         --timeout or CANDLE_FSDP_TIMEOUT sets this limit"
     )]
     #[non_exhaustive]
     Timeout { rank: usize, peers: Vec<usize>, seconds: f64, call: String },
@@ -52,6 +52,11 @@ pub enum Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
+    /// Whether `message`, which has crossed between ranks as text, is that of a `PeerGone` for `peer`.
+    pub(crate) fn says_peer_gone(message: &str, peer: usize) -> bool {
+        message.contains(&format!("rank {peer} ended while rank "))
+    }
+
     pub(crate) fn io(path: impl Into<PathBuf>) -> impl FnOnce(std::io::Error) -> Self {
         |cause| Self::Io { path: path.into(), cause }
     }

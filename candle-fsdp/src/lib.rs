@@ -34,7 +34,10 @@ pub use candle_fsdp_kernels::Fp8Format;
 pub use candle_fsdp_kernels::memory::ReusingAllocator;
 pub use check::{Agreement, check_against_unsharded};
 pub use checkpoint::Export;
-pub use comm::{Collective, CpuOffload, Fp8, Group, Hardware, Launcher, Sent, Traffic, World, run};
+pub use comm::{
+    Collective, CpuOffload, Fp8, Group, Hardware, Job, Launcher, Sent, StopSignal, Traffic, World,
+    run,
+};
 #[cfg(feature = "emulation")]
 #[doc(hidden)]
 pub use comm::{emulated_usage, on_emulated_gpus};

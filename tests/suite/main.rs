@@ -10,6 +10,7 @@ mod dropout;
 mod examples;
 mod expert_parallel;
 mod experts;
+mod failures;
 mod gpu;
 mod guards;
 mod hub;

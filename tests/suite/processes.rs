@@ -1,20 +1,19 @@
 //! Ranks as real processes.
 
-use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use crate::support::*;
 
-fn rank(scenario: &str, nproc: usize) -> Command {
+pub fn rank(scenario: &str, nproc: usize) -> Command {
     let mut command = program("test-rank");
     command.args([scenario, &nproc.to_string()]);
     command
 }
 
 /// A rank of two, as another launcher would start it. `port` only names the job.
-fn by_hand(command: &mut Command, rank: usize, port: usize) -> &mut Command {
+pub fn by_hand(command: &mut Command, rank: usize, port: usize) -> &mut Command {
     let job = std::process::id().to_string();
     command
         .env("RANK", rank.to_string())
@@ -39,7 +38,7 @@ pub fn srun_variables(
     ]
 }
 
-fn is_running(pid: &str) -> bool {
+pub fn is_running(pid: &str) -> bool {
     std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
 }
 
@@ -138,53 +137,6 @@ fn a_job_needs_no_room_in_dev_shm_and_leaves_no_file() {
         .env("TMPDIR", temporary.path());
     assert_says(&succeeds(&mut command), &["rank 1 of 2 has 3", "left: []"]);
     assert_eq!(temporary.path().read_dir().unwrap().count(), 0);
-}
-
-#[test]
-fn a_rank_that_dies_ends_the_job_with_its_name_and_cause() {
-    assert_says(&fails(&mut rank("killed", 3)), &["rank 1 ended with signal: 9", "memory"]);
-    assert_eq!(fails(&mut rank("error", 3)), "error on rank 1: the disk is on fire\n");
-    assert_says(
-        &fails(&mut rank("panic", 3)),
-        &["the disk is on fire", "error on rank 1: it panicked"],
-    );
-}
-
-#[test]
-fn a_death_is_noticed_without_a_launcher() {
-    let mut doomed = by_hand(&mut rank("killed", 1), 1, 1).spawn().unwrap();
-    assert_says(
-        &fails(by_hand(&mut rank("killed", 1), 0, 1)),
-        &["rank 1 ended while rank 0 was waiting for it"],
-    );
-    doomed.wait().unwrap();
-}
-
-#[test]
-fn a_stalled_rank_trips_the_timeout_but_a_download_does_not() {
-    assert_says(
-        &fails(rank("stall", 2).env("CANDLE_FSDP_TIMEOUT", "2")),
-        &["rank 0 waited 2 s for rank(s) [1] in a barrier"],
-    );
-    succeeds(rank("slow-download", 2).env("CANDLE_FSDP_TIMEOUT", "2"));
-    assert_says(
-        &fails(by_hand(&mut rank("sum", 1), 0, 2).env("CANDLE_FSDP_TIMEOUT", "0.2")),
-        &["rank(s) [1] did not come"],
-    );
-}
-
-#[test]
-fn killing_the_launcher_kills_the_ranks() {
-    let mut launcher = rank("linger", 2).stdout(Stdio::piped()).spawn().unwrap();
-    let ranks: Vec<String> = BufReader::new(launcher.stdout.take().unwrap())
-        .lines()
-        .take(2)
-        .map(Result::unwrap)
-        .collect();
-    assert!(ranks.len() == 2 && ranks.iter().all(|pid| is_running(pid)));
-    launcher.kill().unwrap();
-    launcher.wait().unwrap();
-    await_end_of(&ranks);
 }
 
 #[test]

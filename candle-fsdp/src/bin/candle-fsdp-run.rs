@@ -2,13 +2,15 @@
 
 use std::ffi::OsString;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use candle_fsdp::Launcher;
 use clap::Parser;
 
 /// Runs a program as several ranks on this host, with the variables that torchrun sets.
 ///
-/// When a rank fails, the others are ended and the first failure is named.
+/// When a rank fails, the others are ended and the first failure is named. SIGTERM and Ctrl-C are
+/// passed on to the ranks, and a second Ctrl-C ends them at once.
 #[derive(Parser)]
 #[command(version)]
 struct Args {
@@ -27,20 +29,28 @@ struct Args {
     /// The port of host 0 that ranks meet on [default: 29500, or a free one if there is one host]
     #[arg(long, value_name = "PORT")]
     master_port: Option<u16>,
+    /// How many times to start all ranks again after a failure
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    max_restarts: usize,
+    /// How long a rank waits for another that is alive [default: CANDLE_FSDP_TIMEOUT, or 1800]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
+fn seconds(text: &str) -> Result<Duration, Box<dyn std::error::Error + Send + Sync>> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
 fn main() -> ExitCode {
-    let Args { nproc, nnodes, node_rank, master_addr, master_port, mut command } = Args::parse();
-    let launcher = Launcher::new(nproc, command.remove(0)).args(command).node(node_rank, nnodes);
-    let launcher = master_addr.into_iter().fold(launcher, Launcher::master_addr);
-    match master_port.into_iter().fold(launcher, Launcher::master_port).run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    let mut args = Args::parse();
+    let launcher = Launcher::new(args.nproc, args.command.remove(0))
+        .args(args.command)
+        .node(args.node_rank, args.nnodes)
+        .max_restarts(args.max_restarts)
+        .timeout(args.timeout);
+    let launcher = args.master_addr.into_iter().fold(launcher, Launcher::master_addr);
+    args.master_port.into_iter().fold(launcher, Launcher::master_port).run_as_main()
 }

@@ -9,6 +9,9 @@ use crate::{Error, Result};
 
 /// The most ranks on one host.
 pub(super) const MAX_RANKS: usize = 256;
+pub(super) const TIMEOUT: &str = "CANDLE_FSDP_TIMEOUT";
+pub(super) const RESTARTS: &str = "TORCHELASTIC_RESTART_COUNT";
+pub(super) const MAX_RESTARTS: &str = "TORCHELASTIC_MAX_RESTARTS";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
 /// From a `MASTER_PORT` that torchrun's agent holds to ours. Not 1, as jobs often take ports in a row.
 const PAST_THE_AGENT: u16 = 1000;
@@ -106,7 +109,7 @@ impl Variables<'_> {
         }
         let local_size = self.number("LOCAL_WORLD_SIZE")?.unwrap_or(size);
         let local_rank = self.number("LOCAL_RANK")?.unwrap_or(rank % local_size.max(1));
-        let job = self.joined(&["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"]);
+        let job = self.joined(&["TORCHELASTIC_RUN_ID", RESTARTS]);
         Ok(Placement::new(Starter::Torchrun, [rank, size, local_rank, local_size], job))
     }
 
@@ -219,13 +222,28 @@ pub(super) fn check_size(size: usize) -> Result<()> {
 
 /// How long a rank waits for another that is alive.
 pub(super) fn timeout() -> Result<Duration> {
-    const NAME: &str = "CANDLE_FSDP_TIMEOUT";
-    Variables::OF_THIS_PROCESS.number::<f64>(NAME)?.map_or(Ok(DEFAULT_TIMEOUT), |seconds| {
+    Variables::OF_THIS_PROCESS.number::<f64>(TIMEOUT)?.map_or(Ok(DEFAULT_TIMEOUT), |seconds| {
         let valid = Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero());
         valid.ok_or_else(|| {
-            Error::Invalid(format!("{NAME} is {seconds}, not a positive number of seconds"))
+            Error::Invalid(format!("{TIMEOUT} is {seconds}, not a positive number of seconds"))
         })
     })
+}
+
+pub(super) fn check_timeout(timeout: Duration) -> Result<Duration> {
+    if timeout.is_zero() {
+        Err(Error::Invalid("the timeout must be more than 0 s".into()))
+    } else {
+        Ok(timeout)
+    }
+}
+
+pub(super) fn restarts() -> Result<usize> {
+    Ok(Variables::OF_THIS_PROCESS.number(RESTARTS)?.unwrap_or(0))
+}
+
+pub(super) fn max_restarts() -> Result<usize> {
+    Ok(Variables::OF_THIS_PROCESS.number(MAX_RESTARTS)?.unwrap_or(0))
 }
 
 #[cfg(test)]

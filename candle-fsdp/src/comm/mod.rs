@@ -34,7 +34,7 @@ pub(crate) use gather::{Gathering, Weight};
 #[cfg(feature = "emulation")]
 pub use gpu::emulation::{emulated_usage, on_emulated_gpus};
 pub use group::Group;
-pub use launch::{Launcher, run};
+pub use launch::{Job, Launcher, StopSignal, run};
 pub(crate) use link::Members;
 pub(crate) use queue::Pending;
 

@@ -1,5 +1,7 @@
 //! All the ranks of a job.
 
+use std::time::Duration;
+
 use super::environment::{self, Placement, Starter};
 use super::queue::Queue;
 use super::shm::{self, Invitation};
@@ -32,17 +34,22 @@ impl World {
 
     /// [`from_env`](Self::from_env), for ranks that compute on `hardware`.
     pub fn on(hardware: Hardware) -> Result<Self> {
-        let placement = Placement::from_env()?;
+        Self::with_timeout(hardware, environment::timeout()?)
+    }
+
+    /// [`on`](Self::on), where a rank waits at most this long for another that is alive, in place of the
+    /// seconds in `CANDLE_FSDP_TIMEOUT` or else half an hour. A wait in [`Group::share`] has no limit.
+    pub fn with_timeout(hardware: Hardware, timeout: Duration) -> Result<Self> {
+        let (placement, timeout) = (Placement::from_env()?, environment::check_timeout(timeout)?);
         if hardware == Hardware::Cuda {
-            return super::gpu::join(placement.as_ref(), environment::timeout()?).map(Self);
+            return super::gpu::join(placement.as_ref(), timeout).map(Self);
         }
         let Some(placement) = placement else {
             return Self::single();
         };
-        let timeout = environment::timeout()?;
         let world = match (placement.starter, placement.is_on_one_host()) {
             (Starter::Mpirun, true) if mpi::IS_BUILT => Self(mpi::join(&placement, timeout)?),
-            (_, true) => Self::accept(shm::rendezvous(&placement, timeout)?)?,
+            (_, true) => Self::accept(shm::rendezvous(&placement, timeout)?, timeout)?,
             (Starter::Mpirun | Starter::Srun, false) => Self(mpi::join(&placement, timeout)?),
             (Starter::Torchrun, false) => {
                 return Err(Error::Launch(format!(
@@ -58,7 +65,7 @@ impl World {
 
     /// A world of one rank, whatever the environment says.
     pub fn single() -> Result<Self> {
-        Self::accept(Invitation::for_all(1)?.remove(0))
+        Self::accept(Invitation::for_all(1)?.remove(0), environment::timeout()?)
     }
 
     /// Runs `body` as `size` ranks that are threads of this process, over the same shared memory as
@@ -76,8 +83,9 @@ impl World {
         /// As much as a main thread has: walking and dropping candle's graph both recurse.
         const STACK: usize = 8 << 20;
         environment::check_size(size)?;
+        let timeout = environment::timeout()?;
         let rank = |invitation| -> std::result::Result<T, (bool, E)> {
-            let world = Self::accept(invitation).map_err(|error| (false, error.into()))?;
+            let world = Self::accept(invitation, timeout).map_err(|error| (false, error.into()))?;
             body(&world).map_err(|error| {
                 world.abort(&error);
                 (world.alarm().raised().is_some_and(|(first, _)| first != world.rank()), error)
@@ -113,9 +121,15 @@ impl World {
             .map_or(Ok(values), |(_, error)| Err(error))
     }
 
-    fn accept(invitation: Invitation) -> Result<Self> {
+    /// How many times the launcher, ours or torchrun, has started this job again after a failure. If it
+    /// has, the program should resume from its last checkpoint.
+    pub fn restarts(&self) -> usize {
+        environment::restarts().unwrap_or(0)
+    }
+
+    fn accept(invitation: Invitation, timeout: Duration) -> Result<Self> {
         let (rank, size) = (invitation.rank, invitation.size());
-        let (transport, alarm) = shm::connect(invitation, environment::timeout()?)?;
+        let (transport, alarm) = shm::connect(invitation, timeout)?;
         Ok(Self(Group::of_all(Queue::start(transport, alarm)?, rank, size)))
     }
 }

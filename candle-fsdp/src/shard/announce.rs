@@ -20,7 +20,9 @@ pub(super) enum Intent {
         unit: usize,
         grad: bool,
     },
-    Leave,
+    Leave {
+        unit: usize,
+    },
     /// Whatever the others do next.
     Follow,
 }
@@ -30,7 +32,7 @@ impl Intent {
         match self {
             Self::Enter { unit, grad, tracked } => [0, unit as u32, grad.into(), tracked.into()],
             Self::Skip { unit, grad } => [1, unit as u32, grad.into(), 0],
-            Self::Leave => [2, 0, 0, 0],
+            Self::Leave { unit } => [2, unit as u32, 0, 0],
             Self::Follow => [3, 0, 0, 0],
         }
     }
@@ -40,7 +42,7 @@ impl Intent {
         match kind {
             0 => Self::Enter { unit, grad, tracked },
             1 => Self::Skip { unit, grad },
-            2 => Self::Leave,
+            2 => Self::Leave { unit },
             _ => Self::Follow,
         }
     }
@@ -48,7 +50,7 @@ impl Intent {
     fn call(self) -> Option<(usize, bool)> {
         match self {
             Self::Enter { unit, grad, .. } | Self::Skip { unit, grad } => Some((unit, grad)),
-            Self::Leave | Self::Follow => None,
+            Self::Leave { .. } | Self::Follow => None,
         }
     }
 
@@ -63,11 +65,13 @@ impl Intent {
     }
 
     fn describe(self, names: &[String]) -> String {
-        match self.call() {
-            Some((unit, true)) => format!("the call of unit `{}`", names[unit]),
-            Some((unit, false)) => format!("the call of unit `{}` without gradients", names[unit]),
-            None if self == Self::Follow => "the wait for a skipped unit's next call".into(),
-            None => "the end of a unit".into(),
+        match (self, self.call()) {
+            (_, Some((unit, true))) => format!("the call of unit `{}`", names[unit]),
+            (_, Some((unit, false))) => {
+                format!("the call of unit `{}` without gradients", names[unit])
+            }
+            (Self::Leave { unit }, _) => format!("the end of unit `{}`", names[unit]),
+            _ => "a call that it skips".into(),
         }
     }
 }

@@ -80,7 +80,7 @@ impl Engine {
         let outputs = body()
             .and_then(|outputs| self.check_device(&outputs).map(|()| outputs))
             .map_err(|error| self.blame(unit, error))?;
-        self.announce(Intent::Leave);
+        self.announce(Intent::Leave { unit });
         Ok(outputs)
     }
 
@@ -126,7 +126,7 @@ impl Engine {
     fn follow(self: &Arc<Self>) -> Result<()> {
         loop {
             match self.announce(Intent::Follow).wait()? {
-                Intent::Leave | Intent::Follow => return Ok(()),
+                Intent::Leave { .. } | Intent::Follow => return Ok(()),
                 joint => self.serve(joint)?,
             };
         }

@@ -80,8 +80,7 @@ fn listen(relay: &Relay<Connections>, at: usize, placement: &Placement) {
             let reporter = if placement.local_rank == 0 { rank } else { 1 };
             relay.receive(Note::Reporter { rank: reporter });
         }
-        let cause = "it was killed, or its host cannot be reached".into();
-        relay.receive(Note::Failure { rank: peer, cause });
+        relay.receive(Note::Failure { rank: peer, cause: super::KILLED.into() });
     }
     if peer == 0 {
         relay.lose_first();

@@ -20,6 +20,9 @@ use super::transport::Alarm;
 use crate::hash::stable_hash;
 use crate::{Error, Result};
 
+/// The cause of a failure that only a closed connection tells of.
+pub(super) const KILLED: &str = "it was killed, or its host cannot be reached";
+
 const RETRY: Duration = Duration::from_millis(10);
 /// A rank says who it is as soon as it has connected.
 const GREETING_LIMIT: Duration = Duration::from_secs(5);

@@ -2,77 +2,25 @@
 
 use std::ffi::{OsStr, OsString};
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode, Stdio};
+use std::time::Duration;
 
 use rustix::process::Signal;
 
-use super::environment::{self, Placement};
-use super::{Hardware, World, cores};
+use super::StopSignal;
+use super::ranks::Ranks;
+use super::report::{Inbox, Report};
+use crate::comm::{cores, environment};
 use crate::{Error, Result};
 
-/// The exit status of a rank that stopped because another one failed.
-const BYSTANDER: u8 = 75;
-/// How long the other ranks have to end by themselves, and to say why, after one has failed.
-const GRACE: Duration = Duration::from_secs(2);
 /// The same as torchrun's.
 const DEFAULT_PORT: u16 = 29500;
-const POLL: Duration = Duration::from_millis(20);
-
-/// The whole `main` of a program with an `--nproc` option.
-///
-/// Under a launcher it runs `body` as one rank, and `nproc` is not used. Otherwise it starts this
-/// same command line as `nproc` ranks. The job's first error is printed once, with its rank.
-pub fn run<E: std::fmt::Display>(
-    nproc: usize,
-    hardware: Hardware,
-    body: impl FnOnce(&World) -> std::result::Result<(), E>,
-) -> ExitCode {
-    let outcome = Placement::from_env().and_then(|placement| {
-        if placement.is_some() || nproc == 1 {
-            return Ok(run_rank(&World::on(hardware)?, body));
-        }
-        let program = std::env::current_exe().map_err(Error::io("this program"))?;
-        match Launcher::new(nproc, program).args(std::env::args_os().skip(1)).first_failure()? {
-            None => Ok(ExitCode::SUCCESS),
-            Some(ended) if [1, BYSTANDER.into()].map(Some).contains(&ended.status.code()) => {
-                Ok(ExitCode::FAILURE)
-            }
-            Some(ended) => Err(ended.error()),
-        }
-    });
-    outcome.unwrap_or_else(|error| {
-        eprintln!("error: {error}");
-        ExitCode::FAILURE
-    })
-}
-
-fn run_rank<E: std::fmt::Display>(
-    world: &World,
-    body: impl FnOnce(&World) -> std::result::Result<(), E>,
-) -> ExitCode {
-    let own_cause = match catch_unwind(AssertUnwindSafe(|| body(world))) {
-        Ok(Ok(())) => match world.flush() {
-            Ok(()) => return ExitCode::SUCCESS,
-            Err(error) => error.to_string(),
-        },
-        Ok(Err(error)) => format!("{error:#}"),
-        Err(_) => "it panicked".to_owned(),
-    };
-    world.abort(&own_cause);
-    let (rank, cause) = world.alarm().raised().unwrap_or((world.rank(), own_cause));
-    if world.alarm().claim_report() {
-        let whose = if world.size() > 1 { format!(" on rank {rank}") } else { String::new() };
-        eprintln!("error{whose}: {cause}");
-    }
-    if rank == world.rank() { ExitCode::FAILURE } else { ExitCode::from(BYSTANDER) }
-}
 
 /// Runs a program as several ranks on this host, with the variables that `torchrun` sets.
 ///
 /// When a rank fails the others are ended, and none outlives the launcher, even if it is killed.
+/// SIGTERM and Ctrl-C are passed on, for the ranks' [`StopSignal`]; a second Ctrl-C ends all at once.
 #[derive(Clone, Debug)]
 pub struct Launcher {
     nproc: usize,
@@ -82,6 +30,8 @@ pub struct Launcher {
     nnodes: usize,
     master_addr: Option<String>,
     master_port: Option<u16>,
+    timeout: Option<Duration>,
+    max_restarts: usize,
 }
 
 impl Launcher {
@@ -95,6 +45,8 @@ impl Launcher {
             nnodes: 1,
             master_addr: None,
             master_port: None,
+            timeout: None,
+            max_restarts: 0,
         }
     }
 
@@ -120,25 +72,62 @@ impl Launcher {
         Self { master_port: Some(port), ..self }
     }
 
-    /// Runs the job to its end. The error names the rank that failed first, and how.
-    pub fn run(&self) -> Result<()> {
-        self.first_failure()?.map_or(Ok(()), |ended| Err(ended.error()))
+    /// Sets `CANDLE_FSDP_TIMEOUT` for the ranks: how long one waits for another that is alive.
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: timeout.into(), ..self }
     }
 
-    fn first_failure(&self) -> Result<Option<Ended>> {
+    /// How many times all ranks are started again after a failure, each of which is printed; none by
+    /// default. A job that was asked to stop is not. Ranks tell by [`World::restarts`](crate::World::restarts).
+    pub fn max_restarts(self, max_restarts: usize) -> Self {
+        Self { max_restarts, ..self }
+    }
+
+    /// Runs the job to its end. The error names the rank that failed first, and how.
+    pub fn run(&self) -> Result<()> {
         self.check()?;
+        let stop = StopSignal::listen()?;
+        for restarts in 0..self.max_restarts {
+            match self.start(restarts).map(|(ranks, inbox)| ranks.watch(inbox, &stop))? {
+                Err(error) if !stop.has_come() => self.print(error),
+                outcome => return outcome,
+            }
+            eprintln!("starting the job again: restart {} of {}", restarts + 1, self.max_restarts);
+        }
+        self.start(self.max_restarts).and_then(|(ranks, inbox)| ranks.watch(inbox, &stop))
+    }
+
+    /// [`run`](Self::run) as the whole of a `main`, which prints the error.
+    pub fn run_as_main(&self) -> ExitCode {
+        self.run()
+            .map_err(|error| self.print(error))
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    }
+
+    fn print(&self, error: Error) {
+        match error {
+            Error::Aborted { rank, cause } => {
+                Report { rank, cause }.print(self.nnodes * self.nproc)
+            }
+            other => eprintln!("error: {other}"),
+        }
+    }
+
+    fn start(&self, restarts: usize) -> Result<(Ranks, Inbox)> {
         let (port, run_id) = self.meeting();
-        let mut ranks = Ranks(Vec::new());
+        let (mut ranks, inbox) =
+            (Ranks::default(), Inbox::new().map_err(Error::io("the ranks' reports"))?);
         for rank in (0..self.nproc).map(|local_rank| self.node_rank * self.nproc + local_rank) {
-            let child = self.command(rank, port, &run_id).spawn();
+            let child = self.command(rank, port, &run_id, restarts).envs([inbox.address()]).spawn();
             ranks.0.push((rank, child.map_err(Error::io(&self.program))?));
         }
-        ranks.watch().map_err(|cause| Error::Launch(format!("cannot wait for the ranks: {cause}")))
+        Ok((ranks, inbox))
     }
 
     fn check(&self) -> Result<()> {
         let Self { nproc, node_rank, nnodes, .. } = *self;
         environment::check_size(nproc)?;
+        self.timeout.map(environment::check_timeout).transpose()?;
         let complaint = if node_rank >= nnodes {
             format!("a node rank of {node_rank} needs more than {nnodes} node(s)")
         } else if u32::try_from(nnodes.saturating_mul(nproc)).is_err() {
@@ -164,7 +153,7 @@ impl Launcher {
         (port, format!("{:032x}", rand::random::<u128>()))
     }
 
-    fn command(&self, rank: usize, port: u16, run_id: &str) -> Command {
+    fn command(&self, rank: usize, port: u16, run_id: &str, restarts: usize) -> Command {
         let mut command = Command::new(&self.program);
         command
             .args(&self.args)
@@ -178,8 +167,13 @@ impl Launcher {
             ("LOCAL_WORLD_SIZE", self.nproc),
             ("GROUP_RANK", self.node_rank),
             ("MASTER_PORT", port.into()),
+            (environment::RESTARTS, restarts),
+            (environment::MAX_RESTARTS, self.max_restarts),
         ];
         command.envs(numbers.map(|(name, number)| (name, number.to_string())));
+        command.envs(
+            self.timeout.map(|limit| (environment::TIMEOUT, limit.as_secs_f64().to_string())),
+        );
         for name in ["RAYON_NUM_THREADS", "OMP_NUM_THREADS"] {
             if std::env::var_os(name).is_none() {
                 command.env(name, cores::threads_per_rank(self.nproc).to_string());
@@ -196,56 +190,5 @@ impl Launcher {
             command.pre_exec(die_with_launcher)
         };
         command
-    }
-}
-
-/// The ranks that are still running. Dropping it kills them.
-struct Ranks(Vec<(usize, Child)>);
-
-impl Ranks {
-    fn watch(mut self) -> std::io::Result<Option<Ended>> {
-        let (mut failures, mut first_seen) = (Vec::new(), None::<Instant>);
-        while !self.0.is_empty() && first_seen.is_none_or(|seen| seen.elapsed() < GRACE) {
-            std::thread::sleep(POLL);
-            for at in (0..self.0.len()).rev() {
-                if let Some(status) = self.0[at].1.try_wait()? {
-                    let (rank, _) = self.0.remove(at);
-                    if !status.success() {
-                        first_seen.get_or_insert_with(Instant::now);
-                        failures.push(Ended { rank, status });
-                    }
-                }
-            }
-        }
-        // A large process takes a while to die, so those that it took down may be seen first.
-        let blame = |ended: &Ended| {
-            (ended.status.signal().is_none(), ended.status.code() == Some(BYSTANDER.into()))
-        };
-        Ok(failures.into_iter().min_by_key(blame))
-    }
-}
-
-impl Drop for Ranks {
-    fn drop(&mut self) {
-        for (_, child) in &mut self.0 {
-            let _ = child.kill();
-            let _ = child.wait();
-        }
-    }
-}
-
-struct Ended {
-    rank: usize,
-    status: ExitStatus,
-}
-
-impl Ended {
-    fn error(&self) -> Error {
-        let hint = match self.status.signal() == Some(Signal::KILL.as_raw()) {
-            true => "; the system may have run out of memory",
-            false if self.status.code() == Some(BYSTANDER.into()) => ", as another rank had failed",
-            false => "",
-        };
-        Error::Launch(format!("rank {} ended with {}{hint}", self.rank, self.status))
     }
 }

@@ -1,0 +1,97 @@
+//! Watching the processes of one attempt at a job.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, ExitStatus};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::report::{Inbox, Report};
+use super::{BYSTANDER, StopSignal};
+use crate::{Error, Result};
+
+/// How long the other ranks have to end by themselves, and to say why, after one has failed.
+const GRACE: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(20);
+
+/// The ranks that are still running. Dropping it kills them.
+#[derive(Default)]
+pub(super) struct Ranks(pub Vec<(usize, Child)>);
+
+struct Ended {
+    rank: usize,
+    status: ExitStatus,
+}
+
+impl Ranks {
+    /// Returns when all have ended, with the first failure.
+    pub fn watch(mut self, inbox: Inbox, stop: &StopSignal) -> Result<()> {
+        let failures = self
+            .wait(stop)
+            .map_err(|cause| Error::Launch(format!("cannot wait for the ranks: {cause}")))?;
+        drop(self);
+        let first = match inbox.first() {
+            Some(report) => match failures.iter().find(|ended| report.is_the_loss_of(ended.rank)) {
+                None => return Err(report.into()),
+                lost => lost,
+            },
+            // A large process takes a while to die, so those that it took down may be seen first.
+            None => failures
+                .iter()
+                .min_by_key(|ended| (ended.status.signal().is_none(), ended.is_bystander())),
+        };
+        first.map_or(Ok(()), |ended| Err(ended.error()))
+    }
+
+    fn wait(&mut self, stop: &StopSignal) -> std::io::Result<Vec<Ended>> {
+        let (mut failures, mut first_seen, mut passed_on) = (Vec::new(), None::<Instant>, false);
+        while !self.0.is_empty() && first_seen.is_none_or(|seen| seen.elapsed() < GRACE) {
+            std::thread::sleep(POLL);
+            if stop.has_come() && !std::mem::replace(&mut passed_on, true) {
+                // Never as SIGINT: a terminal has sent that to the ranks too, and a second would kill them.
+                for (_, child) in &self.0 {
+                    kill_process(Pid::from_child(child), Signal::TERM)?;
+                }
+            }
+            for at in (0..self.0.len()).rev() {
+                if let Some(status) = self.0[at].1.try_wait()? {
+                    let (rank, _) = self.0.remove(at);
+                    if !status.success() {
+                        first_seen.get_or_insert_with(Instant::now);
+                        failures.push(Ended { rank, status });
+                    }
+                }
+            }
+        }
+        Ok(failures)
+    }
+}
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        // All at once, as each may take a while to give its memory back.
+        self.0.iter_mut().for_each(|(_, child)| drop(child.kill()));
+        self.0.iter_mut().for_each(|(_, child)| drop(child.wait()));
+    }
+}
+
+impl From<Report> for Error {
+    fn from(Report { rank, cause }: Report) -> Self {
+        Self::Aborted { rank, cause }
+    }
+}
+
+impl Ended {
+    fn is_bystander(&self) -> bool {
+        self.status.code() == Some(BYSTANDER.into())
+    }
+
+    fn error(&self) -> Error {
+        let hint = match self.status.signal() == Some(Signal::KILL.as_raw()) {
+            true => "; the system may have run out of memory",
+            false if self.is_bystander() => ", as another rank had failed",
+            false => "",
+        };
+        Error::Launch(format!("rank {} ended with {}{hint}", self.rank, self.status))
+    }
+}
