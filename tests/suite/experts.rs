@@ -1,9 +1,10 @@
 //! Qwen3-MoE against transformers.
 
 use anyhow::Result;
-use candle_core::Tensor;
-use candle_fsdp::{Mesh, ShardConfig, ShardedVarBuilder};
+use candle_core::{Device, Module, Tensor};
+use candle_fsdp::{Mesh, ShardConfig, ShardedVarBuilder, check_against_unsharded};
 use candle_fsdp_models::qwen3_moe::{Qwen3Moe, Qwen3MoeConfig};
+use candle_nn::VarBuilder;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -23,10 +24,11 @@ fn the_balancing_loss_and_every_gradient_are_transformers_and_idle_experts_get_z
     let (run, want) =
         (read_weights(&fixture("moe-balanced")), read_weights(&fixture("moe-balanced/gradients")));
     assert!(want.values().any(|gradient| values(gradient).iter().all(|value| *value == 0.)));
-    let check = |mesh: &Mesh, sharding| {
+    let config = config(json!({}))?;
+    let check = |mesh: &Mesh, sharding, shared_disk| {
         let builder =
-            ShardedVarBuilder::from_folder(fixture("moe-balanced/model"), mesh, sharding)?;
-        let config = builder.model_config()?;
+            ShardedVarBuilder::from_folder(fixture("moe-balanced/model"), mesh, sharding)?
+                .shared_disk(shared_disk);
         let model = builder.build(|vb| Qwen3Moe::new(&config, vb))?;
         let loss = (model.run(|qwen| qwen.loss_sum(&run["ids"], &run["labels"]))? / COUNTED)?;
         assert_close(&loss, &run["loss"], 1e-6, "the loss");
@@ -41,12 +43,40 @@ fn the_balancing_loss_and_every_gradient_are_transformers_and_idle_experts_get_z
                 true => Tensor::stack(&layers.collect::<Vec<_>>(), 0)?,
                 false => want[&name].clone(),
             };
-            assert_close(&whole_gradient(&model, &gradients, &name)?.unwrap(), &want, 2e-5, &name);
+            assert_close(&model.full_gradient(&gradients, &name)?.unwrap(), &want, 2e-5, &name);
         }
         Ok(())
     };
-    on_mesh(1, 1, |mesh| check(mesh, ShardConfig::new()))?;
-    on_mesh(3, 3, |mesh| check(mesh, ShardConfig::new().activation_checkpointing(true)))?;
+    on_mesh(1, 1, |mesh| check(mesh, ShardConfig::new(), false))?;
+    on_mesh(3, 3, |mesh| check(mesh, ShardConfig::new().activation_checkpointing(true), false))?;
+    // With 8 ranks and 8 experts, an idle expert leaves its rank with no rows.
+    for (ranks, shard_size, experts, shared_disk) in
+        [(2, 2, 2, false), (6, 6, 2, true), (4, 2, 2, false), (8, 8, 8, false)]
+    {
+        let sharding = ShardConfig::new()
+            .activation_checkpointing(shared_disk)
+            .parallel_plan(config.parallel_plan().unwrap());
+        on_mesh(ranks, shard_size, |mesh| {
+            check(&mesh.clone().with_experts(experts)?, sharding.clone(), shared_disk)
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn split_experts_train_as_the_unsharded_model_does_on_each_ranks_own_tokens() -> Result<()> {
+    let config = config(
+        json!({"num_hidden_layers": 1, "decoder_sparse_step": 1, "initializer_range": 0.3}),
+    )?;
+    let construct = |vb: VarBuilder| Qwen3Moe::new(&config, vb);
+    on_mesh(4, 4, |mesh| {
+        let sharding = ShardConfig::new().parallel_plan(config.parallel_plan().unwrap());
+        let mut model = seeded(&mesh.clone().with_experts(2)?, sharding, construct)?;
+        let rank = mesh.all().rank() as u32;
+        let ids = Tensor::arange(5 * rank, 6 * rank + 3, &Device::Cpu)?.unsqueeze(0)?;
+        let forward = |qwen: &mut Qwen3Moe| Ok((qwen.forward(&ids)?, qwen.loss_sum(&ids, &ids)?));
+        Ok(check_against_unsharded(&mut model, construct, forward, 1e-4)?)
+    })?;
     Ok(())
 }
 

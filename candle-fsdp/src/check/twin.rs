@@ -1,13 +1,13 @@
 //! An unsharded copy of a model.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use candle_core::{DType, Shape, Tensor, Var};
 use candle_nn::{Init, VarBuilder};
 
 use crate::load::Drawn;
 use crate::memory::Float;
-use crate::shard::FileTensor;
+
 use crate::{Error, Group, RandomState, Result, Sharded};
 
 type Run<'a> = Box<dyn Fn(VarBuilder) -> candle_core::Result<Vec<Tensor>> + 'a>;
@@ -44,13 +44,7 @@ impl<'a> Twin<'a> {
 
     /// The outputs with these values for the trainable weights.
     pub fn run(&self, trainable: &BTreeMap<String, Tensor>) -> Result<Vec<Tensor>> {
-        let mut tensors = HashMap::new();
-        for (name, whole) in trainable.iter().chain(&self.fixed) {
-            for (at, part) in FileTensor::list(name, whole.shape()).into_iter().enumerate() {
-                let layer = if part.name == *name { whole.clone() } else { whole.get(at)? };
-                tensors.insert(part.name, layer);
-            }
-        }
+        let tensors = trainable.clone().into_iter().chain(self.fixed.clone()).collect();
         let vb = VarBuilder::from_tensors(tensors, DType::F32, &self.all.device());
         let outputs = RandomState::current().during(|| (self.run)(vb));
         Ok(outputs

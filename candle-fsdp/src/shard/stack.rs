@@ -14,7 +14,7 @@ const INDEX: &str = "{}";
 
 /// Asks for `count` tensors of one `shape` as a single weight `[count, ...]`, such as a layer's experts.
 /// Files hold them one by one, under `name` with its `{}` replaced by 0, 1 and so on; everywhere else the
-/// weight goes by `name` as it is. `init` applies to the whole stack.
+/// weight goes by `name` as it is. A sharded model draws each of them by `init`.
 ///
 /// Under a [`crate::ParallelPlan`] the result is this rank's part.
 pub fn stack(

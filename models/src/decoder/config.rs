@@ -1,3 +1,4 @@
+use candle_fsdp::ParallelPlan;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -77,6 +78,13 @@ impl DecoderConfig {
     /// The experts in each layer that has any; 0 if none has.
     pub fn experts(&self) -> usize {
         self.mixture.as_ref().map_or(0, |mixture| mixture.experts)
+    }
+
+    /// The plan that shares out each layer's experts over the expert axis of a mesh; `None` if it has none.
+    pub fn parallel_plan(&self) -> Option<ParallelPlan> {
+        self.mixture
+            .as_ref()
+            .map(|_| ParallelPlan::new().shard("model.layers.*.mlp.experts.*.weight", 0))
     }
 
     /// Adds the load-balancing loss, times `factor`, whatever the file says; 0 leaves it out. A file asks

@@ -2,7 +2,7 @@
 
 use candle_core::{Module, Result, Tensor};
 use candle_fsdp::nn::{Linear, Routing, ops};
-use candle_fsdp::{Sharder, Unit};
+use candle_fsdp::{Experts, Sharder, Unit, stack};
 use candle_nn::VarBuilder;
 
 use super::DecoderConfig;
@@ -27,7 +27,9 @@ impl Mlp {
         if let Some(mixture) = config.mixture.as_ref().filter(|mixture| mixture.is_sparse(layer)) {
             return Ok(Self::Sparse {
                 gate: linear(config, width, mixture.experts, false, vb.pp("gate"))?,
-                experts: Unit::new(vb.pp("experts"), |vb| SwiGlus::new(config, mixture, vb))?,
+                experts: Unit::of_experts(vb.pp("experts"), |vb| {
+                    SwiGlus::new(config, mixture, vb)
+                })?,
                 config: mixture.clone(),
             });
         }
@@ -53,9 +55,7 @@ impl Mlp {
                     config.num_experts_per_tok,
                     config.norm_topk_prob,
                 )?;
-                let rows = experts.call(routing.permute(x)?, |experts, rows| {
-                    experts.forward(&rows, routing.counts())
-                })?;
+                let rows = experts.dispatch(&routing.permute(x)?, routing.counts())?;
                 let load = config.output_router_logits.then(|| routing.load());
                 Ok((routing.combine(&rows)?, load.transpose()?))
             }
@@ -73,16 +73,16 @@ impl Mlp {
 impl SwiGlus {
     fn new(config: &DecoderConfig, mixture: &MixtureConfig, vb: VarBuilder) -> Result<Self> {
         let (width, inner) = (config.json.hidden_size, mixture.moe_intermediate_size);
-        let stack = |(rows, columns), name| {
-            vb.get_with_hints((mixture.experts, rows, columns), name, initial(config))
-        };
+        let stack = |shape, name| stack(mixture.experts, shape, name, initial(config), &vb);
         Ok(Self {
             gate_proj: stack((inner, width), "{}.gate_proj.weight")?,
             up_proj: stack((inner, width), "{}.up_proj.weight")?,
             down_proj: stack((width, inner), "{}.down_proj.weight")?,
         })
     }
+}
 
+impl Experts for SwiGlus {
     fn forward(&self, rows: &Tensor, counts: &[usize]) -> Result<Tensor> {
         let gate = ops::grouped_linear(rows, &self.gate_proj, counts)?;
         let up = ops::grouped_linear(rows, &self.up_proj, counts)?;
