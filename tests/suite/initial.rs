@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Shape, Tensor};
-use candle_fsdp::{Initial, Mesh, ShardConfig, Sharded, ShardedVarBuilder, Strictness};
+use candle_fsdp::{Initial, Lora, Mesh, ShardConfig, Sharded, ShardedVarBuilder, Strictness, nn};
 use candle_nn::{Init, VarBuilder, VarMap};
 
 use crate::support::*;
@@ -174,5 +174,39 @@ fn pytorchs_bin_files_load_whole_or_indexed_and_damaged_ones_are_named() -> Resu
         let loaded = on_mesh(2, 2, |mesh| Ok(load(folder.path(), mesh, false).map(drop)?));
         assert_fails(loaded, &["pytorch_model.bin is not a whole state dict"]);
     }
+    // A change to the pickle, which comes first in the file, may be harmless, but must not be a panic.
+    let refused = (0..900).step_by(3).filter(|at| {
+        let mut damaged = whole.clone();
+        damaged[*at] = b"t)0R"[at % 4];
+        std::fs::write(folder.path().join("pytorch_model.bin"), damaged).unwrap();
+        on_mesh(1, 1, |mesh| Ok(load(folder.path(), mesh, false).is_err())).unwrap()[0]
+    });
+    assert!(refused.count() > 100);
+    Ok(())
+}
+
+#[test]
+fn adapters_are_drawn_from_the_seed_alike_on_every_mesh_unless_the_checkpoint_has_them()
+-> Result<()> {
+    const ADAPTER: &str = "0.lora_A.weight";
+    let adapter = |mesh: &Mesh, seed, stored: Option<Tensor>| -> Result<_> {
+        let mut tensors = HashMap::from([("0.weight".into(), noise((3, 5), 0))]);
+        tensors.extend(stored.map(|stored| (ADAPTER.to_owned(), stored)));
+        let config = ShardConfig::new().lora(Lora::new(2).target("0"));
+        let builder = ShardedVarBuilder::from_tensors(tensors, mesh, config)
+            .seed(seed)
+            .strictness(Strictness::Strict);
+        let model = builder.build(|vb| Chain::new(1, vb, |vb| nn::linear_no_bias(5, 3, vb)))?;
+        assert_eq!(*model.load_report(), Default::default());
+        Ok(values(&model.full_tensor(ADAPTER)?))
+    };
+    let alone = on_mesh(1, 1, |mesh| adapter(mesh, 1, None))?.remove(0);
+    on_mesh(4, 2, |mesh| {
+        assert_eq!(adapter(mesh, 1, None)?, alone);
+        assert_ne!(adapter(mesh, 2, None)?, alone);
+        assert_eq!(adapter(mesh, 1, Some(noise((2, 5), 9)))?, values(&noise((2, 5), 9)));
+        assert_fails(adapter(mesh, 1, Some(noise((4, 5), 9))), &[ADAPTER, "is [4, 5]"]);
+        Ok(())
+    })?;
     Ok(())
 }

@@ -35,7 +35,8 @@ pub struct Agreement {
 ///
 /// Every rank must call it, each with a batch of its own, and all get the same result. It holds the whole
 /// model and runs it up to eight times for each weight, so give it a small config. No weight changes, but
-/// gradients that had accumulated are lost. A tolerance of 1e-4 suits f32, and 0.1 bf16.
+/// gradients that had accumulated are lost, and `model` keeps what one pass leaves in its caches and running
+/// statistics. Ignored weights are not checked. A tolerance of 1e-4 suits f32.
 pub fn check_against_unsharded<M, O: Tensors>(
     model: &mut Sharded<M>,
     construct: impl Fn(VarBuilder) -> candle_core::Result<M>,
