@@ -5,12 +5,13 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use candle_core::{DType, Device, Module, Tensor, Var};
+use candle_core::{DType, Device, Module, Shape, Tensor, Var};
 use candle_fsdp::checkpoint::{Checkpoints, Loader, Saver, State};
 use candle_fsdp::{
-    Mesh, ModelFiles, RandomState, ShardConfig, ShardedVarBuilder, Source, World, on_emulated_gpus,
+    Mesh, Placement, Policy, RandomState, ShardConfig, ShardedVarBuilder, Strategy, World,
+    on_emulated_gpus,
 };
-use candle_fsdp_models::llama::Llama;
+
 use candle_fsdp_tests::full_disk::Filler;
 use serde_json::json;
 
@@ -71,6 +72,43 @@ fn a_run_saved_on_two_ranks_goes_on_on_any_mesh_with_scalars_and_empty_shards() 
             Ok(())
         })?;
     }
+    Ok(())
+}
+
+#[test]
+fn every_placement_and_strategy_resumes_from_every_other() -> Result<()> {
+    let along = |dim| {
+        let place = move |_: &str, shape: &Shape| match shape.rank() {
+            0 => Placement::Replicated,
+            rank => Placement::Dimension(dim % rank),
+        };
+        frozen_base().placement(place)
+    };
+    let strategy = |strategy| frozen_base().policy(Policy::new().strategy(strategy));
+    let legs = [
+        (3, 3, along(1)),
+        (2, 2, along(1)),
+        (4, 2, along(0)),
+        (3, 3, strategy(Strategy::None)),
+        (4, 4, along(1)),
+        (2, 2, strategy(Strategy::GradOp)),
+        (6, 3, along(1)),
+    ];
+    let folder = tempfile::tempdir()?;
+    let mut last = None;
+    for (step, (ranks, shard_size, config)) in (1..).zip(legs) {
+        last = on_mesh(ranks, shard_size, |mesh| {
+            let mut run = Run::with(mesh, config.clone())?;
+            let mut checkpoints = Checkpoints::open(folder.path(), mesh.all())?.asynchronous(true);
+            if checkpoints.resume(&mut run.states())?.is_some() {
+                assert_eq!(Some(run.weights()?), last);
+            }
+            run.train_to(step)?.save(&mut checkpoints)?;
+            run.weights()
+        })?
+        .pop();
+    }
+    assert_near(&last.unwrap(), &on_mesh(1, 1, |mesh| Run::new(mesh)?.train_to(7)?.weights())?[0]);
     Ok(())
 }
 
@@ -242,10 +280,7 @@ fn a_model_of_the_same_shapes_is_refused_if_its_config_or_its_first_weights_diff
     flip_a_bit(&weights.join("model.safetensors"), |len| len - 4);
     let start = |source: &Path, ranks| {
         on_mesh(ranks, ranks, |mesh| {
-            let files = ModelFiles::open(Source::folder(source), mesh.all())?;
-            let config = files.config()?;
-            let mut model = ShardedVarBuilder::from_files(&files, mesh, ShardConfig::new())
-                .build(|vb| Llama::new(&config, vb))?;
+            let (files, mut model) = llama(source, mesh, ShardConfig::new())?;
             let mut checkpoints = Checkpoints::open(&run, mesh.all())?.origin(&model, &files)?;
             match checkpoints.resume(&mut [("model", &mut model)])? {
                 Some(resumed) => assert!(resumed.warnings.is_empty(), "{resumed:?}"),

@@ -1,5 +1,6 @@
 //! The project's tests, as one program so that they link once.
 
+mod adapters;
 mod bad_input;
 mod branches;
 mod check;
@@ -10,6 +11,7 @@ mod dropout;
 mod examples;
 mod expert_parallel;
 mod experts;
+mod exports;
 mod failures;
 mod gpu;
 mod guards;
@@ -21,6 +23,7 @@ mod lora;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod networks;
+mod offline;
 mod optimizer;
 mod parity;
 mod policies;

@@ -7,7 +7,10 @@ use anyhow::Result;
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Module, Tensor, Var};
 use candle_fsdp::checkpoint::{Checkpoints, Loader, Resumed, Saver, State};
-use candle_fsdp::{FullyShard, Mesh, ShardConfig, Sharded, ShardedVarBuilder, Sharder};
+use candle_fsdp::{
+    FullyShard, Mesh, ModelFiles, ShardConfig, Sharded, ShardedVarBuilder, Sharder, Source,
+};
+use candle_fsdp_models::llama::Llama;
 use candle_nn::{Init, Linear, VarBuilder, linear};
 
 use crate::support::*;
@@ -204,4 +207,25 @@ pub fn flip_a_bit(path: &Path, at: impl FnOnce(usize) -> usize) {
     let at = at(bytes.len());
     bytes[at] ^= 1;
     std::fs::write(path, bytes).unwrap();
+}
+
+#[track_caller]
+pub fn assert_same_files(got: &Path, want: &Path) {
+    assert_eq!(names_in(got), names_in(want));
+    for name in names_in(want) {
+        let [got, want] = [got, want].map(|folder| std::fs::read(folder.join(&name)).unwrap());
+        assert!(got == want, "{name} differs");
+    }
+}
+
+pub fn llama(
+    folder: &Path,
+    mesh: &Mesh,
+    config: ShardConfig,
+) -> Result<(ModelFiles, Sharded<Llama>)> {
+    let files = ModelFiles::open(Source::folder(folder), mesh.all())?;
+    let sizes = files.config()?;
+    let model =
+        ShardedVarBuilder::from_files(&files, mesh, config).build(|vb| Llama::new(&sizes, vb))?;
+    Ok((files, model))
 }

@@ -32,9 +32,9 @@ pub(super) fn names_in(folder: &Path) -> std::io::Result<Vec<String>> {
     folder.read_dir()?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
 }
 
-/// A name for unfinished work that no other job, and no earlier call, has used.
-pub(super) fn scratch_name() -> String {
-    format!("{SCRATCH}{:016x}", rand::random::<u64>())
+/// A name for unfinished work. `nonce` is random, so that no other job or save has used it.
+pub(super) fn scratch_name(nonce: u64) -> String {
+    format!("{SCRATCH}{nonce:016x}")
 }
 
 /// Removes unfinished work. What stays harms nothing, and the next job tries again.
@@ -73,7 +73,7 @@ pub(super) struct Scratch(pub PathBuf);
 
 impl Scratch {
     pub fn new(parent: &Path) -> Result<Self> {
-        let path = parent.join(scratch_name());
+        let path = parent.join(scratch_name(rand::random()));
         std::fs::create_dir(&path).map_err(Error::io(parent)).map(|()| Self(path))
     }
 }

@@ -66,13 +66,15 @@ impl Import {
         let report = LoadReport { missing, unexpected: unexpected.into_iter().collect() };
         self.judge(&report, &catalog)?;
 
+        model.forget_gathered()?;
         for (param, stored) in weights {
+            param.mark_changed();
             stored.fill(&param.layout, false, |start, values| param.fill(start, values))?;
         }
         for (buffer, stored) in buffers {
             overwrite(buffer, &stored.broadcast(buffer.shape(), model.mesh().all())?)?;
         }
-        model.forget_gathered().map(|()| report)
+        Ok(report)
     }
 
     fn judge(

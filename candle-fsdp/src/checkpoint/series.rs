@@ -69,6 +69,8 @@ impl Checkpoints {
     /// For a run that will [`resume`](Self::resume) if it can.
     pub fn open(folder: impl Into<PathBuf>, group: &Group) -> Result<Self> {
         let (folder, mut lock): (PathBuf, _) = (folder.into(), None);
+        // Another rank may still be waiting for a save that it dropped, whose work is no leftover.
+        group.barrier()?;
         let must_resume = group.share(|| {
             make_folder(&folder, "a checkpoint")?;
             if folder.join(MANIFEST).is_file() {

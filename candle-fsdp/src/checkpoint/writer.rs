@@ -76,7 +76,8 @@ impl Writer {
     pub fn save(&mut self, job: Job, mut contents: Contents) -> Result<()> {
         self.wait()?;
         let (rank, values) = (self.group.rank(), std::mem::take(&mut contents.values));
-        let name = self.group.share(|| Result::Ok(scratch_name()))?;
+        let name =
+            scratch_name(all_gather_words(&self.group, job.what.clone(), &[rand::random()])?[0][0]);
         let (manifest, mut tensors) = share_out(&self.group, &job, contents)?;
         if self.asynchronous {
             self.buffers.copy(&mut tensors)?;
@@ -87,7 +88,7 @@ impl Writer {
         let write = move || {
             let outcome = std::fs::create_dir_all(&own.folder)
                 .map_err(Error::io(&own.folder))
-                .and_then(|()| write_part(&own.folder, rank, &tensors, values))
+                .and_then(|()| write_part(&own.folder, rank, &mut tensors, values))
                 .and_then(|()| own.finish_if_last());
             // The error itself may not be asked for until the next save.
             if let (Err(cause), true) = (&outcome, warn) {

@@ -4,7 +4,6 @@ mod buffer;
 #[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 mod cuda;
 mod emulated;
-#[allow(dead_code)]
 mod host_copy;
 mod place;
 mod tensor;
@@ -15,7 +14,6 @@ pub(crate) use candle_fsdp_kernels::Float;
 pub(crate) use emulated::beside;
 #[cfg(feature = "emulation")]
 pub(crate) use emulated::emulate;
-#[allow(unused_imports)]
 pub(crate) use host_copy::HostCopy;
 pub(crate) use place::Place;
 use std::sync::LazyLock;

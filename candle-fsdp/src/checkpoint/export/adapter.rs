@@ -38,7 +38,7 @@ impl Adapter {
 
     pub fn merge(&self, weight: &Tensor, a: &Tensor, b: &Tensor) -> candle_core::Result<Tensor> {
         let [weight, a, b] = [weight, a, b].map(|tensor| tensor.to_dtype(DType::F32));
-        weight? + (b?.matmul(&a?)? * (self.alpha / self.rank as f64))?
+        weight?.flatten_all()? + (b?.matmul(&a?)?.flatten_all()? * (self.alpha / self.rank as f64))?
     }
 }
 
@@ -49,7 +49,7 @@ pub(super) fn plans(sources: &Sources, options: &Options) -> Result<Vec<Plan>> {
     };
     let (matrices, mut others): (Vec<&String>, Vec<&String>) =
         weights.keys().partition(|name| adapted_module(name).is_some());
-    others.retain(|name| weights[*name].trainable);
+    others.retain(|name| weights[*name].changed);
     if !others.is_empty() {
         return Err(Error::Invalid(format!(
             "the adapters alone would leave out weights that were trained, so save the merged model: {}",

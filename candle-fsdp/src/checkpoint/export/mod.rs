@@ -68,6 +68,8 @@ impl Export {
     pub fn in_folder(mut self, folder: impl Into<PathBuf>) -> Result<Self> {
         self.wait()?;
         self.folder = folder.into();
+        // Another rank may still be waiting for an export that it dropped, whose work is no leftover.
+        self.group.barrier()?;
         self.group.share(|| {
             self.check_is_not(self.original.as_deref())?;
             if self.folder.join(MANIFEST).is_file() && Reader::open(&self.folder).is_ok() {
@@ -161,6 +163,7 @@ impl Export {
 
         // A thread cannot gather, so the ranks save a checkpoint, and the last to finish converts it.
         contents.tensors.retain(|key, _| plans.iter().any(|plan| plan.keys.contains(key)));
+        contents.networks.clear();
         let folder = self.folder.clone();
         let finish = move |shards: &Path| {
             let reader = Reader::open(shards)?;

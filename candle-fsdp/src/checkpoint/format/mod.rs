@@ -57,7 +57,8 @@ pub struct WeightInfo {
     pub shape: Vec<usize>,
     /// That of the file that it first came from.
     pub dtype: Dtype,
-    pub trainable: bool,
+    /// Whether it can differ from that file's.
+    pub changed: bool,
     /// Only for a weight that is not stored, since it has not changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<Digest>,

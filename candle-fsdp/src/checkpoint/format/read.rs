@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::runs::overlaps;
 use super::{
-    FORMAT, Index, MANIFEST, Manifest, Piece, Runs, TensorInfo, data_name, index_name, seal,
+    FORMAT, Index, MANIFEST, Manifest, Piece, Runs, TensorInfo, WeightInfo, data_name, index_name,
+    seal,
 };
 use crate::shard::Region;
 use crate::{Error, Result};
@@ -82,18 +83,26 @@ impl Reader {
             return Err(damaged(&path, "it does not list a part for each rank").into());
         }
         let reader = Self { folder: folder.into(), manifest, indices, bytes_read: Cell::new(0) };
-        match reader.manifest.tensors.iter().find(|(key, info)| reader.check(key, info).is_none()) {
-            Some((key, _)) => {
-                Err(damaged(&path, format!("the parts do not make up `{key}`")).into())
-            }
+        match reader.first_unsound() {
+            Some(key) => Err(damaged(&path, format!("the parts do not make up `{key}`")).into()),
             None => Ok(reader),
         }
+    }
+
+    fn first_unsound(&self) -> Option<String> {
+        let Manifest { tensors, networks, .. } = &self.manifest;
+        let tensor = tensors.iter().find(|(key, info)| self.check(key, info).is_none());
+        let mut weights = networks.iter().flat_map(|(network, info)| {
+            info.weights.iter().map(move |(name, weight)| (format!("{network}/{name}"), weight))
+        });
+        let weight = weights.find(|(key, weight)| check_weight(weight, tensors.get(key)).is_none());
+        tensor.map(|(key, _)| key.clone()).or(weight.map(|(key, _)| key))
     }
 
     /// `Some` if every piece lies within its tensor and its file, and each copy has enough elements.
     fn check(&self, key: &str, info: &TensorInfo) -> Option<()> {
         let size = DType::try_from(info.dtype).ok()?.size_in_bytes();
-        let len = info.shape.iter().try_fold(1usize, |len, dim| len.checked_mul(*dim))?;
+        let len = checked_len(&info.shape)?;
         let held_by = |index: &Index| {
             let Some(piece) = index.pieces.get(key) else { return Some(0) };
             let held = Runs::checked_len(&piece.runs, len)?;
@@ -154,6 +163,19 @@ impl Reader {
         }
         Ok(())
     }
+}
+
+fn checked_len(shape: &[usize]) -> Option<usize> {
+    shape.iter().try_fold(1usize, |len, dim| len.checked_mul(*dim))
+}
+
+/// `Some` if it is stored in its shape or has a digest, and its file tensors lie within it.
+fn check_weight(weight: &WeightInfo, stored: Option<&TensorInfo>) -> Option<()> {
+    let len = checked_len(&weight.shape)?;
+    for part in &weight.file_tensors {
+        part.start.checked_add(checked_len(&part.shape)?).filter(|end| *end <= len)?;
+    }
+    stored.map_or(weight.digest.is_some(), |stored| stored.shape == weight.shape).then_some(())
 }
 
 fn open_part(folder: &Path, rank: usize, crc32: u32) -> Result<Index> {

@@ -30,7 +30,7 @@ pub(crate) struct Outgoing {
 pub(crate) fn write_part(
     folder: &Path,
     rank: usize,
-    tensors: &[Outgoing],
+    tensors: &mut [Outgoing],
     values: BTreeMap<String, Value>,
 ) -> Result<()> {
     let len = |tensor: &Outgoing| tensor.region.runs().map(|(_, run)| run.len()).sum();

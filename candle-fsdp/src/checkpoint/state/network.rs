@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::{Loader, Saver, State};
 use crate::checkpoint::companions::Companions;
 use crate::checkpoint::digest::{Digest, of_weights};
-use crate::checkpoint::format::{NetworkInfo, Origin, WeightInfo, adapted_module, file_key};
+use crate::checkpoint::format::{NetworkInfo, Origin, WeightInfo, file_key};
 use crate::checkpoint::settings::differences;
 use crate::error::some_of;
 use crate::hash::stable_hash;
@@ -28,7 +28,7 @@ pub struct Known {
 impl Known {
     /// Takes the weights as they are now for those that the run started from.
     pub(crate) fn add_origin(&mut self, network: &Handle, companions: Companions) -> Result<()> {
-        let is_base = |param: &&Param| adapted_module(&param.name).is_none();
+        let is_base = |param: &&Param| !param.is_new;
         let base: Vec<&Param> = network.params().iter().filter(is_base).collect();
         let digests = self.digests(network, &base)?;
         let bytes =
@@ -105,7 +105,7 @@ impl Saver<'_> {
         let info = NetworkInfo {
             weights,
             buffers: network.buffers().keys().cloned().collect(),
-            lora_alpha: None,
+            lora_alpha: network.lora().map(|lora| lora.alpha),
             origin: origin.map(|(origin, _)| origin),
         };
         self.contents.networks.insert(self.scope.name().into(), info);
@@ -119,7 +119,7 @@ fn describe(param: &Param, digest: Option<Digest>) -> WeightInfo {
     WeightInfo {
         shape: param.layout.shape.dims().into(),
         dtype: dtype_of(param.stored).into(),
-        trainable: param.is_trainable(),
+        changed: param.is_state(),
         digest,
         file_tensors: if is_plain {
             Vec::new()
@@ -139,11 +139,18 @@ impl Loader<'_> {
                 stored.name()
             )));
         }
+        if let Some((was, is)) = saved.lora_alpha.zip(network.lora().map(|lora| lora.alpha))
+            && was as f32 != is as f32
+        {
+            self.warnings.push(format!("the LoRA alpha of `{name}` was {was} and is {is}"));
+        }
+        network.forget_gathered()?;
         for param in network.params() {
             if saved.weights[&param.name].digest.is_none() {
                 let (key, layout) = (self.scope.key(&param.name), &*param.layout);
                 let shard = self.read(key, Some(layout), Some(layout.shape.dims()))?;
                 param.fill(0, &shard.flatten_all()?)?;
+                param.mark_changed();
             }
         }
         for (name, buffer) in network.buffers() {
@@ -152,7 +159,7 @@ impl Loader<'_> {
         for name in saved.origin.iter().flat_map(|origin| &origin.files) {
             self.pass_over(self.scope.key(&file_key(name)));
         }
-        network.forget_gathered()
+        Ok(())
     }
 
     fn why_another_model(&mut self, saved: &NetworkInfo, ours: &Handle) -> Result<Option<String>> {
