@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use candle_core::DType;
-use candle_fsdp::{Hardware, Mesh, ModelFiles, Source, World};
+use candle_fsdp::{Hardware, Job, Mesh, ModelFiles, Source, World};
 use candle_fsdp_models::llama::LlamaConfig;
 use candle_fsdp_models::wan::WanConfig;
 use serde_json::Value;
@@ -43,6 +44,9 @@ pub struct RankArgs {
     /// What each rank computes on; with cuda, each has a GPU of its own
     #[arg(long, value_enum, default_value_t)]
     device: DeviceKind,
+    /// How long a rank waits for the others before it ends the job [default: CANDLE_FSDP_TIMEOUT, or 1800]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default)]
@@ -52,7 +56,8 @@ enum DeviceKind {
     Cuda,
 }
 
-#[derive(clap::ValueEnum, Clone, Copy, Debug, Default)]
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Precision {
     #[default]
     F32,
@@ -102,18 +107,28 @@ impl ModelArgs {
 }
 
 impl RankArgs {
-    /// Runs `body` on each rank.
-    pub fn run(&self, body: impl FnOnce(&World) -> Result<()>) -> ExitCode {
+    /// The job that these ranks are.
+    pub fn job(&self) -> Job {
         let hardware = match self.device {
             DeviceKind::Cpu => Hardware::Cpu,
             DeviceKind::Cuda => Hardware::Cuda,
         };
-        candle_fsdp::run(self.nproc, hardware, body)
+        Job::new(self.nproc).hardware(hardware).timeout(self.timeout)
+    }
+
+    /// Runs `body` on each rank.
+    pub fn run(&self, body: impl FnOnce(&World) -> Result<()>) -> ExitCode {
+        self.job().run(body)
     }
 
     pub fn mesh(&self, world: &World) -> Result<Mesh> {
         Ok(Mesh::hybrid(world, self.shard_size.unwrap_or(world.size()))?)
     }
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.filter(|duration| !duration.is_zero()).ok_or("expected a positive number of seconds")
 }
 
 /// Prints warnings, or what `RUST_LOG` asks for.

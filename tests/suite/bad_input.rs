@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -117,6 +117,16 @@ fn a_config_option_that_is_not_implemented_is_refused_by_name() {
 }
 
 #[test]
+fn absurd_sizes_are_refused_even_with_no_weights_to_contradict_them() {
+    Job::llama()
+        .with_json("model/config.json", |config| {
+            config["vocab_size"] = json!(1 << 24);
+            config["hidden_size"] = json!(3 << 22);
+        })
+        .is_refused("--random-init", &["embed_tokens.weight", "past the limit"]);
+}
+
+#[test]
 fn an_extra_tensor_is_one_warning() {
     let job = Job::llama()
         .with_json("model/config.json", |config| config["tie_word_embeddings"] = true.into());
@@ -161,6 +171,19 @@ fn unusable_data_is_named() {
     };
     let text = |content: &'static [u8]| move |path: &Path| std::fs::write(path, content).unwrap();
     Job::llama().with_data("rows.safetensors", rows).is_refused("", &["row 1", "token id 999"]);
+    Job::llama()
+        .with_data("rows.safetensors", rows)
+        .with_file("rows.safetensors", truncate)
+        .is_refused("", &["rows.safetensors", "not a whole safetensors file"]);
+    for shape in [(0, 5), (1 << 40, 0)] {
+        let empty = |path: &Path| {
+            Tensor::zeros(shape, DType::U32, &Device::Cpu)
+                .unwrap()
+                .save_safetensors("input_ids", path)
+                .unwrap()
+        };
+        Job::llama().with_data("rows.safetensors", empty).is_refused("", &["no token to predict"]);
+    }
     Job::llama().with_data("a.txt", text(b" \n")).is_refused("", &["a.txt", "no token to predict"]);
     Job::llama().with_data("a.txt", text(b"\xff\xfea\0")).is_refused("", &["a.txt", "UTF-8"]);
     Job::llama()
@@ -193,7 +216,16 @@ fn flags_that_cannot_work_are_refused() {
     job.is_refused("--output model/../model", &["overwrite the original"]);
     job.is_refused("--output model/config.json", &["is a file"]);
     job.is_refused("--metrics model", &["cannot write metrics"]);
+    job.is_refused("--metrics /dev/full", &["/dev/full", "No space left"]);
+    job.is_refused("--checkpoint-dir model/config.json", &["is a file"]);
+    job.is_refused("--resume", &["--checkpoint-dir"]);
+    job.is_refused("--timeout 0", &["--timeout"]);
     job.is_refused("--shard-size 3", &["shard size of 3", "2 rank(s)"]);
+    job.is_refused("--defer-all-reduce", &["no replicas"]);
+    job.is_refused("--sharding-strategy none --reshard-after-forward yes", &["nothing to reshard"]);
+    job.is_refused("--lora-alpha 2", &["--lora-rank"]);
+    job.is_refused("--lora-rank 2 --lora-target *.q_proj,*.query", &["`*.query`"]);
+    job.is_refused("--ema-decay 2", &["from 0 to 1"]);
     job.is_refused("--seq-len 8", &["--seq-len"]);
     job.is_refused("--loss-scale 8", &["--loss-scale needs"]);
     job.is_refused("--param-group *.bias,lr=1", &["`*.bias` matches no trainable weight"]);
@@ -210,4 +242,29 @@ fn a_run_that_diverges_stops_and_saves_nothing() {
         &["in step 2", "weights were left as they were"],
     );
     assert_eq!(job.path("out").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_full_disk_is_named_and_leaves_only_what_is_whole() {
+    if !Command::new("unshare").args(["-rm", "true"]).status().is_ok_and(|status| status.success())
+    {
+        return eprintln!("skipped: this user cannot make a mount namespace");
+    }
+    let job = Job::llama().with_file("disk", |path| std::fs::create_dir(path).unwrap());
+    // The larger disk has room for one checkpoint, but not for two.
+    let cases = [
+        ("8k", "--output disk", "left: []"),
+        ("200k", "--checkpoint-dir disk --checkpoint-every 1 --keep-checkpoints 1", "1]"),
+        ("200k", "--checkpoint-dir disk --checkpoint-every 1 --async-checkpoints", "1]"),
+    ];
+    for (size, flags, left) in cases {
+        let script =
+            r#"mount -t tmpfs -o size=$0 tmpfs disk && ! "$@" && echo "left: [$(ls disk)]""#;
+        let finetune = job.command(&format!("--steps 3 {flags}"));
+        let mut command = Command::new("unshare");
+        command.current_dir(job.folder.path()).args(["-rm", "sh", "-c", script, size]);
+        let output = succeeds(command.arg(finetune.get_program()).args(finetune.get_args()));
+        assert_says(&output, &["disk", "No space left on device", left]);
+        assert_eq!(output.matches("error on").count(), 1, "{output}");
+    }
 }

@@ -79,7 +79,8 @@ fn answer(mut stream: &TcpStream, folder: &Path, downloads: &Mutex<Vec<String>>)
     stream.write_all(head.as_bytes()).unwrap();
     if method == "GET" {
         downloads.lock().unwrap().push(file.into());
-        stream.write_all(&body).unwrap();
+        let is_cut = folder.join("cut").exists() && name.ends_with(".safetensors");
+        stream.write_all(&body[..if is_cut { body.len() / 2 } else { body.len() }]).unwrap();
     }
 }
 
@@ -130,4 +131,25 @@ fn revision_subfolder_and_token_reach_the_hub() {
         &["owner/model/transformer_2 has no config.json", "revision"],
     );
     assert_says(&succeeds(&mut hub.load(home.path(), &flags)), &["predicted [1, 3, "]);
+}
+
+#[test]
+fn an_unknown_id_and_a_broken_download_are_named_and_leave_the_cache_usable() {
+    let (served, home) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    copy_folder(&fixture("wan/model"), &served.path().join("main"));
+    let hub = Hub::start(served.path().into());
+    let mut unknown = program("load-hub");
+    unknown.env_clear().env("HF_ENDPOINT", &hub.address).env("HF_HOME", home.path());
+    assert_says(
+        &fails(unknown.args(["--model", "owner/unknown"])),
+        &["owner/unknown", "check the id"],
+    );
+
+    std::fs::write(served.path().join("cut"), "").unwrap();
+    assert_says(
+        &fails(&mut hub.load(home.path(), &[])),
+        &["cannot download diffusion_pytorch_model.safetensors"],
+    );
+    std::fs::remove_file(served.path().join("cut")).unwrap();
+    assert_says(&succeeds(&mut hub.load(home.path(), &[])), &["predicted [1, 3, "]);
 }

@@ -1,8 +1,9 @@
 use anyhow::Result;
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Module, Tensor, Var};
-use candle_fsdp::ShardConfig;
+use candle_fsdp::checkpoint::Checkpoints;
 use candle_fsdp::optim::{AdamW, LossScaler, ParamGroup, Schedule, clip_grad_norm, grad_norm};
+use candle_fsdp::{Mesh, Placement, ShardConfig, Sharded};
 use candle_nn::{Optimizer, ParamsAdamW};
 
 use crate::support::*;
@@ -137,6 +138,37 @@ fn a_parameter_group_needs_a_weight_and_usable_settings() -> Result<()> {
             &["`*.bias`", "earlier group"],
         );
         assert_fails(with(&[ParamGroup::new("*").lr(-1.)]), &["at least 0"]);
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
+fn an_optimizer_brings_its_moments_and_groups_to_another_mesh_and_placement() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let step = |model: &Sharded<Chain<candle_nn::Linear>>, optimizer: &mut AdamW| {
+        optimizer.backward_step(&model.forward(&noise((3, 4), 0))?.sqr()?.sum_all()?)?;
+        model.full_tensor("0.bias").and_then(|bias| Ok((bias, model.full_tensor("1.weight")?)))
+    };
+    let open = |mesh: &Mesh| Checkpoints::open(folder.path(), mesh.all());
+    let want = on_mesh(2, 2, |mesh| {
+        let model = seeded(mesh, ShardConfig::new(), linears(2))?;
+        let params = ParamsAdamW { lr: 0.05, ..Default::default() };
+        let mut optimizer =
+            AdamW::with_groups(model.vars(), params, vec![ParamGroup::new("*.bias").lr(0.3)])?;
+        step(&model, &mut optimizer)?;
+        open(mesh)?.save(1, &[("model", &model), ("optimizer", &optimizer)])?;
+        Ok(step(&model, &mut optimizer)?)
+    })?;
+    on_mesh(3, 3, |mesh| {
+        let config =
+            ShardConfig::new().placement(|_, shape| Placement::Dimension(shape.rank() - 1));
+        let mut model = seeded(mesh, config, linears(2))?;
+        let mut optimizer = AdamW::new(model.vars(), ParamsAdamW::default())?;
+        open(mesh)?.resume(&mut [("model", &mut model), ("optimizer", &mut optimizer)])?;
+        let (bias, weight) = step(&model, &mut optimizer)?;
+        assert_close(&bias, &want[0].0, 1e-6, "a bias");
+        assert_close(&weight, &want[0].1, 1e-6, "a weight");
         Ok(())
     })?;
     Ok(())

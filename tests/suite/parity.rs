@@ -10,13 +10,16 @@ const F32_LIMITS: [f64; 3] = [2e-6, 2e-5, 1e-3];
 const BF16_LIMITS: [f64; 3] = [2e-3, 1e-2, 0.2];
 const F16_LIMITS: [f64; 3] = [5e-4, 2e-3, 0.05];
 
-const RUNS: [&str; 8] = [
+const RUNS: [&str; 11] = [
     "--nproc 1",
     "--nproc 2 --micro-batch-size 2",
     "--nproc 3 --shared-disk",
-    "--nproc 7",
+    "--nproc 7 --reshard-after-forward no",
     "--nproc 4 --shard-size 2",
     "--nproc 2 --activation-checkpointing",
+    "--nproc 2 --sharding-strategy grad-op --no-sync --cpu-offload --activation-checkpointing-every 2",
+    "--nproc 3 --sharding-strategy none --backward-prefetch off",
+    "--nproc 4 --shard-size 2 --defer-all-reduce --gathered-budget 1 --forward-prefetch 2 --max-file-size 0.01",
     "--nproc 4 --param-dtype bf16 --reduce-dtype bf16 --activation-checkpointing",
     "--nproc 3 --param-dtype f16 --reduce-dtype f16 --loss-scale 1024",
 ];
@@ -34,34 +37,31 @@ fn check_recipe(recipe: &str, case: &str, runs: &[&str]) {
     compare(&fixture(case), &fixture("recipes").join(recipe), runs, || program("finetune"));
 }
 
+/// In a run, " then " starts another job, which resumes the one before it.
 fn compare(case: &Path, recorded: &Path, runs: &[&str], finetune: impl Fn() -> Command) {
     let folder = tempfile::tempdir().unwrap();
-    let (before, want) =
-        (read_weights(&case.join("model")), read_weights(&recorded.join("trained")));
+    let initial =
+        Some(recorded.join("initial")).filter(|path| path.exists()).unwrap_or(case.join("model"));
+    let (before, want) = (read_weights(&initial), read_weights(&recorded.join("trained")));
     let flags = [fixture("flags.txt"), recorded.join("flags.txt")]
         .map(|path| std::fs::read_to_string(path).unwrap_or_default())
         .concat();
     let want_steps = read_lines(&recorded.join("metrics.jsonl"));
-    let data = [case.join("clips"), case.join("rows.safetensors")]
-        .into_iter()
-        .find(|path| path.exists())
-        .unwrap();
     for (at, run) in runs.iter().enumerate() {
         let (output, metrics) =
             (folder.path().join(at.to_string()), folder.path().join(format!("{at}.jsonl")));
-        let mut command = finetune();
-        command.args(flags.split_whitespace()).args(run.split(' ')).args(["--save-dtype", "f32"]);
-        succeeds(
+        for part in run.split(" then ") {
+            let mut command = finetune();
             command
-                .arg("--model")
-                .arg(case.join("model"))
-                .arg("--data")
-                .arg(&data)
-                .arg("--output")
-                .arg(&output)
-                .arg("--metrics")
-                .arg(&metrics),
-        );
+                .args(flags.split_whitespace())
+                .args(part.split(' '))
+                .args(["--save-dtype", "f32"]);
+            if part != *run {
+                command.arg("--resume").arg("--checkpoint-dir").arg(output.with_extension("saved"));
+            }
+            command.arg("--model").arg(case.join("model")).arg("--data").arg(data_of(case));
+            succeeds(command.arg("--output").arg(&output).arg("--metrics").arg(&metrics));
+        }
 
         let [loss_limit, norm_limit, update_limit] = if run.contains("bf16") {
             BF16_LIMITS
@@ -117,4 +117,16 @@ fn qwen3_moe_with_a_dense_layer() {
     // In f16 a token near a tie goes to another expert, which the limits of f16 do not allow for.
     let runs: Vec<_> = RUNS.into_iter().filter(|run| !run.contains("--param-dtype f16")).collect();
     check_runs("moe", &runs, || program("finetune"));
+}
+
+#[test]
+fn a_run_saved_on_two_ranks_goes_on_on_other_meshes() {
+    let runs = [
+        "--nproc 1",
+        "--nproc 3",
+        "--nproc 4 --shard-size 2",
+        "--nproc 4 --reshard-after-forward 2 --steps 2 then --nproc 2 --sharding-strategy none",
+    ]
+    .map(|mesh| format!("--nproc 2 --steps 1 then {mesh}"));
+    check_runs("wan", &runs.each_ref().map(String::as_str), || program("finetune"));
 }

@@ -179,6 +179,14 @@ pub fn fixture(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(path)
 }
 
+/// What a fixture's model is trained on.
+pub fn data_of(case: &Path) -> PathBuf {
+    [case.join("clips"), case.join("rows.safetensors")]
+        .into_iter()
+        .find(|path| path.exists())
+        .unwrap()
+}
+
 pub fn copy_folder(from: &Path, to: &Path) {
     std::fs::create_dir_all(to).unwrap();
     for entry in from.read_dir().unwrap().map(Result::unwrap) {

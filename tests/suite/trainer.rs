@@ -6,7 +6,7 @@ use anyhow::Result;
 use candle_core::{DType, Module, Tensor, Var};
 use candle_fsdp::data::{DataLoader, Dataset, Draw, LastBatch, Sampler};
 use candle_fsdp::optim::{LossScaler, Schedule};
-use candle_fsdp::train::{Backend, Booster, Capabilities, Outcome, Step, Trainer};
+use candle_fsdp::train::{Accumulation, Backend, Booster, Capabilities, Outcome, Step, Trainer};
 use candle_fsdp::{Hardware, Mesh, MixedPrecision, ShardConfig, Sharded, World};
 use candle_nn::{Linear, Optimizer, ParamsAdamW};
 
@@ -191,6 +191,44 @@ fn in_f16_the_scale_falls_until_nothing_overflows_and_then_saves_small_gradients
             first_applied(DType::F16, Booster::new(PARAMS), 1e20),
             &["even at a loss scale"],
         );
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
+fn without_sync_a_step_reduces_each_unit_once_and_trains_alike() -> Result<()> {
+    on_mesh(2, 2, |mesh| {
+        let train = |accumulation| {
+            let mut trainer =
+                boosted(mesh, Booster::new(PARAMS).accumulation(accumulation), Rows::default())?;
+            run(&mut trainer, 2)?;
+            anyhow::Ok((trainer.model().stats().reductions, trainer.model().full_tensor(NAMES[0])?))
+        };
+        let (usual, unsynced) = (train(Accumulation::IntoShards)?, train(Accumulation::NoSync)?);
+        // Two steps of two micro-batches, on two units.
+        assert_eq!((usual.0, unsynced.0), (8, 4));
+        assert_close(&unsynced.1, &usual.1, 1e-6, "a weight");
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
+fn the_average_follows_the_steps_that_were_applied() -> Result<()> {
+    on_mesh(2, 2, |mesh| {
+        let booster = Booster::new(PARAMS).ema(0.75).skip_non_finite(1);
+        let mut trainer = boosted(mesh, booster, Rows { poisoned: &[4] })?;
+        let weight = |trainer: &Trainer<_, _>| trainer.model().full_tensor(NAMES[0]);
+        let mut want = weight(&trainer)?;
+        for _ in 0..3 {
+            if trainer.step()?.outcome == Outcome::Applied {
+                want = ((want * 0.75)? + (weight(&trainer)? * 0.25)?)?;
+            }
+        }
+        let trained = weights(trainer.model());
+        assert_close(&trainer.with_average(weight)?, &want, 1e-6, "the average");
+        assert_eq!(weights(trainer.model()), trained);
         Ok(())
     })?;
     Ok(())

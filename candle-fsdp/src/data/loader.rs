@@ -16,7 +16,7 @@ const MOST_PREFETCHED: usize = 1 << 16;
 pub struct DataLoader<D: Dataset> {
     data: Arc<D>,
     /// At the first batch that has not been handed out, however far the reader is ahead.
-    pub(super) sampler: Sampler,
+    sampler: Sampler,
     split: Split,
     prefetch: usize,
     reader: Option<Reader<D::MicroBatch>>,

@@ -6,6 +6,7 @@
 mod loader;
 mod sampler;
 mod split;
+mod state;
 
 pub use loader::{Batch, DataLoader};
 pub use sampler::{Draw, LastBatch, Sampler};

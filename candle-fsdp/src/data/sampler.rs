@@ -35,9 +35,9 @@ pub enum LastBatch {
 #[derive(Clone, Debug)]
 pub struct Sampler {
     pub(super) samples: usize,
-    pub(super) batch_size: usize,
-    pub(super) seed: Option<u64>,
-    pub(super) last_batch: LastBatch,
+    batch_size: usize,
+    seed: Option<u64>,
+    last_batch: LastBatch,
     position: u64,
     /// An epoch, and its shuffled order.
     order: Option<(u64, Vec<usize>)>,

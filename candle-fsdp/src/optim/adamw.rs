@@ -20,7 +20,7 @@ pub struct AdamW {
     pub(super) states: Vec<State>,
     pub(super) params: ParamsAdamW,
     pub(super) groups: Vec<ParamGroup>,
-    rate_factor: f64,
+    pub(super) rate_factor: f64,
 }
 
 #[derive(Debug)]
@@ -62,16 +62,26 @@ impl AdamW {
         params: ParamsAdamW,
         groups: Vec<ParamGroup>,
     ) -> Result<Self> {
-        check(&params)?;
-        groups.iter().try_for_each(|group| check(&group.over(&params)))?;
         if let Some(var) = vars.iter().find(|var| var.dtype() != DType::F32) {
             refuse!("this AdamW steps f32 variables, not {}", var.dtype().as_str());
         }
-        let state = |(var, group): (&Var, _)| {
-            Ok(State { group, steps: 0, first: var.zeros_like()?, second: var.zeros_like()? })
+        let state = |var: &Var| {
+            Ok(State { group: None, steps: 0, first: var.zeros_like()?, second: var.zeros_like()? })
         };
-        let states = vars.iter().zip(assign(&vars, &groups)?).map(state).collect::<Result<_>>()?;
-        Ok(Self { vars, states, params, groups, rate_factor: 1. })
+        let states = vars.iter().map(state).collect::<Result<_>>()?;
+        let mut optimizer =
+            Self { vars, states, params: params.clone(), groups: Vec::new(), rate_factor: 1. };
+        optimizer.configure(params, groups).map(|()| optimizer)
+    }
+
+    pub(super) fn configure(&mut self, params: ParamsAdamW, groups: Vec<ParamGroup>) -> Result<()> {
+        check(&params)?;
+        groups.iter().try_for_each(|group| check(&group.over(&params)))?;
+        for (state, group) in self.states.iter_mut().zip(assign(&self.vars, &groups)?) {
+            state.group = group;
+        }
+        (self.params, self.groups) = (params, groups);
+        Ok(())
     }
 
     /// From now on every group's learning rate is multiplied by this: a [`super::Schedule`]'s factor.

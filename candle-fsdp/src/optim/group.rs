@@ -2,6 +2,7 @@
 
 use candle_core::Var;
 use candle_nn::ParamsAdamW;
+use serde::{Deserialize, Serialize};
 
 use crate::pattern::covers;
 use crate::shard::Layout;
@@ -9,11 +10,11 @@ use crate::{Error, Result};
 
 /// The weights whose names a pattern covers, with `*` for any run of characters. What a group does
 /// not set is the optimizer's.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ParamGroup {
-    pub(super) pattern: String,
-    pub(super) lr: Option<f64>,
-    pub(super) weight_decay: Option<f64>,
+    pattern: String,
+    lr: Option<f64>,
+    weight_decay: Option<f64>,
 }
 
 impl ParamGroup {

@@ -6,6 +6,7 @@ mod ema;
 mod group;
 mod scaler;
 mod schedule;
+mod state;
 
 pub use adamw::AdamW;
 pub use clip::{clip_grad_norm, grad_norm};

@@ -14,7 +14,7 @@ const SMALLEST: f64 = 1. / 65536.;
 #[derive(Clone, Debug, PartialEq)]
 pub struct LossScaler {
     pub(super) scale: f64,
-    pub(super) growth_interval: u64,
+    growth_interval: u64,
     /// Since the scale last changed.
     pub(super) good_steps: u64,
 }

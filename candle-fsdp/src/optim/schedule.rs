@@ -11,13 +11,13 @@ use std::f64::consts::PI;
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Schedule {
-    pub(super) decay: Decay,
-    pub(super) warm_up: u64,
+    decay: Decay,
+    warm_up: u64,
     pub(super) taken: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Decay {
+enum Decay {
     #[default]
     Constant,
     Linear {

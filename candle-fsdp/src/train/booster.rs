@@ -7,8 +7,8 @@ use super::Trainer;
 use super::trainer::Progress;
 use crate::data::{DataLoader, Dataset};
 use crate::memory::Float;
-use crate::optim::{AdamW, LossScaler, ParamGroup, Schedule};
-use crate::{Error, Result, Sharded};
+use crate::optim::{AdamW, Ema, LossScaler, ParamGroup, Schedule};
+use crate::{Error, GradientScope, Network, Result, Sharded, defer_all_reduce, no_sync};
 
 /// Joins a model, its data and its loss into a [`Trainer`], in the manner of ColossalAI's `Booster`.
 ///
@@ -72,6 +72,32 @@ pub(super) struct Rules {
     pub max_grad_norm: f64,
     pub most_skipped: u64,
     pub seed: u64,
+    pub accumulation: Accumulation,
+    pub ema_decay: Option<f64>,
+}
+
+/// Where the gradients of a step's micro-batches are added up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Accumulation {
+    /// Each is reduced at once, which takes the least memory.
+    #[default]
+    IntoShards,
+    /// Under [`no_sync`], which takes the least traffic.
+    NoSync,
+    /// Under [`defer_all_reduce`], on a hybrid mesh.
+    DeferAllReduce,
+}
+
+impl Accumulation {
+    /// What all micro-batches but the last run under.
+    pub(super) fn scope(self, model: &dyn Network) -> Result<Option<GradientScope>> {
+        match self {
+            Self::IntoShards => Ok(None),
+            Self::NoSync => Ok(Some(no_sync(&[model]))),
+            Self::DeferAllReduce => defer_all_reduce(&[model]).map(Some),
+        }
+    }
 }
 
 impl Booster {
@@ -82,7 +108,13 @@ impl Booster {
             groups: Vec::new(),
             schedule: Schedule::constant(),
             scaler: None,
-            rules: Rules { max_grad_norm: f64::INFINITY, most_skipped: 0, seed: 0 },
+            rules: Rules {
+                max_grad_norm: f64::INFINITY,
+                most_skipped: 0,
+                seed: 0,
+                accumulation: Accumulation::default(),
+                ema_decay: None,
+            },
         }
     }
 
@@ -115,6 +147,18 @@ impl Booster {
         self
     }
 
+    /// Trades memory for traffic, where a rank has several micro-batches a step.
+    pub fn accumulation(mut self, accumulation: Accumulation) -> Self {
+        self.rules.accumulation = accumulation;
+        self
+    }
+
+    /// Keeps an [`Ema`] of the weights, for [`Trainer::with_average`].
+    pub fn ema(mut self, decay: f64) -> Self {
+        self.rules.ema_decay = Some(decay);
+        self
+    }
+
     /// Each step starts from a [`crate::RandomState`] of this seed and its own number.
     pub fn seed(mut self, seed: u64) -> Self {
         self.rules.seed = seed;
@@ -140,10 +184,13 @@ impl Booster {
             return Err(Error::Invalid("the model has no weight to train".into()));
         }
         loader.check_is_for(model.mesh().all())?;
+        // Refused now, if it cannot apply.
+        drop(rules.accumulation.scope(&model)?);
         let computes_in_f16 = model.params().iter().any(|param| param.float == Float::F16);
         Ok(Trainer {
             optimizer: AdamW::with_groups(model.vars(), params, groups)?,
             scaler: scaler.or(computes_in_f16.then(LossScaler::default)),
+            ema: rules.ema_decay.map(|decay| Ema::new(&model, decay)).transpose()?,
             loss_sum: Box::new(loss_sum),
             progress: Progress::default(),
             model,

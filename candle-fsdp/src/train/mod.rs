@@ -5,8 +5,9 @@
 
 mod booster;
 mod capabilities;
+mod state;
 mod trainer;
 
-pub use booster::Booster;
+pub use booster::{Accumulation, Booster};
 pub use capabilities::{Backend, Capabilities};
 pub use trainer::{Outcome, Step, Trainer};

@@ -3,10 +3,11 @@
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor};
 use candle_nn::Optimizer;
+use serde::{Deserialize, Serialize};
 
 use super::booster::Rules;
 use crate::data::{DataLoader, Dataset};
-use crate::optim::{AdamW, LossScaler, Schedule};
+use crate::optim::{AdamW, Ema, LossScaler, Schedule, grad_norm};
 use crate::{Error, Group, RandomState, Result, Sharded, no_grad};
 
 type LossSum<M, B> = dyn Fn(&Sharded<M>, B) -> candle_core::Result<Tensor>;
@@ -19,11 +20,12 @@ pub struct Trainer<M, D: Dataset> {
     pub(super) optimizer: AdamW,
     pub(super) schedule: Schedule,
     pub(super) scaler: Option<LossScaler>,
+    pub(super) ema: Option<Ema>,
     pub(super) rules: Rules,
     pub(super) progress: Progress,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Progress {
     pub steps: u64,
     /// Steps since the last one that was applied whose loss or gradient was not finite.
@@ -83,6 +85,7 @@ impl<M, D: Dataset> Trainer<M, D> {
         match outcome {
             Outcome::Applied => {
                 self.schedule.advance();
+                self.ema.iter_mut().try_for_each(Ema::update)?;
                 self.progress.skipped = 0;
             }
             Outcome::Overflow => {}
@@ -118,6 +121,32 @@ impl<M, D: Dataset> Trainer<M, D> {
         evaluate().inspect_err(|error| ranks.abort(error))
     }
 
+    /// Runs `body` with the moving average in the place of the weights, to evaluate or export it.
+    pub fn with_average<T>(&mut self, body: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        let Some(mut ema) = self.ema.take() else {
+            return Err(Error::Invalid("this trainer keeps no average; see Booster::ema".into()));
+        };
+        let outcome = ema.with_average(|| body(self));
+        self.ema = Some(ema);
+        outcome
+    }
+
+    /// Fails on every rank if the norm of the weights is not finite. A finite gradient can do that to them
+    /// at an absurd rate, and only the next step would show it, so call this before saving.
+    pub fn check_weights(&self) -> Result<()> {
+        let (vars, mut weights) = (self.model.vars(), GradStore::default());
+        for var in &vars {
+            weights.insert(var, var.detach());
+        }
+        match grad_norm(&weights, &vars, self.model.mesh())? {
+            norm if norm.is_finite() => Ok(()),
+            norm => Err(Error::Invalid(format!(
+                "the norm of the weights is {norm} after step {}, so they were not saved",
+                self.progress.steps
+            ))),
+        }
+    }
+
     /// How many steps have been made, skipped ones included.
     pub fn steps(&self) -> u64 {
         self.progress.steps
@@ -145,10 +174,13 @@ impl<M, D: Dataset> Trainer<M, D> {
 
     /// Leaves the gradient of the batch's mean loss in the model. Returns that loss, and the batch's size.
     fn accumulate(&mut self, loss_scale: f64) -> Result<(f64, usize)> {
-        let (ranks, batch) = (self.model.mesh().all(), self.loader.next_batch()?);
+        let (ranks, mut batch) = (self.model.mesh().all(), self.loader.next_batch()?);
         let (samples, weight) = (batch.samples(), batch.loss_weight() * loss_scale);
         let mut mean = Mean { terms: batch.terms(), ..Mean::new(ranks)? };
-        for data in batch {
+        while let Some(data) = batch.next() {
+            let _scope = (batch.len() > 0)
+                .then(|| self.rules.accumulation.scope(&self.model))
+                .transpose()?;
             let sum = loss_or_skip(&self.model, &*self.loss_sum, data?)?;
             mean.add(&sum)?;
             self.model.accumulate(&(sum * weight)?)?;

@@ -1,6 +1,7 @@
 //! Flow matching on a folder of encoded clips.
 
 use std::fs::File;
+use std::hash::{Hash, Hasher};
 use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
@@ -17,6 +18,7 @@ use safetensors::tensor::Metadata;
 use serde::{Deserialize, Serialize};
 
 use crate::args::DataArgs;
+use crate::task::Data;
 
 const TIMESTEPS: f64 = 1000.;
 
@@ -193,5 +195,12 @@ impl Dataset for Clips {
             text,
             flow: (noise - latents)?,
         })
+    }
+}
+
+impl Data for Clips {
+    /// Names and sizes only, as the clips may be too large to read for this.
+    fn hash_contents(&self, hasher: &mut impl Hasher) {
+        self.clips.iter().for_each(|clip| (clip.path.file_name(), clip.size).hash(hasher));
     }
 }

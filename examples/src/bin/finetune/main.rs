@@ -4,6 +4,7 @@ mod args;
 
 mod clips;
 mod metrics;
+mod output;
 mod report;
 mod task;
 mod text;
@@ -27,7 +28,7 @@ static ALLOCATOR: ReusingAllocator = ReusingAllocator::new();
 fn main() -> ExitCode {
     let args = Args::from_command_line();
     show_warnings();
-    args.ranks.run(|world| finetune(&args, world))
+    args.ranks.job().max_restarts(args.checkpoints.max_restarts).run(|world| finetune(&args, world))
 }
 
 fn finetune(args: &Args, world: &World) -> Result<()> {

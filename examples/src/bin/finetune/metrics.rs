@@ -1,13 +1,13 @@
 //! The file of one JSON line a step.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use candle_fsdp::train::{Outcome, Step};
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub struct Metrics {
     file: File,
@@ -19,6 +19,30 @@ impl Metrics {
         let file = std::fs::create_dir_all(path.parent().unwrap_or(path))
             .and_then(|()| File::options().create(true).append(true).open(path));
         Ok(Self { file: file.with_context(|| cannot_write(path))?, path: path.into() })
+    }
+
+    /// Keeps the lines before the first that is past `step`, or that a killed run left unfinished.
+    pub fn drop_lines_past(&self, step: u64) -> Result<()> {
+        let truncate = || {
+            // A pipe or a terminal cannot take anything back.
+            if !self.file.metadata()?.is_file() {
+                return Ok(());
+            }
+            let (mut lines, mut line, mut kept) =
+                (BufReader::new(File::open(&self.path)?), Vec::new(), 0);
+            while lines.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+                let number = serde_json::from_slice::<Value>(&line)
+                    .ok()
+                    .and_then(|line| line["step"].as_u64());
+                if number.is_some_and(|number| number > step) {
+                    break;
+                }
+                kept += line.len() as u64;
+                line.clear();
+            }
+            self.file.set_len(kept)
+        };
+        truncate().with_context(|| cannot_write(&self.path))
     }
 
     /// A number that is not finite becomes `null`.

@@ -1,11 +1,11 @@
-//! Progress on the terminal and in the metrics file. Only rank 0 has one.
+//! Progress on the terminal and in the metrics file. Only rank 0 says anything.
 
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use candle_fsdp::Sharded;
 use candle_fsdp::train::{Outcome, Step};
+use candle_fsdp::{Group, Sharded};
 use candle_fsdp_examples::peak_memory;
 use indicatif::{
     HumanBytes, HumanCount, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle,
@@ -14,6 +14,7 @@ use indicatif::{
 use crate::metrics::Metrics;
 
 pub struct Report {
+    speaks: bool,
     bar: ProgressBar,
     metrics: Option<Metrics>,
     steps: u64,
@@ -22,35 +23,46 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(metrics: Option<&Path>, steps: u64) -> Result<Self> {
+    pub fn new(ranks: &Group, metrics: Option<&Path>, steps: u64) -> Result<Self> {
+        let speaks = ranks.rank() == 0;
+        let metrics = metrics.filter(|_| speaks).map(Metrics::open).transpose()?;
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}")?;
-        let bar = ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::Abandon);
-        Ok(Self {
-            bar,
-            metrics: metrics.map(Metrics::open).transpose()?,
-            steps,
-            timed: Default::default(),
-        })
+        let bar = if speaks { ProgressBar::new(steps) } else { ProgressBar::hidden() };
+        let bar = bar.with_style(style).with_finish(ProgressFinish::Abandon);
+        Ok(Self { speaks, bar, metrics, steps, timed: Default::default() })
     }
 
     pub fn start<M>(&self, model: &Sharded<M>, samples: usize) {
-        let (stats, mesh) = (model.stats(), model.mesh());
-        eprintln!(
-            "{} parameters, sharded over {} of {} rank(s), {} of weights each; {} sample(s)",
+        let stats = model.stats();
+        self.say(&format!(
+            "{} parameters on {} rank(s), {} of weights each; {} sample(s)",
             HumanCount(stats.parameters as u64),
-            mesh.shard_group().size(),
-            mesh.all().size(),
+            model.mesh().all().size(),
             HumanBytes(stats.shard_bytes as u64),
             HumanCount(samples as u64)
-        );
+        ));
         self.bar.tick();
     }
 
+    pub fn resume(&self, step: u64) -> Result<()> {
+        self.bar.set_position(step);
+        self.metrics.iter().try_for_each(|metrics| metrics.drop_lines_past(step))
+    }
+
     pub fn say(&self, message: &str) {
-        self.bar.suspend(|| eprintln!("{message}"));
+        if self.speaks {
+            self.bar.suspend(|| eprintln!("{message}"));
+        }
+    }
+
+    pub fn finish(&mut self) {
+        std::mem::replace(&mut self.bar, ProgressBar::hidden()).abandon();
     }
 
     pub fn step(&mut self, step: &Step, took: Duration) -> Result<()> {
+        if !self.speaks {
+            return Ok(());
+        }
         self.metrics.iter_mut().try_for_each(|metrics| metrics.append(step, took))?;
         self.timed = (self.timed.0 + 1, self.timed.1 + took);
         let left =

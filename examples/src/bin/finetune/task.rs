@@ -1,6 +1,9 @@
 //! The kinds of model, each with its loss.
 
+use std::hash::Hasher;
+
 use candle_core::{DType, Result, Tensor};
+use candle_fsdp::data::Dataset;
 use candle_fsdp::{FullyShard, Sharded};
 use candle_fsdp_models::llama::{Llama, LlamaConfig};
 use candle_fsdp_models::wan::{Wan, WanConfig};
@@ -8,6 +11,11 @@ use candle_nn::VarBuilder;
 
 use crate::clips::Noised;
 use crate::tokens::Rows;
+
+/// A data set that a resumed run can tell from another.
+pub trait Data: Dataset {
+    fn hash_contents(&self, hasher: &mut impl Hasher);
+}
 
 pub trait Task: 'static {
     type Model: FullyShard;

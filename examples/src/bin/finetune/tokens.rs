@@ -1,5 +1,6 @@
 //! Next-token prediction on rows of token ids.
 
+use std::hash::{Hash, Hasher};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,6 +13,7 @@ use candle_fsdp_examples::tokenizer;
 use candle_fsdp_models::llama::LlamaConfig;
 
 use crate::args::DataArgs;
+use crate::task::Data;
 use crate::text::tokenize;
 
 const DEFAULT_SEQ_LEN: usize = 512;
@@ -88,7 +90,8 @@ fn pack(tokens: &[u32], seq_len: usize) -> Result<(Tensor, Tensor)> {
 }
 
 fn read_rows(path: &Path) -> Result<(Tensor, Tensor)> {
-    let tensors = BufferedSafetensors::new(std::fs::read(path)?)?;
+    let tensors = BufferedSafetensors::new(std::fs::read(path)?)
+        .context("it is not a whole safetensors file")?;
     let get = |name: &str| {
         tensors.get(name).is_ok().then(|| tensors.load(name, &Device::Cpu)).transpose()
     };
@@ -112,6 +115,8 @@ fn read_rows(path: &Path) -> Result<(Tensor, Tensor)> {
 /// Checks every id, and returns how many labels of each row count.
 fn count_labels(ids: &Tensor, labels: &Tensor, vocabulary: usize) -> Result<Vec<usize>> {
     let is_known = |id: i64| usize::try_from(id).is_ok_and(|id| id < vocabulary);
+    // A header can claim any number of empty rows.
+    ensure!(ids.elem_count() > 0, "it has no token to predict");
     let mut counted = Vec::new();
     for row in 0..ids.dim(0)? {
         let (ids, labels) = (ids.get(row)?.to_vec1::<i64>()?, labels.get(row)?.to_vec1::<i64>()?);
@@ -143,5 +148,15 @@ impl Dataset for Tokens {
         let rows = Tensor::from_iter(draws.iter().map(|draw| draw.sample as i64), &Device::Cpu)?;
         let Rows { ids, labels } = &self.rows;
         Ok(Rows { ids: ids.index_select(&rows, 0)?, labels: labels.index_select(&rows, 0)? })
+    }
+}
+
+impl Data for Tokens {
+    fn hash_contents(&self, hasher: &mut impl Hasher) {
+        for table in [&self.rows.ids, &self.rows.labels] {
+            for row in 0..self.samples() {
+                table.get(row).and_then(|row| row.to_vec1::<i64>()).ok().hash(hasher);
+            }
+        }
     }
 }

@@ -2,58 +2,133 @@
 
 use std::time::Instant;
 
-use anyhow::Result;
-use candle_core::DType;
+use anyhow::{Result, ensure};
+
+use candle_fsdp::checkpoint::Checkpoints;
 use candle_fsdp::data::Dataset;
-use candle_fsdp::{Mesh, ModelFiles, ShardedVarBuilder};
+use candle_fsdp::train::Trainer;
+use candle_fsdp::{Mesh, ModelFiles, Sharded, ShardedVarBuilder, StopSignal};
 
 use crate::args::Args;
+use crate::output::Output;
 use crate::report::Report;
-use crate::task::Task;
+use crate::task::{Data, Task};
 
-pub fn train<T: Task, D: Dataset<MicroBatch = T::MicroBatch>>(
+pub fn train<T: Task, D: Data<MicroBatch = T::MicroBatch>>(
     task: &T,
     data: D,
     args: &Args,
     files: &ModelFiles,
     mesh: &Mesh,
 ) -> Result<()> {
-    let export = args.output.export(files)?;
+    // All that can be refused is, before the weights are read.
+    let output = Output::open(args, files)?;
+    let checkpoints = args.checkpoints.open(mesh.all())?;
     let loader = args.data.loader(data, mesh)?;
     let steps = args.data.steps.unwrap_or(loader.sampler().batches_in_an_epoch() as u64);
     let compute = args.model.compute_dtype(mesh);
-    let uses_f16 = [compute, args.sharding.reduce_dtype.into()].contains(&DType::F16);
-    let booster = args.optimizer.booster(steps, uses_f16)?.seed(args.data.seed);
-    let mut report = (mesh.all().rank() == 0)
-        .then(|| Report::new(args.output.metrics.as_deref(), steps))
-        .transpose()?;
+    let booster = args.booster(steps, compute)?;
+    let report = Report::new(mesh.all(), args.output.metrics.as_deref(), steps)?;
 
-    let config = args.sharding.config(compute);
+    let trainer = booster.boost(build(task, args, files, mesh)?, loader, T::loss_sum)?;
+    report.start(trainer.model(), trainer.loader().data().samples());
+    let settings = |checkpoints: Checkpoints| {
+        let settings = args.settings(trainer.loader().data(), steps, compute);
+        checkpoints.settings(&settings)?.origin(trainer.model(), files)
+    };
+    let mut run =
+        Run { checkpoints: checkpoints.map(settings).transpose()?, trainer, report, steps };
+    if args.checkpoints.resumes() {
+        run.resume()?;
+    }
+    run.train(args)?;
+
+    if let Some(output) = output.filter(|_| run.trainer.steps() == steps) {
+        drop(run.checkpoints);
+        output.save(run.trainer)?;
+        run.report.say(&format!("saved in {}", output.folder.display()));
+    }
+    Ok(())
+}
+
+fn build<T: Task>(
+    task: &T,
+    args: &Args,
+    files: &ModelFiles,
+    mesh: &Mesh,
+) -> Result<Sharded<T::Model>> {
+    let config = args.shard_config(args.model.compute_dtype(mesh));
     let builder = match args.random_init {
         true => ShardedVarBuilder::from_seed(args.data.seed, mesh, config),
         false => {
             ShardedVarBuilder::from_files(files, mesh, config).shared_disk(args.model.shared_disk)
         }
     };
-    let mut trainer = booster.boost(builder.build(|vb| task.build(vb))?, loader, T::loss_sum)?;
-    if let Some(report) = &report {
-        report.start(trainer.model(), trainer.loader().data().samples());
+    Ok(builder.seed(args.data.seed).build(|vb| task.build(vb))?)
+}
+
+struct Run<M, D: Dataset> {
+    trainer: Trainer<M, D>,
+    checkpoints: Option<Checkpoints>,
+    report: Report,
+    steps: u64,
+}
+
+impl<M, D: Dataset> Run<M, D> {
+    fn resume(&mut self) -> Result<()> {
+        let Some(checkpoints) = &mut self.checkpoints else { return Ok(()) };
+        let resumed = checkpoints.resume(&mut [("trainer", &mut self.trainer)])?;
+        let step = self.trainer.steps();
+        ensure!(
+            step <= self.steps,
+            "the run is to end at step {}, but its newest checkpoint is of step {step}; raise --steps",
+            self.steps
+        );
+        self.report.say(&match resumed {
+            Some(_) => format!("resuming after step {step}"),
+            None => "there is no checkpoint yet, so the run starts afresh".into(),
+        });
+        self.report.resume(step)
     }
 
-    while trainer.steps() < steps {
-        let start = Instant::now();
-        let step = trainer.step()?;
-        if let Some(report) = &mut report {
-            report.step(&step, start.elapsed())?;
+    /// Ends early if a signal asks for that.
+    fn train(&mut self, args: &Args) -> Result<()> {
+        // With nowhere to save, there is no reason to put a signal off.
+        let stop = self.checkpoints.is_some().then(StopSignal::listen).transpose()?;
+        while self.trainer.steps() < self.steps {
+            let start = Instant::now();
+            let step = self.trainer.step()?;
+            // Before the save, so that no checkpoint is ahead of the metrics.
+            self.report.step(&step, start.elapsed())?;
+            if let Some(stop) = &stop
+                && stop.is_requested(self.trainer.model().mesh().all())?
+            {
+                break;
+            }
+            if args.checkpoints.is_due(step.number) {
+                self.save()?;
+            }
         }
+        self.save()?;
+        self.checkpoints.iter_mut().try_for_each(Checkpoints::wait)?;
+        self.report.finish();
+        if self.trainer.steps() < self.steps {
+            self.report.say(&format!(
+                "stopped by a signal, and saved step {}; --resume goes on from there",
+                self.trainer.steps()
+            ));
+        }
+        Ok(())
     }
-    drop(report);
 
-    if let Some((export, folder)) = export.zip(args.output.folder.as_ref()) {
-        export.save(&trainer.into_model())?;
-        if mesh.all().rank() == 0 {
-            eprintln!("saved in {}", folder.display());
+    fn save(&mut self) -> Result<()> {
+        let step = self.trainer.steps();
+        if let Some(checkpoints) =
+            self.checkpoints.as_mut().filter(|saved| saved.latest() != Some(step))
+        {
+            self.trainer.check_weights()?;
+            checkpoints.save(step, &[("trainer", &self.trainer)])?;
         }
+        Ok(())
     }
-    Ok(())
 }

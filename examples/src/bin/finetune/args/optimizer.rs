@@ -4,14 +4,16 @@ use anyhow::{Result, ensure};
 use candle_fsdp::optim::{LossScaler, ParamGroup, Schedule};
 use candle_fsdp::train::Booster;
 use candle_nn::ParamsAdamW;
+use clap::builder::ArgPredicate;
 
 use super::not_negative;
 
-#[derive(clap::Args, Debug)]
+#[derive(clap::Args, Debug, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "Optimizer (AdamW, betas 0.9 and 0.999)")]
 pub struct OptimizerArgs {
-    /// The learning rate
-    #[arg(long, default_value = "2e-5", value_parser = not_negative)]
+    /// The learning rate; with LoRA the default is 1e-4
+    #[arg(long, default_value = "2e-5", default_value_if("lora_rank", ArgPredicate::IsPresent, "1e-4"), value_parser = not_negative)]
     lr: f64,
     /// How the learning rate changes after the warm-up; linear and cosine fall to 0 over --steps
     #[arg(long, value_enum, default_value_t)]
@@ -33,13 +35,19 @@ pub struct OptimizerArgs {
     max_grad_norm: f64,
     /// With f16, the loss scale to start from [default: 65536]
     #[arg(long, value_name = "SCALE")]
+    #[serde(skip)]
     loss_scale: Option<f64>,
     /// Skip up to K steps in a row whose loss or gradient is not finite; one more stops the run
     #[arg(long, value_name = "K", default_value_t = 0)]
+    #[serde(skip)]
     skip_non_finite: u64,
+    /// Keep a moving average of the weights with this decay; --output saves it in its folder ema/
+    #[arg(long, value_name = "DECAY", value_parser = not_negative)]
+    pub ema_decay: Option<f64>,
 }
 
-#[derive(clap::ValueEnum, Clone, Copy, Debug, Default)]
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
 enum Decay {
     #[default]
     Constant,
@@ -60,6 +68,10 @@ fn param_group(text: &str) -> Result<ParamGroup, String> {
 }
 
 impl OptimizerArgs {
+    pub fn decays(&self) -> bool {
+        !matches!(self.lr_schedule, Decay::Constant)
+    }
+
     pub fn booster(&self, steps: u64, uses_f16: bool) -> Result<Booster> {
         let params = ParamsAdamW {
             lr: self.lr,
@@ -77,6 +89,9 @@ impl OptimizerArgs {
             .fold(Booster::new(params), Booster::group)
             .schedule(schedule.warm_up(self.warmup_steps))
             .skip_non_finite(self.skip_non_finite);
+        if let Some(decay) = self.ema_decay {
+            booster = booster.ema(decay);
+        }
         if self.max_grad_norm > 0. {
             booster = booster.max_grad_norm(self.max_grad_norm);
         }

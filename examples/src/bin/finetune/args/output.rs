@@ -1,9 +1,11 @@
 //! The flags that say what to write.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use candle_fsdp::{Export, ModelFiles, Result};
 use candle_fsdp_examples::Precision;
+
+use super::not_negative;
 
 #[derive(clap::Args, Debug)]
 #[command(next_help_heading = "Output")]
@@ -14,15 +16,22 @@ pub struct OutputArgs {
     /// The dtype of the saved weights [default: the one they came in]
     #[arg(long, value_enum)]
     save_dtype: Option<Precision>,
+    /// Split the saved weights into files of at most this many MB, with an index
+    #[arg(long, value_name = "MB", default_value = "1024", value_parser = bytes_of_megabytes)]
+    max_file_size: u64,
     /// Append a line of JSON to this file after each step
     #[arg(long, value_name = "FILE")]
     pub metrics: Option<PathBuf>,
 }
 
+fn bytes_of_megabytes(text: &str) -> std::result::Result<u64, String> {
+    let bytes = (not_negative(text)? * 1e6) as u64;
+    (bytes > 0).then_some(bytes).ok_or("expected a positive size".into())
+}
+
 impl OutputArgs {
-    pub fn export(&self, files: &ModelFiles) -> Result<Option<Export>> {
-        let Some(folder) = &self.folder else { return Ok(None) };
-        let export = Export::like(files, folder)?;
-        Ok(Some(self.save_dtype.into_iter().map(Into::into).fold(export, Export::dtype)))
+    pub fn export(&self, files: &ModelFiles, folder: &Path) -> Result<Export> {
+        let export = Export::like(files, folder)?.max_file_size(self.max_file_size);
+        Ok(self.save_dtype.into_iter().map(Into::into).fold(export, Export::dtype))
     }
 }

@@ -1,0 +1,28 @@
+//! A place in the data, in a checkpoint.
+
+use super::{DataLoader, Dataset, Sampler};
+use crate::Result;
+use crate::checkpoint::{Loader, Saver, State};
+
+/// Its position. The seed and the batch size stay this run's.
+impl State for Sampler {
+    fn save(&self, to: &mut Saver) -> Result<()> {
+        to.value("position", &self.position())
+    }
+
+    fn load(&mut self, from: &mut Loader) -> Result<()> {
+        self.seek(from.value("position")?);
+        Ok(())
+    }
+}
+
+/// Its sampler. What was read ahead is read again.
+impl<D: Dataset> State for DataLoader<D> {
+    fn save(&self, to: &mut Saver) -> Result<()> {
+        self.sampler().save(to)
+    }
+
+    fn load(&mut self, from: &mut Loader) -> Result<()> {
+        self.sampler_mut().load(from)
+    }
+}
