@@ -2,6 +2,7 @@
 
 pub mod conformance;
 pub mod full_disk;
+pub mod rebuilding;
 
 mod noise;
 

@@ -49,6 +49,7 @@ fn play(scenario: &str, world: &World) -> Result<()> {
         ("panic", 1) => panic!("the disk is on fire"),
         ("stall", 1) => std::thread::sleep(Duration::from_secs(60)),
         ("full-disk", _) => candle_fsdp_tests::full_disk::play(world)?,
+        ("rebuilding", _) => candle_fsdp_tests::rebuilding::play()?,
         ("stall-in-unit", _) => stall_in_a_unit(world)?,
         ("exit", 1) => std::process::exit(3),
         ("killed-alone", 1) => kill_process(getpid(), Signal::KILL)?,

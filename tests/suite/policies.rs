@@ -483,3 +483,18 @@ fn ranks_with_different_policies_or_guards_are_told_so() {
     });
     assert_fails(guards, &["ranks disagree", "under no_sync", "reduce-scatter of unit `3`"]);
 }
+
+#[test]
+fn building_and_dropping_a_model_twenty_times_does_not_grow_the_process() {
+    // glibc would otherwise keep freed buffers in each new thread's arena, which is no leak of ours.
+    succeeds(crate::processes::rank("rebuilding", 1).env("MALLOC_MMAP_THRESHOLD_", "65536"));
+}
+
+#[test]
+fn shards_that_no_host_could_hold_are_refused_before_any_is_allocated() {
+    let huge = on_mesh(2, 2, |mesh| {
+        seeded(mesh, ShardConfig::new(), |vb| Chain::new(4096, vb, |vb| vb.get(1 << 35, "w")))
+            .map(drop)
+    });
+    assert_fails(huge, &["262144.0 GiB", "more ranks"]);
+}

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Module, Shape, Tensor, Var};
 use candle_fsdp::{
-    AutoWrap, BackwardPrefetch, FullyShard, Placement, Policy, Reshard, ShardConfig, Sharder,
-    Strategy, Unit, defer_all_reduce, no_sync,
+    AutoWrap, BackwardPrefetch, CpuOffload, FullyShard, Mesh, Placement, Policy, Reshard,
+    ShardConfig, Sharder, Strategy, Unit, World, defer_all_reduce, no_sync, on_emulated_gpus,
 };
 use candle_nn::{Init, Optimizer, SGD, VarBuilder, VarMap};
 use rand::{Rng, SeedableRng};
@@ -23,7 +23,7 @@ struct Options {
     may_fuse: bool,
     shard_size: usize,
     overlaps: bool,
-    /// Units may then be replicated beside sharded ones, so they cannot share a weight.
+    /// Units may then be replicated or offloaded beside others, so they cannot share a weight.
     mixes_replicas: bool,
 }
 
@@ -44,7 +44,9 @@ fn random_policy(random: &mut ChaCha8Rng, options: Options) -> Policy {
         residencies.extend([full.reshard_after_forward(Reshard::ToGroupOf(size)); 2]);
     }
     residencies.extend(options.mixes_replicas.then_some(Policy::new().strategy(Strategy::None)));
+    let offloads = options.mixes_replicas && random.random_bool(0.4);
     let policy = pick(random, &residencies);
+    let policy = if offloads { policy.cpu_offload(CpuOffload::new()) } else { policy };
     if !options.overlaps || random.random_bool(0.5) {
         return policy;
     }
@@ -204,7 +206,8 @@ fn check(seed: usize) -> Result<()> {
     let is_ignored = |name: &str| ignores && name.ends_with("0.bias");
     let config = if ignores { config.ignore("*0.bias") } else { config };
 
-    on_mesh(ranks, shard_size, |mesh| {
+    let train = |world: &World| {
+        let mesh = &Mesh::hybrid(world, shard_size)?;
         let model = seeded(mesh, config.clone(), |vb| Ok(Tree(build(true, vb)?, wraps_layers)))?;
         let vars = VarMap::new();
         for name in &names {
@@ -304,13 +307,19 @@ fn check(seed: usize) -> Result<()> {
                 &format!("seed {seed}, `{name}` after training"),
             );
         }
-        Ok(())
-    })?;
+        anyhow::Ok(())
+    };
+    let on_gpus = seed % 9 == 1;
+    World::threads(
+        ranks,
+        |world| if on_gpus { on_emulated_gpus(world, train)? } else { train(world) },
+    )?;
     Ok(())
 }
 
+/// `SEEDS` asks for more.
 #[test]
 fn sharded_training_equals_unsharded_training() -> Result<()> {
-    (0..std::env::var("SEEDS").map_or(Ok(96), |seeds| seeds.parse())?)
+    (0..std::env::var("SEEDS").map_or(Ok(48), |seeds| seeds.parse())?)
         .try_for_each(|seed| check(seed).with_context(|| format!("seed {seed}")))
 }

@@ -189,9 +189,32 @@ pub(super) fn place_weights(
                 Layout::of_experts(&draft.name, shape, dim, mesh, Placement::Replicated)?
             }
         };
-        Param::new(draft, layout, rules, wanted)
+        Ok((draft, layout, rules))
     };
-    drafts.into_iter().zip(owners).map(place).collect()
+    let placed = drafts.into_iter().zip(owners).map(place).collect::<Result<Vec<_>>>()?;
+    let on_host = placed
+        .iter()
+        .filter(|(.., rules)| rules.transit().home(mesh.all().place()).device().is_cpu());
+    check_room(
+        on_host
+            .map(|(draft, layout, _)| layout.shard_len() * draft.master.size())
+            .fold(0, usize::saturating_add),
+    )?;
+    placed
+        .into_iter()
+        .map(|(draft, layout, rules)| Param::new(draft, layout, rules, wanted))
+        .collect()
+}
+
+/// A failed allocation aborts the process, but a mapping that the host could never back is only refused.
+fn check_room(bytes: usize) -> Result<()> {
+    if let Err(cause) = memmap2::MmapMut::map_anon(bytes) {
+        refuse!(
+            "this rank's shards of the weights alone need {:.1} GiB, which its host does not have ({cause}); check the model's sizes, or shard over more ranks on more hosts",
+            bytes as f64 / f64::from(1 << 30)
+        );
+    }
+    Ok(())
 }
 
 /// Fails unless every rank has built the same model, and returns a hash of it.
