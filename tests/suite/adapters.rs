@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Module, Tensor};
-use candle_fsdp::checkpoint::{Checkpoint, Checkpoints};
+use candle_fsdp::checkpoint::{Checkpoint, Checkpoints, Import};
 use candle_fsdp::{Export, Lora, ModelFiles, ShardConfig, Sharded, Source, World};
 use candle_fsdp_models::llama::Llama;
 use candle_nn::{Optimizer, SGD};
@@ -78,6 +78,18 @@ fn adapters_are_saved_alone_or_merged_and_a_checkpoint_holds_no_base() -> Result
             );
             assert_eq!(distance(&logits(&model)?.detach(), &want) == 0., alpha == 6.);
         }
+        let import = Import::new(&ModelFiles::open(Source::folder(at("adapter")), mesh.all())?);
+        let into = |config| anyhow::Ok(llama(&base, mesh, config)?.1);
+        assert_fails(import.load_adapter(&into(adapted(2.))?), &["alpha 6", "are 3 and 2"]);
+        let everywhere = ShardConfig::new().lora(Lora::new(3).alpha(6.));
+        assert_fails(
+            import.load_adapter(&into(everywhere)?),
+            &["missing: [model.layers.0.mlp.gate_proj.lora_A"],
+        );
+        let model = into(adapted(6.))?;
+        import.load_adapter(&model)?;
+        assert_eq!(values(&logits(&model)?), values(&want));
+
         Ok(())
     })?;
 

@@ -7,12 +7,12 @@ use serde_json::Value;
 
 use super::agree::first_failure;
 use super::bytes::with_bytes;
-use super::export::state_files;
+use super::export::{adapter, state_files};
 use super::state::{Known, Stored, overwrite};
 use super::{Loader, State};
 use crate::error::some_of;
 use crate::load::Catalog;
-use crate::shard::Layout;
+use crate::shard::{Handle, Layout};
 use crate::{Error, Group, LoadReport, ModelFiles, Network, Result, Strictness};
 
 /// Files that [`crate::Export`] or another library wrote, to be loaded into a model or a state that is
@@ -43,7 +43,27 @@ impl Import {
     /// Loads a model's weights and buffers. If names or shapes do not fit, it fails before it changes any.
     /// LoRA adapters may always be missing.
     pub fn load(&self, model: &dyn Network) -> Result<LoadReport> {
-        let (model, catalog) = (model.handle(), Catalog::of(&self.files)?.under(&self.prefix)?);
+        self.fill(&model.handle(), Catalog::of(&self.files)?, false)
+    }
+
+    /// Loads LoRA adapters in PEFT's layout into a model that has adapters of that rank and scale.
+    pub fn load_adapter(&self, model: &dyn Network) -> Result<LoadReport> {
+        let (model, files) = (model.handle(), &self.files);
+        let Some(lora) = model.lora() else {
+            return Err(Error::Invalid("the model has no LoRA adapters to load into".into()));
+        };
+        let config: Value = serde_json::from_slice(&files.read(adapter::CONFIG)?)
+            .map_err(|cause| files.invalid(adapter::CONFIG, cause))?;
+        if let Some(cause) = adapter::why_unlike(&config, lora) {
+            return Err(files.invalid(adapter::CONFIG, cause));
+        }
+        let catalog = Catalog::of_first(files, &[adapter::OF_PEFT])?.under(adapter::PEFT_PREFIX)?;
+        self.fill(&model, catalog, true)
+    }
+
+    /// The files must have the adapters, or else all but the adapters.
+    fn fill(&self, model: &Handle, catalog: Catalog, of_adapters: bool) -> Result<LoadReport> {
+        let catalog = catalog.under(&self.prefix)?;
         let (mut weights, mut buffers, mut missing) = (Vec::new(), Vec::new(), Vec::new());
         let mut unexpected: BTreeSet<String> = catalog.entries.keys().cloned().collect();
         let mut find = |name: &String, shape: &Shape, is_optional: bool| {
@@ -55,12 +75,14 @@ impl Import {
             Result::Ok(found)
         };
         for param in model.params() {
-            if let Some(stored) = find(&param.name, &param.layout.shape, param.is_new)? {
+            if let Some(stored) =
+                find(&param.name, &param.layout.shape, param.is_new != of_adapters)?
+            {
                 weights.push((param, stored.float().map(|_| stored)?));
             }
         }
         for (name, buffer) in model.buffers() {
-            buffers.extend(find(name, buffer.shape(), false)?.map(|stored| (buffer, stored)));
+            buffers.extend(find(name, buffer.shape(), of_adapters)?.map(|stored| (buffer, stored)));
         }
         missing.sort();
         let report = LoadReport { missing, unexpected: unexpected.into_iter().collect() };

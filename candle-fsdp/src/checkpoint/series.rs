@@ -131,7 +131,8 @@ impl Checkpoints {
     /// Loads the newest whole checkpoint into `states`, or returns `None` if none was ever published.
     ///
     /// Damaged ones are passed over with a warning, and renamed. If all are damaged, or the newest is of
-    /// another model or a later format, it is an error, and the folder is left as it is.
+    /// another model or a later format, it is an error: the folder is left as it is, but `states` may
+    /// be partly overwritten.
     pub fn resume(&mut self, states: &mut [(&str, &mut dyn State)]) -> Result<Option<Resumed>> {
         self.wait()?;
         let mut damaged: Vec<(u64, String)> = Vec::new();

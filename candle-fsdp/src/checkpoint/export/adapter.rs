@@ -8,10 +8,11 @@ use serde_json::{Map, Value, json};
 use super::plan::{Item, Options, Plan, Sources, json_file};
 use crate::checkpoint::format::adapted_module;
 use crate::error::some_of;
-use crate::{Error, Result};
+use crate::{Error, Lora, Result};
 
-pub(super) const CONFIG: &str = "adapter_config.json";
-const OF_PEFT: &str = "adapter_model.safetensors";
+pub const CONFIG: &str = "adapter_config.json";
+pub const OF_PEFT: &str = "adapter_model.safetensors";
+pub const PEFT_PREFIX: &str = "base_model.model.";
 const OF_DIFFUSERS: &str = "pytorch_lora_weights.safetensors";
 pub(super) const NAMES: [&str; 3] = [CONFIG, OF_PEFT, OF_DIFFUSERS];
 
@@ -86,11 +87,32 @@ pub(super) fn plans(sources: &Sources, options: &Options) -> Result<Vec<Plan>> {
         fields.iter().map(|(key, value)| (format!("{prefix}{key}"), value.clone())).collect()
     };
     let small_files = vec![json_file(CONFIG, with_prefix(""))];
-    let mut plans = vec![Plan { small_files, ..plan(OF_PEFT, "base_model.model.")? }];
+    let mut plans = vec![Plan { small_files, ..plan(OF_PEFT, PEFT_PREFIX)? }];
     if options.companions.is_of_diffusers() {
         let config = Value::Object(with_prefix("transformer.")).to_string();
         let metadata = vec![("lora_adapter_metadata".into(), config)];
         plans.push(Plan { metadata, ..plan(OF_DIFFUSERS, "transformer.")? });
     }
     Ok(plans)
+}
+
+/// Why adapters of PEFT's `config` would not compute the same in a model with `lora`.
+pub fn why_unlike(config: &Value, lora: &Lora) -> Option<String> {
+    let is_set = |key: &&str| match &config[*key] {
+        Value::Object(patterns) => !patterns.is_empty(),
+        other => *other == true,
+    };
+    if let Some(key) =
+        ["use_rslora", "use_dora", "fan_in_fan_out", "alpha_pattern"].into_iter().find(is_set)
+    {
+        return Some(format!("`{key}` is set, and only plain LoRA is supported"));
+    }
+    let (rank, alpha) = (&config["r"], &config["lora_alpha"]);
+    (*rank != lora.rank || alpha.as_f64().map(|alpha| alpha as f32) != Some(lora.alpha as f32))
+        .then(|| {
+            format!(
+                "its rank is {rank} and its alpha {alpha}, but the model's are {} and {}",
+                lora.rank, lora.alpha
+            )
+        })
 }

@@ -1,6 +1,6 @@
 //! Writing results as folders that transformers, diffusers and PEFT load.
 
-mod adapter;
+pub(super) mod adapter;
 mod files;
 mod plan;
 
