@@ -1,4 +1,4 @@
-"""Trains LoRA adapters with `finetune`, and loads what it saves in PEFT, diffusers and transformers.
+"""Trains LoRA adapters with `finetune`, and loads them in PEFT, diffusers and transformers.
 
 Every step takes all the samples, so our loss at the step after a save is that of the saved model.
 """

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 use candle_core::{DType, Shape, Tensor};
 use candle_fsdp::checkpoint::{Checkpoint, Checkpoints};
-
+use candle_fsdp::optim::Ema;
 use candle_fsdp::{Export, Mesh, Placement, ShardConfig, Sharded, ShardedVarBuilder};
 use serde_json::json;
 
@@ -153,6 +153,41 @@ fn a_manifest_that_contradicts_its_parts_is_an_error() -> Result<()> {
         rewrite(&manifest, |fields| *fields.pointer_mut(pointer).unwrap() = value)?;
         assert_fails(Checkpoint::open(folder.path()), &["manifest.json"]);
     }
+    Ok(())
+}
+
+#[test]
+fn a_moving_average_resumes_on_another_mesh_and_converts_to_a_model() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let [run_folder, want, got] = ["run", "want", "got"].map(|name| folder.path().join(name));
+    let start = |mesh: &Mesh| {
+        let run = Run::with(mesh, ShardConfig::new())?;
+        anyhow::Ok((Ema::new(&run.model, 0.75)?, run))
+    };
+    let saved = on_mesh(2, 2, |mesh| {
+        let (mut ema, mut run) = start(mesh)?;
+        run.train_to(2)?;
+        ema.update()?;
+        Checkpoints::create(&run_folder, mesh.all())?
+            .save(2, &[("model", &run.model), ("ema", &ema)])?;
+        ema.with_average(|| Export::new(&want, mesh.all())?.save(&run.model))?;
+        ema.update()?;
+        ema.with_average(|| run.weights())
+    })?;
+    on_mesh(3, 3, |mesh| {
+        let (mut ema, mut run) = start(mesh)?;
+        Checkpoint::load(
+            &run_folder,
+            mesh.all(),
+            &mut [("model", &mut run.model), ("ema", &mut ema)],
+        )?;
+        ema.update()?;
+        assert_eq!(ema.with_average(|| run.weights())?, saved[0]);
+        assert_ne!(run.weights()?, saved[0]);
+        Ok(())
+    })?;
+    succeeds(tool("convert", &[&run_folder, &got]).args(["--weights", "ema"]));
+    assert_same_files(&got, &want);
     Ok(())
 }
 
