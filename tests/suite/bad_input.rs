@@ -225,6 +225,8 @@ fn flags_that_cannot_work_are_refused() {
     job.is_refused("--sharding-strategy none --reshard-after-forward yes", &["nothing to reshard"]);
     job.is_refused("--lora-alpha 2", &["--lora-rank"]);
     job.is_refused("--lora-rank 2 --lora-target *.q_proj,*.query", &["`*.query`"]);
+    job.is_refused("--expert-parallel 2", &["--expert-parallel needs a model with experts"]);
+    job.is_refused("--load-balancing 0.1", &["--load-balancing needs a model with experts"]);
     job.is_refused("--ema-decay 2", &["from 0 to 1"]);
     job.is_refused("--seq-len 8", &["--seq-len"]);
     job.is_refused("--loss-scale 8", &["--loss-scale needs"]);

@@ -14,6 +14,7 @@ mod experts;
 mod exports;
 mod failures;
 mod faults;
+mod flags;
 mod gpu;
 mod guards;
 mod hub;

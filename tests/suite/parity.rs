@@ -3,6 +3,9 @@
 use std::path::Path;
 use std::process::Command;
 
+use candle_core::DType;
+
+use crate::run::Run;
 use crate::support::*;
 
 /// Relative errors of the loss, the gradient norm, and how far each weight moved.
@@ -129,4 +132,55 @@ fn a_run_saved_on_two_ranks_goes_on_on_other_meshes() {
     ]
     .map(|mesh| format!("--nproc 2 --steps 1 then {mesh}"));
     check_runs("wan", &runs.each_ref().map(String::as_str), || program("finetune"));
+}
+
+const LORA: &str = "--lora-rank 3 --lora-alpha 5 --seed 4";
+
+#[test]
+fn lora_as_peft_trains_it() {
+    let runs = [
+        format!("{LORA} --nproc 3 --activation-checkpointing"),
+        format!("{LORA} --nproc 4 --shard-size 2 --no-sync --gathered-budget 1"),
+    ];
+    check_recipe("lora", "llama-indexed", &runs.each_ref().map(String::as_str));
+}
+
+#[test]
+fn a_merged_model_has_pefts_adapters_in_its_weights() -> anyhow::Result<()> {
+    let flags = ["flags.txt", "recipes/lora/flags.txt"]
+        .map(|name| std::fs::read_to_string(fixture(name)).unwrap());
+    let run = Run::new("llama-indexed", &flags.concat());
+    run.finish(&format!("{LORA} --nproc 2 --lora-merge"));
+    let (merged, adapters) =
+        (read_weights(&run.path("out")), read_weights(&fixture("recipes/lora/trained")));
+    let mut adapted = 0;
+    for (name, base) in read_weights(&fixture("llama-indexed/model")) {
+        let matrix = |letter| {
+            adapters.get(&format!(
+                "base_model.model.{}",
+                name.replace(".weight", &format!(".lora_{letter}.weight"))
+            ))
+        };
+        let change = (&merged[&name] - base.to_dtype(DType::F32)?)?;
+        let want = match matrix('A').zip(matrix('B')) {
+            Some((a, b)) => {
+                adapted += 1;
+                (b.matmul(a)? * (5. / 3.))?
+            }
+            None => change.zeros_like()?,
+        };
+        assert_close(&change, &want, F32_LIMITS[2], &name);
+    }
+    assert_eq!(adapted, 2 * 7);
+    Ok(())
+}
+
+#[test]
+fn qwen3_moe_with_parallel_experts_whose_number_changes_between_checkpoints() {
+    let runs = [
+        "--nproc 2 --expert-parallel 2 --steps 1 then --nproc 4 --expert-parallel 4 --steps 2 then --nproc 1",
+        "--nproc 2 --steps 1 then --nproc 6 --expert-parallel 2 --activation-checkpointing",
+        "--nproc 4 --shard-size 2 --expert-parallel 2 --no-sync",
+    ];
+    check_runs("moe", &runs, || program("finetune"));
 }

@@ -12,7 +12,7 @@ fn a_resumed_run_equals_an_unbroken_one_to_the_bit() {
             "wan",
             "--nproc 2 --lr 1e-2 --batch-size 3 --warmup-steps 4 --param-group *.bias,lr=1e-3 --ema-decay 0.5",
         ),
-        ("llama-indexed", "--nproc 2 --lr 1e-2 --batch-size 3 --no-sync"),
+        ("llama-indexed", "--nproc 2 --lr 1e-2 --batch-size 3 --lora-rank 2 --no-sync"),
         // The scale is still falling at the checkpoint.
         (
             "llama-tied",

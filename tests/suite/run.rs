@@ -72,10 +72,12 @@ impl Run {
         names
     }
 
-    /// The metrics but for the times, and the trained weights.
+    /// The metrics but for what the steps cost, and the trained weights.
     pub fn result(&self) -> (Vec<Value>, BTreeMap<String, Vec<f64>>) {
         let mut lines = read_lines(&self.path("metrics.jsonl"));
-        lines.iter_mut().for_each(|line| line["seconds"] = Value::Null);
+        for line in &mut lines {
+            (line["seconds"], line["sent_bytes"]) = (Value::Null, Value::Null);
+        }
         let mut weights = read_weights(&self.path("out"));
         if self.path("out/ema").exists() {
             weights.extend(

@@ -1,4 +1,4 @@
-//! Fine-tunes a Wan video transformer or a Llama, fully sharded.
+//! Fine-tunes a Wan video transformer, a Llama or a Qwen3-MoE, fully sharded.
 
 mod args;
 
@@ -32,9 +32,9 @@ fn main() -> ExitCode {
 }
 
 fn finetune(args: &Args, world: &World) -> Result<()> {
-    let mesh = args.ranks.mesh(world)?;
+    let mesh = args.experts.mesh(args.ranks.mesh(world)?)?;
     let (files, architecture) = args.model.open(world)?;
-    match architecture {
+    match args.experts.apply(architecture)? {
         Architecture::Llama(config) => {
             train(&*config, Tokens::open(&args.data, &config, &files, world)?, args, &files, &mesh)
         }

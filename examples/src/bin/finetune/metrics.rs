@@ -9,6 +9,13 @@ use anyhow::{Context, Result};
 use candle_fsdp::train::{Outcome, Step};
 use serde_json::{Value, json};
 
+/// What a step took on this rank.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub time: Duration,
+    pub sent_bytes: u64,
+}
+
 pub struct Metrics {
     file: File,
     path: PathBuf,
@@ -46,12 +53,13 @@ impl Metrics {
     }
 
     /// A number that is not finite becomes `null`.
-    pub fn append(&mut self, step: &Step, took: Duration) -> Result<()> {
+    pub fn append(&mut self, step: &Step, cost: Cost) -> Result<()> {
         let mut line = json!({
             "step": step.number,
             "loss": step.loss,
             "grad_norm": step.grad_norm,
-            "seconds": took.as_secs_f64(),
+            "seconds": cost.time.as_secs_f64(),
+            "sent_bytes": cost.sent_bytes,
             "samples": step.samples,
             "lr": step.lr,
         });

@@ -11,7 +11,7 @@ use indicatif::{
     HumanBytes, HumanCount, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle,
 };
 
-use crate::metrics::Metrics;
+use crate::metrics::{Cost, Metrics};
 
 pub struct Report {
     speaks: bool,
@@ -59,18 +59,18 @@ impl Report {
         std::mem::replace(&mut self.bar, ProgressBar::hidden()).abandon();
     }
 
-    pub fn step(&mut self, step: &Step, took: Duration) -> Result<()> {
+    pub fn step(&mut self, step: &Step, cost: Cost) -> Result<()> {
         if !self.speaks {
             return Ok(());
         }
-        self.metrics.iter_mut().try_for_each(|metrics| metrics.append(step, took))?;
-        self.timed = (self.timed.0 + 1, self.timed.1 + took);
+        self.metrics.iter_mut().try_for_each(|metrics| metrics.append(step, cost))?;
+        self.timed = (self.timed.0 + 1, self.timed.1 + cost.time);
         let left =
             self.timed.1.as_secs_f64() / self.timed.0 as f64 * (self.steps - step.number) as f64;
         let message = format!(
             "loss {:.4}  {:.2} samples/s  {} of RAM a rank  {:#} left",
             step.loss,
-            step.samples as f64 / took.as_secs_f64(),
+            step.samples as f64 / cost.time.as_secs_f64(),
             HumanBytes(peak_memory().unwrap_or(0)),
             HumanDuration(Duration::from_secs_f64(left.min(u32::MAX.into())))
         );

@@ -4,7 +4,7 @@ use std::hash::Hasher;
 
 use candle_core::{DType, Result, Tensor};
 use candle_fsdp::data::Dataset;
-use candle_fsdp::{FullyShard, Sharded};
+use candle_fsdp::{FullyShard, ParallelPlan, Sharded};
 use candle_fsdp_models::llama::{Llama, LlamaConfig};
 use candle_fsdp_models::wan::{Wan, WanConfig};
 use candle_nn::VarBuilder;
@@ -23,6 +23,11 @@ pub trait Task: 'static {
 
     fn build(&self, vb: VarBuilder) -> Result<Self::Model>;
 
+    /// How its experts are shared out, if it has any.
+    fn parallel_plan(&self) -> Option<ParallelPlan> {
+        None
+    }
+
     /// The sum of the terms that the data set counts for a micro-batch.
     fn loss_sum(model: &Sharded<Self::Model>, data: Self::MicroBatch) -> Result<Tensor>;
 }
@@ -33,6 +38,10 @@ impl Task for LlamaConfig {
 
     fn build(&self, vb: VarBuilder) -> Result<Llama> {
         Llama::new(self, vb)
+    }
+
+    fn parallel_plan(&self) -> Option<ParallelPlan> {
+        LlamaConfig::parallel_plan(self)
     }
 
     fn loss_sum(model: &Sharded<Llama>, rows: Rows) -> Result<Tensor> {

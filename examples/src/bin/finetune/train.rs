@@ -7,9 +7,10 @@ use anyhow::{Result, ensure};
 use candle_fsdp::checkpoint::Checkpoints;
 use candle_fsdp::data::Dataset;
 use candle_fsdp::train::Trainer;
-use candle_fsdp::{Mesh, ModelFiles, Sharded, ShardedVarBuilder, StopSignal};
+use candle_fsdp::{Mesh, ModelFiles, ShardConfig, Sharded, ShardedVarBuilder, StopSignal};
 
 use crate::args::Args;
+use crate::metrics::Cost;
 use crate::output::Output;
 use crate::report::Report;
 use crate::task::{Data, Task};
@@ -57,7 +58,10 @@ fn build<T: Task>(
     files: &ModelFiles,
     mesh: &Mesh,
 ) -> Result<Sharded<T::Model>> {
-    let config = args.shard_config(args.model.compute_dtype(mesh));
+    let plan = task.parallel_plan().filter(|_| args.experts.are_parallel());
+    let config = plan
+        .into_iter()
+        .fold(args.shard_config(args.model.compute_dtype(mesh)), ShardConfig::parallel_plan);
     let builder = match args.random_init {
         true => ShardedVarBuilder::from_seed(args.data.seed, mesh, config),
         false => {
@@ -95,13 +99,18 @@ impl<M, D: Dataset> Run<M, D> {
     fn train(&mut self, args: &Args) -> Result<()> {
         // With nowhere to save, there is no reason to put a signal off.
         let stop = self.checkpoints.is_some().then(StopSignal::listen).transpose()?;
+        let ranks = self.trainer.model().mesh().all().clone();
         while self.trainer.steps() < self.steps {
-            let start = Instant::now();
+            let (start, sent_before) = (Instant::now(), ranks.total_traffic()?.total().bytes);
             let step = self.trainer.step()?;
+            let cost = Cost {
+                time: start.elapsed(),
+                sent_bytes: ranks.total_traffic()?.total().bytes - sent_before,
+            };
             // Before the save, so that no checkpoint is ahead of the metrics.
-            self.report.step(&step, start.elapsed())?;
+            self.report.step(&step, cost)?;
             if let Some(stop) = &stop
-                && stop.is_requested(self.trainer.model().mesh().all())?
+                && stop.is_requested(&ranks)?
             {
                 break;
             }

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod data;
+mod experts;
 mod lora;
 mod optimizer;
 mod output;
@@ -18,13 +19,14 @@ use serde::Serialize;
 
 use self::checkpoint::CheckpointArgs;
 pub use self::data::DataArgs;
+use self::experts::ExpertArgs;
 use self::lora::LoraArgs;
 use self::optimizer::OptimizerArgs;
 use self::output::OutputArgs;
 use self::sharding::{Rounding, ShardingArgs};
 use crate::task::Data;
 
-/// Fine-tunes a Wan video transformer or a Llama, fully sharded.
+/// Fine-tunes a Wan video transformer, a Llama or a Qwen3-MoE, fully sharded.
 #[derive(Parser, Debug)]
 #[command(name = "finetune", version, args_override_self = true, allow_negative_numbers = true)]
 pub struct Args {
@@ -44,6 +46,8 @@ pub struct Args {
     pub optimizer: OptimizerArgs,
     #[command(flatten)]
     pub lora: LoraArgs,
+    #[command(flatten)]
+    pub experts: ExpertArgs,
     #[command(flatten)]
     pub output: OutputArgs,
     #[command(flatten)]
@@ -66,6 +70,8 @@ pub struct Settings<'a> {
     rounding: &'a Rounding,
     #[serde(flatten)]
     lora: &'a LoraArgs,
+    #[serde(flatten)]
+    experts: &'a ExpertArgs,
 }
 
 impl Args {
@@ -96,6 +102,7 @@ impl Args {
             optimizer: &self.optimizer,
             rounding: &self.sharding.rounding,
             lora: &self.lora,
+            experts: &self.experts,
         }
     }
 }
