@@ -6,7 +6,9 @@ use std::path::Path;
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use candle_fsdp::checkpoint::{Checkpoints, Import};
-use candle_fsdp::{Export, Mesh, ModelFiles, ShardConfig, ShardedVarBuilder, Source, Strictness};
+use candle_fsdp::{
+    Export, Mesh, ModelFiles, ShardConfig, ShardedVarBuilder, Source, Strictness, World,
+};
 use serde_json::json;
 
 use crate::support::*;
@@ -111,6 +113,20 @@ fn an_asynchronous_export_is_of_the_moment_of_the_call_and_equals_a_plain_one() 
     for step in [1, 2] {
         assert_same_files(&at("behind", step), &at("plain", step));
     }
+    Ok(())
+}
+
+#[test]
+fn an_export_clears_what_a_killed_one_left_but_not_a_checkpoint_in_flight() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (world, unfinished) = (World::single()?, folder.path().join(".candle-fsdp-partial-0"));
+    let checkpoints = Checkpoints::create(folder.path(), &world)?;
+    std::fs::create_dir(&unfinished)?;
+    Export::new(folder.path(), &world)?;
+    assert!(unfinished.exists());
+    drop(checkpoints);
+    Export::new(folder.path(), &world)?;
+    assert!(!unfinished.exists());
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use super::agree::first_failure;
 use crate::{Error, Group, Result};
 
 /// The start of the name of each folder that holds unfinished work, and that may go once its job has.
-const SCRATCH: &str = ".candle-fsdp-partial-";
+pub(super) const SCRATCH: &str = ".candle-fsdp-partial-";
 
 pub(super) fn write_synced(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = |mut file: File| file.write_all(bytes).and_then(|()| file.sync_all());
@@ -44,14 +44,6 @@ pub(super) fn discard(scratch: &Path) {
     {
         tracing::warn!("cannot remove {}: {cause}", scratch.display());
     }
-}
-
-/// Removes what killed jobs left unfinished.
-pub(super) fn discard_leftovers(folder: &Path) -> Result<()> {
-    let names = names_in(folder).map_err(Error::io(folder))?;
-    let leftovers = names.iter().filter(|name| name.starts_with(SCRATCH));
-    leftovers.for_each(|name| discard(&folder.join(name)));
-    Ok(())
 }
 
 /// Makes a folder if it is not there. `holds` is for the message.

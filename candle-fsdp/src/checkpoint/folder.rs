@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::disk::{Scratch, names_in, rename, sync_folder};
+use super::disk::{SCRATCH, Scratch, discard, names_in, rename, sync_folder};
 use super::format::{MANIFEST, is_own_file};
 use crate::{Error, Result};
 
@@ -87,21 +87,25 @@ fn remove(folder: &Path, checkpoint: &Path) -> Result<()> {
 pub(super) struct Lock(File);
 
 impl Lock {
-    pub fn new(folder: &Path) -> Result<Self> {
-        /// Time for the ranks of a job that was just killed to end.
-        const PATIENCE: Duration = Duration::from_secs(2);
+    /// `None` if another holds it for longer than `patience`.
+    pub fn within(patience: Duration, folder: &Path) -> Result<Option<Self>> {
         let (file, start) = (File::open(folder).map_err(Error::io(folder))?, Instant::now());
         // Any other error means a file system that has no locks for folders.
         while let Err(TryLockError::WouldBlock) = file.try_lock() {
-            if start.elapsed() > PATIENCE {
-                return Err(Error::Checkpoint(format!(
-                    "another job is saving its checkpoints in {}",
-                    folder.display()
-                )));
+            if start.elapsed() >= patience {
+                return Ok(None);
             }
             std::thread::sleep(Duration::from_millis(20));
         }
-        Ok(Self(file))
+        Ok(Some(Self(file)))
+    }
+
+    /// Removes what killed jobs left unfinished. Without the lock, it could be a save in flight.
+    pub fn discard_leftovers(&self, folder: &Path) -> Result<()> {
+        let names = names_in(folder).map_err(Error::io(folder))?;
+        let leftovers = names.iter().filter(|name| name.starts_with(SCRATCH));
+        leftovers.for_each(|name| discard(&folder.join(name)));
+        Ok(())
     }
 }
 

@@ -2,12 +2,13 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::companions::Companions;
-use super::disk::{check_shared, discard_leftovers, make_folder};
+use super::disk::{check_shared, make_folder};
 use super::folder::{self, Lock};
 use super::format::MANIFEST;
 use super::restore::{Restored, restore};
@@ -16,6 +17,9 @@ use super::state::{Contents, Known, from_exact, to_exact};
 use super::writer::{Job, Writer};
 use super::{Resumed, State};
 use crate::{Error, Group, ModelFiles, Network, Result};
+
+/// Time for the ranks of a job that was just killed to end.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A folder that a run saves its state in and resumes from, on any number of ranks.
 ///
@@ -79,8 +83,13 @@ impl Checkpoints {
                     folder.display()
                 )));
             }
-            lock = Some(Lock::new(&folder)?);
-            discard_leftovers(&folder)?;
+            let Some(taken) = Lock::within(LOCK_PATIENCE, &folder)? else {
+                return Err(Error::Checkpoint(format!(
+                    "another job is saving its checkpoints in {}",
+                    folder.display()
+                )));
+            };
+            lock.insert(taken).discard_leftovers(&folder)?;
             Ok(!folder::steps(&folder)?.is_empty() || folder::has_set_aside(&folder)?)
         })?;
         check_shared(&folder, group)?;

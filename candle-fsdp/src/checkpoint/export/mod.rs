@@ -5,6 +5,7 @@ mod files;
 mod plan;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use candle_core::{DType, Tensor};
 use parking_lot::Mutex;
@@ -13,7 +14,8 @@ use serde_json::Value;
 use self::files::Output;
 pub(super) use self::plan::{Form, Options, Sources, state_files};
 use super::companions::Companions;
-use super::disk::{Scratch, check_shared, discard, discard_leftovers, make_folder, write_synced};
+use super::disk::{Scratch, check_shared, discard, make_folder, write_synced};
+use super::folder::Lock;
 use super::format::{MANIFEST, Reader};
 use super::state::{Contents, Entry};
 use super::writer::{Job, Writer};
@@ -79,7 +81,9 @@ impl Export {
                 )));
             }
             make_folder(&self.folder, "a model")?;
-            discard_leftovers(&self.folder)?;
+            if let Some(lock) = Lock::within(Duration::ZERO, &self.folder)? {
+                lock.discard_leftovers(&self.folder)?;
+            }
             write_synced(&Scratch::new(&self.folder)?.0.join("probe"), b"probe")
         })?;
         if self.writer.is_some() {
