@@ -4,10 +4,14 @@ use std::num::NonZeroUsize;
 
 use anyhow::Result;
 use candle_core::{DType, Module, Tensor, Var};
+use candle_fsdp::checkpoint::Checkpoints;
 use candle_fsdp::data::{DataLoader, Dataset, Draw, LastBatch, Sampler};
 use candle_fsdp::optim::{LossScaler, Schedule};
 use candle_fsdp::train::{Accumulation, Backend, Booster, Capabilities, Outcome, Step, Trainer};
-use candle_fsdp::{Hardware, Mesh, MixedPrecision, ShardConfig, Sharded, World};
+use candle_fsdp::{
+    CpuOffload, Hardware, Mesh, MixedPrecision, Policy, ShardConfig, Sharded, World,
+    on_emulated_gpus,
+};
 use candle_nn::{Linear, Optimizer, ParamsAdamW};
 
 use crate::support::*;
@@ -230,6 +234,45 @@ fn the_average_follows_the_steps_that_were_applied() -> Result<()> {
         assert_close(&trainer.with_average(weight)?, &want, 1e-6, "the average");
         assert_eq!(weights(trainer.model()), trained);
         Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
+fn offloaded_from_emulated_gpus_it_scales_averages_and_resumes_as_on_the_cpu() -> Result<()> {
+    let train = |world: &World, steps: &[usize]| {
+        let (mesh, folder) = (Mesh::sharded(world)?, tempfile::tempdir()?);
+        let path = world.share(|| anyhow::Ok(folder.path().to_owned()))?;
+        let mut averages = Vec::new();
+        for steps in steps {
+            let offload = Policy::new().cpu_offload(CpuOffload::new());
+            let config = ShardConfig::new()
+                .policy_for("1", offload)
+                .mixed_precision(MixedPrecision::new(DType::F32).reduce_dtype(DType::F16));
+            let booster =
+                Booster::new(PARAMS).loss_scaler(LossScaler::starting_at(2f64.powi(20))?).ema(0.5);
+            let mut trainer = booster.boost(
+                seeded(&mesh, config, linears(2))?,
+                loader(&mesh, Rows::default())?,
+                squares,
+            )?;
+            let mut checkpoints = Checkpoints::open(&path, world)?;
+            checkpoints.resume(&mut [("trainer", &mut trainer)])?;
+            let outcomes = run(&mut trainer, *steps)?;
+            assert_eq!(outcomes[0].outcome == Outcome::Overflow, outcomes[0].number == 1);
+            trainer.check_weights()?;
+            checkpoints.save(trainer.steps(), &[("trainer", &trainer)])?;
+            averages = trainer.with_average(|averaged| {
+                NAMES.iter().map(|name| averaged.model().full_tensor(name)).collect()
+            })?;
+        }
+        anyhow::Ok(averages)
+    };
+    World::threads(2, |world| {
+        let (want, got) =
+            (train(world, &[14])?, on_emulated_gpus(world, |world| train(world, &[12, 2]))??);
+        want.iter().zip(got).for_each(|(want, got)| assert_close(&got, want, 1e-4, "an average"));
+        anyhow::Ok(())
     })?;
     Ok(())
 }

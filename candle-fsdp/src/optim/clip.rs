@@ -4,7 +4,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, Var};
 use candle_fsdp_kernels as kernels;
 
-use crate::memory::{Buffer, Float, Place, has_kernels, read};
+use crate::memory::{Buffer, Float, Place, beside, has_kernels, read};
 use crate::shard::Layout;
 use crate::{Error, Mesh, Result};
 
@@ -17,16 +17,16 @@ pub fn grad_norm(gradients: &GradStore, vars: &[Var], mesh: &Mesh) -> Result<f64
             .map_or(mesh.replicate_group().rank() == 0, |layout| layout.is_first_replica())
     };
     // Offloaded gradients are on the CPU, and the others may be on a GPU.
-    let (on_cpu, on_gpu): (Vec<&Tensor>, _) = vars
+    let (on_gpu, on_host): (Vec<&Var>, _) = vars
         .iter()
         .filter(counts)
-        .filter_map(|var| gradients.get(var))
-        .partition(|gradient| gradient.device().is_cpu());
+        .partition(|var| Place::holding(var).is_ok_and(|place| place.gpu().is_some()));
     let mut squares = 0.;
-    for gradients in [on_cpu, on_gpu] {
+    for vars in [on_host, on_gpu].iter().filter(|vars| !vars.is_empty()) {
+        let gradients: Vec<&Tensor> = vars.iter().filter_map(|var| gradients.get(var)).collect();
         // One read for all of them, since on a GPU each would wait for it.
-        squares +=
-            sums_of_squares(&gradients)?.to_vec1::<f32>()?.into_iter().map(f64::from).sum::<f64>();
+        let sums = beside(vars[0], || sums_of_squares(&gradients))?.to_vec1::<f32>()?;
+        squares += sums.into_iter().map(f64::from).sum::<f64>();
     }
     let squares = mesh.all().all_reduce(&Tensor::new(squares, &Device::Cpu)?)?;
     Ok(squares.to_scalar::<f64>()?.sqrt())
