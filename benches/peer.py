@@ -114,6 +114,12 @@ def make_optimizer(model: Any, args: argparse.Namespace) -> tuple[torch.optim.Ad
     return optimizer, get_scheduler(name, optimizer, args.warmup_steps, args.steps)
 
 
+def bytes_written() -> int:
+    """By this process, which for gloo is what it has sent. NCCL's traffic does not show here."""
+    counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    return int(counts["wchar"])
+
+
 def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // args.nproc, 1))
     if args.device == "cuda":
@@ -137,6 +143,7 @@ def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
     optimizer, schedule = make_optimizer(model, args)
     for step in range(args.steps):
         began, loss = time.perf_counter(), torch.zeros((), dtype=torch.float64, device=args.device)
+        written = bytes_written()
         positions = range(step * args.batch_size, (step + 1) * args.batch_size)
         batch = [samples[position % len(samples)] for position in positions]
         count = sum(terms(sample) for sample in batch)
@@ -155,6 +162,7 @@ def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
             "loss": float(loss),
             "grad_norm": float(norm if args.unsharded else norm.full_tensor()),
             "seconds": time.perf_counter() - began,
+            "sent_bytes": bytes_written() - written,
         }
         if rank == 0:
             with args.metrics.open("a") as metrics:
