@@ -117,9 +117,18 @@ fn parameter_groups_on_a_cosine_schedule_with_warm_up() {
 
 #[test]
 fn qwen3_moe_with_a_dense_layer() {
-    // In f16 a token near a tie goes to another expert, which the limits of f16 do not allow for.
-    let runs: Vec<_> = RUNS.into_iter().filter(|run| !run.contains("--param-dtype f16")).collect();
+    let runs: Vec<_> = RUNS.into_iter().filter(|run| !run.contains("--param-dtype")).collect();
     check_runs("moe", &runs, || program("finetune"));
+}
+
+/// On a model whose tokens go to every expert, since elsewhere rounding sends some of them to others.
+#[test]
+fn qwen3_moe_in_half_precision() {
+    let runs = [
+        "--nproc 4 --expert-parallel 2 --param-dtype bf16 --activation-checkpointing",
+        "--nproc 2 --expert-parallel 2 --param-dtype f16 --loss-scale 1024",
+    ];
+    check_runs("moe-smooth", &runs, || program("finetune"));
 }
 
 #[test]
