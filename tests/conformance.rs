@@ -19,7 +19,7 @@ pub fn run(world: &World) -> Result<()> {
     for dtype in DTYPES {
         rows_reach_their_ranks(world, 3, dtype)?;
     }
-    rows_reach_their_ranks(world, LONG / 3, DType::F32)?;
+    rows_reach_their_ranks(world, LONG / 3 / world.size(), DType::F32)?;
     traffic_is_counted(world)?;
     disjoint_groups_work_at_their_own_pace(world)?;
     scalars_and_empty_tensors_travel(world)?;

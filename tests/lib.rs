@@ -1,8 +1,11 @@
 //! The checks that other programs share with the tests.
 
+pub mod compare;
 pub mod conformance;
 pub mod full_disk;
+pub mod options;
 pub mod rebuilding;
+pub mod training;
 
 mod noise;
 

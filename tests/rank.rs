@@ -8,7 +8,7 @@ use candle_core::{Device, Module, Tensor};
 use candle_fsdp::{
     FullyShard, Job, Mesh, ShardConfig, ShardedVarBuilder, Sharder, StopSignal, Unit, World,
 };
-use candle_fsdp_tests::conformance;
+use candle_fsdp_tests::{conformance, options};
 use rustix::process::{Signal, getpid, kill_process};
 
 fn main() -> ExitCode {
@@ -35,6 +35,10 @@ fn play(scenario: &str, world: &World) -> Result<()> {
         ("conform", rank) => {
             conformance::run(world)?;
             println!("rank {rank} conforms");
+        }
+        ("options", rank) => {
+            options::check(world)?;
+            println!("rank {rank} has every option");
         }
         ("host", rank) => {
             let host = std::fs::read_to_string("/proc/sys/kernel/hostname")?;

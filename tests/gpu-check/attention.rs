@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Tensor, Var};
 use candle_fsdp::nn::Attention;
 use candle_fsdp_tests::noise;
 
-use crate::compare::{Tally, error, on_cpu};
+use candle_fsdp_tests::compare::{Tally, error, on_cpu};
 
 /// The CPU works out this many queries, from the end, of the last head.
 const SAMPLED: usize = 24;

@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Module, Tensor, Var};
 use candle_fsdp::nn::{self, loss, ops, rotary_emb};
 use candle_fsdp_tests::noise;
 
-use crate::compare::{Tally, error, on_cpu};
+use candle_fsdp_tests::compare::{Tally, error, on_cpu};
 
 /// On a GPU, attention's weights and the logits' gradients are rounded to a narrow dtype too.
 const DTYPES: [(DType, f64); 3] = [(DType::F32, 1e-5), (DType::BF16, 1.5e-2), (DType::F16, 2e-3)];

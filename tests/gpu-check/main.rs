@@ -1,19 +1,20 @@
 //! Checks the GPU path on a real GPU, or on an emulated one, in a few minutes and with no files.
 
 mod attention;
-mod compare;
+
 #[cfg_attr(not(feature = "cuda"), path = "no_compile.rs")]
 mod compile;
 mod layers;
 mod ranks;
-mod training;
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use candle_core::Device;
 use candle_fsdp::{Hardware, World, on_emulated_gpus};
+use candle_fsdp_tests::{conformance, options, training};
 use clap::{Parser, ValueEnum};
 
 use self::ranks::{Job, Outcome};
@@ -46,6 +47,7 @@ enum Check {
     LongAttention,
     Collectives,
     Training,
+    Options,
 }
 
 impl Check {
@@ -54,8 +56,9 @@ impl Check {
             Self::Start => Ok(world.barrier()?),
             Self::Layers => layers::check(&world.device(), emulated),
             Self::LongAttention => attention::check(&world.device(), emulated),
-            Self::Collectives => candle_fsdp_tests::conformance::run(world),
+            Self::Collectives => conformance::run(world),
             Self::Training => training::check(world),
+            Self::Options => options::check(world),
         }
     }
 }
@@ -67,11 +70,18 @@ fn main() -> ExitCode {
             on_emulated_gpus(world, |world| check.run(world, true))?
         }),
         (true, Some(check)) => candle_fsdp::run(1, Hardware::Cuda, |world| check.run(world, false)),
-        _ => check_all(&checks, emulated),
+        _ => match emulated.then(tempfile::tempdir).transpose() {
+            Ok(folder) => check_all(&checks, folder.as_ref().map(|folder| folder.path())),
+            Err(cause) => {
+                eprintln!("error: cannot make a temporary folder: {cause}");
+                ExitCode::FAILURE
+            }
+        },
     }
 }
 
-fn check_all(only: &[Check], emulated: bool) -> ExitCode {
+fn check_all(only: &[Check], emulator_folder: Option<&Path>) -> ExitCode {
+    let emulated = emulator_folder.is_some();
     let (start, mut outcomes) = (Instant::now(), Vec::new());
     let run = |check: Check, job: &Job| {
         // An emulated run is only as fast as the host is idle.
@@ -80,7 +90,7 @@ fn check_all(only: &[Check], emulated: bool) -> ExitCode {
         } else {
             LIMIT.saturating_sub(start.elapsed()).min(LIMIT_OF_ONE)
         };
-        job.run(check, emulated, limit)
+        job.run(check, emulator_folder, limit)
     };
     let mut run_wanted = |checks: &[Check], job: &Job| {
         for &check in checks.iter().filter(|check| only.is_empty() || only.contains(check)) {
@@ -97,7 +107,7 @@ fn check_all(only: &[Check], emulated: bool) -> ExitCode {
         return ExitCode::FAILURE;
     }
     run_wanted(
-        &[Check::Layers, Check::LongAttention, Check::Collectives, Check::Training],
+        &[Check::Layers, Check::LongAttention, Check::Collectives, Check::Training, Check::Options],
         &Job::Apart(1),
     );
 
@@ -111,6 +121,7 @@ fn check_all(only: &[Check], emulated: bool) -> ExitCode {
         jobs.extend([Job::SharingAsHosts, Job::Sharing].into_iter().find(is_allowed));
     }
     jobs.iter().for_each(|job| run_wanted(&[Check::Collectives, Check::Training], job));
+    jobs.last().into_iter().for_each(|largest| run_wanted(&[Check::Options], largest));
 
     let passed = outcomes.iter().filter(|passed| **passed).count();
     if jobs.is_empty() {

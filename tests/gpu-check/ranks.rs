@@ -2,10 +2,12 @@
 
 use std::io::{Read, Seek};
 use std::net::TcpListener;
+use std::path::Path;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use candle_fsdp_kernels::gpu::emulator::SHARED_FOLDER;
 use clap::ValueEnum;
 
 use crate::Check;
@@ -26,7 +28,8 @@ pub struct Outcome {
 }
 
 impl Job {
-    pub fn run(&self, check: Check, emulated: bool, limit: Duration) -> Outcome {
+    /// Emulated ranks keep their kernels in the folder.
+    pub fn run(&self, check: Check, emulated: Option<&Path>, limit: Duration) -> Outcome {
         let (start, mut ranks, mut output) = (Instant::now(), Vec::new(), String::new());
         let mut attempt = || {
             let mut log = tempfile::tempfile()?;
@@ -36,7 +39,8 @@ impl Job {
                 command
                     .arg("--as-rank")
                     .args(check.to_possible_value().map(|name| name.get_name().to_owned()))
-                    .args(emulated.then_some("--emulated"));
+                    .args(emulated.map(|_| "--emulated"))
+                    .envs(emulated.map(|folder| (SHARED_FOLDER, folder)));
                 ranks.push(command.stdout(log.try_clone()?).stderr(log.try_clone()?).spawn()?);
             }
             let ended = wait(&mut ranks, limit);

@@ -21,7 +21,7 @@ fn on_gpus<T: Send>(
 fn gpu_check_passes_on_emulated_gpus() {
     assert_says(
         &succeeds(program("gpu-check").arg("--emulated")),
-        &["emulated: 8 passed, 0 failed"],
+        &["emulated: 10 passed, 0 failed"],
     );
 }
 

@@ -6,6 +6,7 @@ mod branches;
 mod check;
 mod checkpoints;
 mod collectives;
+mod communication;
 mod data;
 mod dropout;
 mod examples;

@@ -55,6 +55,11 @@ fn mpi_conforms() {
 }
 
 #[test]
+fn every_option_trains_over_mpi() {
+    assert_eq!(succeeds(&mut mpirun(4, "options")).matches("has every option").count(), 4);
+}
+
+#[test]
 fn a_failure_ends_the_job_and_is_reported_once() {
     assert_reported_once(&mut mpirun(3, "error"), &["on rank 1: the disk is on fire"]);
     assert_reported_once(&mut mpirun(3, "panic"), &["on rank 1: it panicked"]);

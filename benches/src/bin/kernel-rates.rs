@@ -1,4 +1,4 @@
-//! Prints the rate of our matmul beside the `gemm` crate's, which candle uses, and of attention.
+//! Prints the rate of our matmul beside the `gemm` crate's, which candle uses, of attention and of fp8.
 //!
 //! `RAYON_NUM_THREADS=1 cargo run --release --bin kernel-rates`
 
@@ -7,7 +7,7 @@ use std::time::Instant;
 use candle_core::{Device, Result, Tensor};
 use candle_fsdp_kernels::cpu::{Isa, Target, Values};
 use candle_fsdp_kernels::memory::ReusingAllocator;
-use candle_fsdp_kernels::{self as kernels, Attention, Input, Output, Product};
+use candle_fsdp_kernels::{self as kernels, Attention, Fp8Format, Fp8Run, Input, Output, Product};
 
 #[global_allocator]
 static ALLOCATOR: ReusingAllocator = ReusingAllocator::new();
@@ -94,6 +94,18 @@ fn attention(
     Ok(())
 }
 
+fn fp8() -> Result<()> {
+    let run = Fp8Run { format: Fp8Format::E4m3, block: 128, len: 1 << 22 };
+    let (mut values, mut words) = (values(run.len), vec![0.; run.words()]);
+    // `rate` counts two operations for each, so these are values a nanosecond.
+    let encode =
+        rate(run.len / 2, || kernels::fp8_encode(run, None, input(&values), output(&mut words)))?;
+    let decode =
+        rate(run.len / 2, || kernels::fp8_decode(run, input(&words), output(&mut values)))?;
+    println!("fp8, billions of values a second: encode {encode:.2}  decode {decode:.2}");
+    Ok(())
+}
+
 fn main() -> Result<()> {
     println!("GFLOP/s with {}; candle's matmul in brackets", Isa::current().name());
     for (name, tokens, inputs, outputs) in LINEARS {
@@ -104,5 +116,6 @@ fn main() -> Result<()> {
     }
     attention("wan, 1,024 tokens", 1024, 12, 128, false)?;
     attention("wan, 4,096 tokens", 4096, 2, 128, false)?;
-    attention("smollm2, 512 tokens, causal", 512, 9, 64, true)
+    attention("smollm2, 512 tokens, causal", 512, 9, 64, true)?;
+    fp8()
 }

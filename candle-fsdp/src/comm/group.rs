@@ -114,22 +114,24 @@ impl Group {
 
     /// Every member's tensor, joined along the first dimension. Scalars become a vector.
     pub fn all_gather(&self, tensor: &Tensor) -> Result<Tensor> {
+        self.gather_as(Collective::AllGather, "an all-gather", tensor)
+    }
+
+    fn gather_as(&self, kind: Collective, what: &str, tensor: &Tensor) -> Result<Tensor> {
         let mut dims = if tensor.rank() == 0 { vec![1] } else { tensor.dims().to_vec() };
         dims[0] *= self.size();
         let input = to_bytes(tensor)?;
-        let bytes = self.move_bytes(
-            describe("an all-gather", tensor),
-            Route::default(),
-            input.len(),
-            input,
-        )?;
+        let bytes =
+            self.move_counted(kind, describe(what, tensor), Route::default(), input.len(), input)?;
         Ok(Tensor::from_raw_buffer(&bytes, tensor.dtype(), &dims, tensor.device())?)
     }
 
     /// The sum of every member's tensor, the same to the last bit on each.
     pub fn all_reduce(&self, tensor: &Tensor) -> Result<Tensor> {
         let Ok(float) = float_of(tensor.dtype()) else {
-            return Ok(self.all_gather(&tensor.unsqueeze(0)?)?.sum(0)?);
+            return Ok(self
+                .gather_as(Collective::AllReduce, "an all-reduce", &tensor.unsqueeze(0)?)?
+                .sum(0)?);
         };
         let (name, term) = (
             describe("an all-reduce", tensor),
@@ -234,13 +236,13 @@ impl Group {
     ) -> Result<Vec<u8>> {
         let route = Route { personal: false, root: Some(root), patient };
         let description = format!("{what} from member {root}");
-        let len = self.move_bytes(
+        let len = self.move_from_root(
             description.clone(),
             route,
             size_of::<usize>(),
             bytes.len().to_ne_bytes().into(),
         )?;
-        self.move_bytes(description, route, bytemuck::pod_read_unaligned(&len), bytes)
+        self.move_from_root(description, route, bytemuck::pod_read_unaligned(&len), bytes)
     }
 
     fn send_from(
@@ -275,7 +277,7 @@ impl Group {
         }
         let dtype: DType = dtype.parse().map_err(candle_core::Error::wrap)?;
         let len = dims.iter().product::<usize>() * dtype.size_in_bytes();
-        let bytes = self.move_bytes(
+        let bytes = self.move_from_root(
             description,
             Route { personal, root: Some(root), patient: false },
             len,
@@ -297,17 +299,27 @@ impl Group {
         len: usize,
         input: Vec<u8>,
     ) -> Result<Vec<u8>> {
-        self.move_bytes(what, Route { personal, root: Some(0), patient: false }, len, input)
+        self.move_from_root(what, Route { personal, root: Some(0), patient: false }, len, input)
     }
 
-    fn move_bytes(
+    fn move_from_root(
         &self,
         description: String,
         route: Route,
         len: usize,
         input: Vec<u8>,
     ) -> Result<Vec<u8>> {
-        let kind = if route.root.is_some() { Collective::Broadcast } else { Collective::AllGather };
+        self.move_counted(Collective::Broadcast, description, route, len, input)
+    }
+
+    fn move_counted(
+        &self,
+        kind: Collective,
+        description: String,
+        route: Route,
+        len: usize,
+        input: Vec<u8>,
+    ) -> Result<Vec<u8>> {
         self.start(move |link, members| {
             link.counted(members, kind, |link| {
                 link.move_bytes(members, description, route, len, &input)

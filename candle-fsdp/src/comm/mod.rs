@@ -28,7 +28,6 @@ mod transit;
 mod transport;
 mod world;
 
-#[allow(unused_imports)]
 pub(crate) use all_to_all::Routes;
 pub(crate) use gather::{Gathering, Weight};
 #[cfg(feature = "emulation")]

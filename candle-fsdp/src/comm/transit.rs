@@ -16,6 +16,7 @@ pub struct Fp8 {
     /// `None` for a whole shard.
     block_size: Option<usize>,
     min_elements: usize,
+    embeddings: bool,
     pub(crate) gathers: bool,
     pub(crate) gradients: bool,
 }
@@ -23,12 +24,14 @@ pub struct Fp8 {
 impl Fp8 {
     const BLOCK_SIZES: std::ops::RangeInclusive<usize> = 8..=1 << 16;
 
-    /// e4m3 in blocks of 128, for the gathers and gradients of weights of 65,536 elements or more.
+    /// e4m3 in blocks of 128, for the gathers and gradients of weights of 65,536 elements or more,
+    /// except the gathers of embeddings.
     pub fn new() -> Self {
         Self {
             format: Fp8Format::E4m3,
             block_size: Some(128),
             min_elements: 1 << 16,
+            embeddings: false,
             gathers: true,
             gradients: true,
         }
@@ -54,6 +57,12 @@ impl Fp8 {
         Self { min_elements: elements, ..self }
     }
 
+    /// Whether the tables of [`crate::nn::Embedding`] are gathered in fp8 too. One that is tied to the
+    /// head costs more accuracy than any other weight.
+    pub fn embeddings(self, embeddings: bool) -> Self {
+        Self { embeddings, ..self }
+    }
+
     /// Whether weights are gathered in fp8.
     pub fn gathers(self, gathers: bool) -> Self {
         Self { gathers, ..self }
@@ -62,6 +71,10 @@ impl Fp8 {
     /// Whether gradients are sent in fp8, within a shard group and between replicas.
     pub fn gradients(self, gradients: bool) -> Self {
         Self { gradients, ..self }
+    }
+
+    pub(crate) fn for_embedding(self) -> Self {
+        self.gathers(self.gathers && self.embeddings)
     }
 
     pub(super) fn takes(&self, elements: usize) -> bool {

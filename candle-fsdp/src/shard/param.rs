@@ -8,6 +8,7 @@ use candle_nn::Init;
 
 use super::config::Rules;
 use super::layout::{Layout, Listing};
+use crate::Fp8;
 use crate::accumulator::Accumulator;
 use crate::autograd::{Edge, Registration, Switch, tap};
 use crate::memory::{Buffer, Float, Place, dtype_of, leaf, read, swap_storage, update};
@@ -110,7 +111,12 @@ pub(super) struct Gradients {
 impl Param {
     /// `wanted` is on while its network's weights are to get gradients.
     pub(super) fn new(draft: Draft, layout: Layout, rules: Rules, wanted: &Switch) -> Result<Self> {
-        let Draft { name, whole, float, stored, master, init, is_new, .. } = draft;
+        let Draft { name, whole, float, stored, master, init, is_new, is_embedding, .. } = draft;
+        let rules = if is_embedding {
+            Rules { fp8: rules.fp8.map(Fp8::for_embedding), ..rules }
+        } else {
+            rules
+        };
         let (layout, place) = (Arc::new(layout), Place::of(whole.device())?);
         let home = rules.transit().home(&place);
         let gradient = whole.is_variable().then(|| {

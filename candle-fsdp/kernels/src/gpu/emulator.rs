@@ -6,6 +6,7 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Sender, channel};
@@ -27,12 +28,26 @@ type RunGrid = unsafe extern "C" fn(
     extern "C" fn(f32) -> u16,
 );
 
-static KERNELS: LazyLock<std::result::Result<Library, String>> =
-    LazyLock::new(|| compile().map_err(|cause| cause.to_string()));
+/// Names a folder of the caller's own, in which processes of one build share the compiled kernels.
+pub const SHARED_FOLDER: &str = "CANDLE_FSDP_EMULATOR_FOLDER";
 
-fn compile() -> std::result::Result<Library, Box<dyn std::error::Error>> {
-    let folder = tempfile::tempdir()?;
-    let path = folder.path().join("kernels.so");
+static KERNELS: LazyLock<std::result::Result<Library, String>> =
+    LazyLock::new(|| load().map_err(|cause| cause.to_string()));
+
+fn load() -> std::result::Result<Library, Box<dyn std::error::Error>> {
+    let own = tempfile::tempdir()?;
+    let folder = std::env::var_os(SHARED_FOLDER).map_or_else(|| own.path().into(), PathBuf::from);
+    let path = folder.join("kernels.so");
+    if !path.exists() {
+        let unfinished = tempfile::NamedTempFile::new_in(folder)?.into_temp_path();
+        compile(&unfinished)?;
+        unfinished.persist(&path)?;
+    }
+    // SAFETY: it is the library that `compile` builds, and it has no initializers.
+    Ok(unsafe { Library::new(&path) }?)
+}
+
+fn compile(path: &Path) -> std::result::Result<(), Box<dyn std::error::Error>> {
     // The shim jumps between stacks, which these two protections take for an accident.
     let flags = [
         "-O2",
@@ -45,7 +60,7 @@ fn compile() -> std::result::Result<Library, Box<dyn std::error::Error>> {
         "-",
         "-o",
     ];
-    let mut compiler = Command::new("c++").args(flags).arg(&path).stdin(Stdio::piped()).spawn()?;
+    let mut compiler = Command::new("c++").args(flags).arg(path).stdin(Stdio::piped()).spawn()?;
     write!(
         compiler.stdin.take().ok_or("no pipe")?,
         "{}{SOURCE}",
@@ -54,8 +69,7 @@ fn compile() -> std::result::Result<Library, Box<dyn std::error::Error>> {
     if !compiler.wait()?.success() {
         return Err("the compiler's messages are above".into());
     }
-    // SAFETY: it is the library that was just built, and it has no initializers.
-    Ok(unsafe { Library::new(&path) }?)
+    Ok(())
 }
 
 /// One stream of an emulated GPU.

@@ -1,4 +1,4 @@
-//! Comparing the GPU's results with the CPU's.
+//! Comparing a back end's results with one CPU rank's.
 
 use anyhow::{Result, anyhow, ensure};
 use candle_core::{DType, Device, Tensor};
@@ -39,6 +39,10 @@ impl Tally {
             Err(error) => println!("{case}: {error:#}"),
         }
         self.failures += 1;
+    }
+
+    pub fn expect(&mut self, case: &str, holds: bool) {
+        self.add(case, if holds { Ok(0.) } else { Err(anyhow!("it is not there")) }, 1.);
     }
 
     pub fn finish(self) -> Result<()> {

@@ -1,0 +1,237 @@
+//! A small Wan and a small Llama, trained on the GPUs' meshes and on one CPU rank, from one seed.
+
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor, Var};
+use candle_fsdp::optim::{AdamW, LossScaler};
+use candle_fsdp::{
+    FullyShard, Mesh, MixedPrecision, ShardConfig, Sharded, ShardedVarBuilder, Traffic, World,
+    defer_all_reduce, emulated_usage, no_grad, no_sync,
+};
+use candle_fsdp_models::llama::{Llama, LlamaConfig};
+use candle_fsdp_models::wan::{Wan, WanConfig};
+
+use candle_nn::{Optimizer, ParamsAdamW, VarBuilder};
+use serde_json::json;
+
+use crate::compare::{Tally, error, on_cpu};
+use crate::noise;
+
+/// The limits of the losses, the gradient norms and the update, in f32.
+pub(crate) const EXACT: [f64; 3] = [2e-5, 2e-4, 2e-3];
+const MAX_NORM: f64 = 0.5;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Recipe {
+    pub steps: usize,
+    pub batch: usize,
+}
+
+/// What must not change the result.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Manner {
+    pub sync: Sync,
+    pub loss_scale: Option<f64>,
+}
+
+/// How far each micro-batch but the last is reduced.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Sync {
+    #[default]
+    Always,
+    InShardGroup,
+    Never,
+}
+
+pub(crate) struct Run {
+    /// The loss and the gradient norm of each step, and how far the weights moved.
+    results: [Tensor; 3],
+    pub shards: Vec<Var>,
+    /// In the steps.
+    pub sent: Traffic,
+    /// How many shards the CPU's kernels stepped.
+    pub stepped_on_host: usize,
+    /// Steps that were tried again at a lower loss scale.
+    pub overflows: usize,
+}
+
+impl Run {
+    pub fn compare(&self, want: &Self, case: &str, limits: [f64; 3], tally: &mut Tally) {
+        for (at, what) in ["losses", "gradient norms", "update"].iter().enumerate() {
+            tally.add(
+                &format!("the {what} of {case}"),
+                error(&self.results[at], &want.results[at]),
+                limits[at],
+            );
+        }
+    }
+}
+
+/// Its loss on a sample.
+pub(crate) trait Model: FullyShard + Sized {
+    fn build(vb: VarBuilder) -> candle_core::Result<Self>;
+    fn loss(&self, sample: u64, device: &Device) -> candle_core::Result<Tensor>;
+}
+
+impl Model for Wan {
+    fn build(vb: VarBuilder) -> candle_core::Result<Self> {
+        let config = json!({"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 12, "in_channels": 3,
+            "out_channels": 3, "text_dim": 7, "freq_dim": 8, "ffn_dim": 19});
+        Self::new(
+            &serde_json::from_value::<WanConfig>(config).map_err(candle_core::Error::wrap)?,
+            vb,
+        )
+    }
+
+    fn loss(&self, sample: u64, device: &Device) -> candle_core::Result<Tensor> {
+        let (latents, text) = (
+            noise((1, 3, 2, 4, 2), sample).to_device(device)?,
+            noise((1, 3, 7), sample).to_device(device)?,
+        );
+        let flow = self.forward(&latents, &Tensor::new(&[100. * sample as f32], device)?, &text)?;
+        (flow.to_dtype(DType::F32)? - latents)?.sqr()?.mean_all()
+    }
+}
+
+impl Model for Llama {
+    fn build(vb: VarBuilder) -> candle_core::Result<Self> {
+        let config = json!({"vocab_size": 23, "hidden_size": 18, "intermediate_size": 25, "num_hidden_layers": 2,
+            "num_attention_heads": 3, "num_key_value_heads": 1, "tie_word_embeddings": true, "initializer_range": 0.2});
+        Self::new(
+            &serde_json::from_value::<LlamaConfig>(config).map_err(candle_core::Error::wrap)?,
+            vb,
+        )
+    }
+
+    fn loss(&self, sample: u64, _: &Device) -> candle_core::Result<Tensor> {
+        let ids = (noise((1, 6), sample).abs()? * 22.)?.to_dtype(DType::U32)?;
+        self.loss_sum(&ids, &ids)? / 5.
+    }
+}
+
+fn weights<M>(model: &Sharded<M>) -> Result<Tensor> {
+    let mut names: Vec<String> = model.var_map().data().lock().unwrap().keys().cloned().collect();
+    names.sort();
+    let wholes = names
+        .iter()
+        .map(|name| Ok(model.full_tensor(name)?.to_device(&Device::Cpu)?.flatten_all()?));
+    Ok(Tensor::cat(&wholes.collect::<Result<Vec<_>>>()?, 0)?)
+}
+
+/// `None` unless the GPU is emulated.
+fn adamw_launches() -> Option<usize> {
+    emulated_usage().map(|[compute, _]| compute.launches.get("adamw").copied().unwrap_or(0))
+}
+
+impl Recipe {
+    pub fn train<M: Model>(self, mesh: &Mesh, config: ShardConfig, manner: Manner) -> Result<Run> {
+        let (ranks, model) =
+            (mesh.all(), ShardedVarBuilder::from_seed(3, mesh, config).build(M::build)?);
+        let shards = model.vars();
+        let mut optimizer =
+            AdamW::new(shards.clone(), ParamsAdamW { lr: 2e-3, eps: 1e-3, ..Default::default() })?;
+        let mut scaler = manner.loss_scale.map(LossScaler::starting_at).transpose()?;
+        let (before, mut losses, mut norms, mut overflows) =
+            (weights(&model)?, Vec::new(), Vec::new(), 0);
+        let (sent_before, launches_before) = (ranks.total_traffic()?, adamw_launches());
+        while norms.len() < self.steps {
+            let scale = scaler.as_ref().map_or(1., LossScaler::factor);
+            let loss = self.accumulate(&model, norms.len(), manner.sync, scale)?;
+            let gradients = model.take_gradients()?;
+            let norm = match &mut scaler {
+                Some(scaler) => scaler.step(&mut optimizer, &gradients, mesh, MAX_NORM)?,
+                None => optimizer.step_clipped(&gradients, mesh, MAX_NORM)?,
+            };
+            if norm.is_finite() {
+                norms.push(norm);
+                losses.push(loss);
+            } else {
+                overflows += 1;
+            }
+        }
+        let sent = ranks.total_traffic()? - sent_before;
+        let stepped_on_host = match adamw_launches().zip(launches_before) {
+            Some((now, before)) => shards.len() - (now - before) / self.steps,
+            None => shards.iter().filter(|shard| shard.device().is_cpu()).count(),
+        };
+        // The first of these leaves a prefetch behind, which is dropped unused.
+        let _evaluating = no_grad();
+        model.run(|_| Ok(()))?;
+        losses.push(model.run(|model| model.loss(0, &ranks.device()))?.to_scalar()?);
+        let results = [
+            Tensor::new(losses, &Device::Cpu)?,
+            Tensor::new(norms, &Device::Cpu)?,
+            (weights(&model)? - before)?,
+        ];
+        Ok(Run { results, shards, sent, stepped_on_host, overflows })
+    }
+
+    /// Runs the micro-batches of a step, and returns the sum of all ranks' losses.
+    fn accumulate<M: Model>(
+        self,
+        model: &Sharded<M>,
+        step: usize,
+        sync: Sync,
+        scale: f64,
+    ) -> Result<f32> {
+        let ranks = model.mesh().all();
+        let mut sum = Tensor::zeros((), DType::F32, &ranks.device())?;
+        for first in (0..self.batch).step_by(ranks.size()) {
+            let _scope = match sync {
+                _ if first + ranks.size() >= self.batch => None,
+                Sync::Always => None,
+                Sync::InShardGroup => Some(defer_all_reduce(&[model])?),
+                Sync::Never => Some(no_sync(&[model])),
+            };
+            let sample = first + ranks.rank();
+            let loss = if sample < self.batch {
+                model
+                    .run(|model| model.loss((step * self.batch + sample) as u64, &ranks.device()))?
+            } else {
+                model.skip()?
+            };
+            sum = (sum + loss.detach())?;
+            model.accumulate(&(loss * (scale * ranks.size() as f64 / self.batch as f64))?)?;
+        }
+        Ok(ranks.all_reduce(&sum)?.to_scalar()?)
+    }
+}
+
+fn check_model<M: Model>(name: &str, world: &World, tally: &mut Tally) -> Result<()> {
+    // The batch is odd, so that some rank has no sample for its last micro-batch.
+    let train = |mesh: Mesh, config| {
+        Recipe { steps: 3, batch: 3 }.train::<M>(&mesh, config, Manner::default())
+    };
+    let want = on_cpu(|| train(Mesh::sharded(&World::single()?)?, ShardConfig::new()))?;
+    let mixed =
+        |dtype| ShardConfig::new().mixed_precision(MixedPrecision::new(dtype).reduce_dtype(dtype));
+    let mut runs = vec![
+        ("f32", world.size(), ShardConfig::new(), EXACT),
+        (
+            "bf16, checkpointed",
+            world.size(),
+            mixed(DType::BF16).activation_checkpointing(true),
+            [5e-3, 3e-2, 0.1],
+        ),
+        ("f16", world.size(), mixed(DType::F16), [1e-3, 5e-3, 2e-2]),
+    ];
+    runs.extend(
+        (world.size() > 1)
+            .then(|| ("f32, with two replicas", world.size() / 2, ShardConfig::new(), EXACT)),
+    );
+    for (settings, shard_size, config, limits) in runs {
+        train(Mesh::hybrid(world, shard_size)?, config)?.compare(
+            &want,
+            &format!("{name} in {settings}"),
+            limits,
+            tally,
+        );
+    }
+    Ok(())
+}
+
+pub fn check(world: &World) -> Result<()> {
+    let mut tally = Tally::default();
+    check_model::<Wan>("Wan", world, &mut tally)?;
+    check_model::<Llama>("Llama", world, &mut tally)?;
+    tally.finish()
+}
