@@ -43,8 +43,9 @@ pub fn play(world: &World) -> Result<()> {
     }
     let error = save(2).err().context("the save did not fail")?;
     println!("rank {} is told: {error}", world.rank());
-    let names: Vec<_> =
+    let mut names: Vec<_> =
         std::fs::read_dir(&folder)?.map(|entry| Ok(entry?.file_name())).collect::<Result<_>>()?;
+    names.retain(|name| name != ".candle-fsdp-lock");
     ensure!(names == ["step-00000001"], "the folder has {names:?}");
     setrlimit(Resource::Fsize, before)?;
     save(3)

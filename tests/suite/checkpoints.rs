@@ -239,6 +239,32 @@ fn if_all_are_damaged_the_run_stops_and_nothing_is_touched() -> Result<()> {
 }
 
 #[test]
+fn a_checkpoint_that_cannot_be_reached_is_an_error_and_not_damage() -> Result<()> {
+    let folder = saved_run(&[1, 2])?;
+    // Permissions would not stop root.
+    let part = folder.path().join("step-00000002/part-00001.safetensors");
+    std::fs::remove_file(&part)?;
+    symlink(&part, &part)?;
+    on_mesh(2, 2, |mesh| {
+        assert_fails(Run::new(mesh)?.resume(folder.path()), &["part-00001", "symbolic links"]);
+        Ok(())
+    })?;
+    assert_eq!(names_in(folder.path()), ["step-00000001", "step-00000002"]);
+    Ok(())
+}
+
+#[test]
+fn a_resume_prunes_what_a_killed_job_did_not() -> Result<()> {
+    let folder = saved_run(&[1, 2])?;
+    on_mesh(2, 2, |mesh| {
+        let mut checkpoints = Checkpoints::open(folder.path(), mesh.all())?.keep(1)?;
+        Ok(checkpoints.resume(&mut Run::new(mesh)?.states())?)
+    })?;
+    assert_eq!(names_in(folder.path()), ["step-00000002"]);
+    Ok(())
+}
+
+#[test]
 fn another_model_or_base_is_refused() -> Result<()> {
     let folder = saved_run(&[1])?;
     on_mesh(3, 3, |mesh| {
@@ -419,7 +445,7 @@ fn a_rank_that_dies_in_the_middle_of_a_write_leaves_the_one_checkpoint_that_was_
 {
     let folder = tempfile::tempdir()?;
     assert!(!meet_a_full_disk(folder.path(), "").output()?.status.success());
-    assert_eq!(names_in(folder.path()).len(), 2, "the unfinished one is there too");
+    assert!(names_in(folder.path()).iter().any(|name| name.contains("partial")));
     assert_resumes_at(folder.path(), 1)
 }
 

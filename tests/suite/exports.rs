@@ -131,6 +131,48 @@ fn an_export_clears_what_a_killed_one_left_but_not_a_checkpoint_in_flight() -> R
 }
 
 #[test]
+fn nothing_is_cleared_while_an_export_is_in_flight() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let unfinished = folder.path().join(".candle-fsdp-partial-0");
+    on_mesh(1, 1, |mesh| {
+        let export = Export::new(folder.path(), mesh.all())?.asynchronous()?;
+        export.save(&Run::new(mesh)?.model)?;
+        std::fs::create_dir(&unfinished)?;
+        Export::new(folder.path(), mesh.all())?;
+        Checkpoints::create(folder.path(), mesh.all())?;
+        assert!(unfinished.exists());
+        export.wait()?;
+        Ok(Export::new(folder.path(), mesh.all()).map(drop)?)
+    })?;
+    assert_eq!(names_in(folder.path()), ["model.safetensors"]);
+    Ok(())
+}
+
+#[test]
+fn the_files_of_another_model_are_set_aside_and_never_meet_the_wrong_weights() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let at = |name| folder.path().join(name);
+    std::fs::write(at("vocab.json"), "stale")?;
+    std::fs::write(at("vocab.json.old"), "older")?;
+    on_mesh(1, 1, |mesh| {
+        let (files, model) = llama(&fixture("llama-tied/model"), mesh, ShardConfig::new())?;
+        let export = Export::like(&files, folder.path())?;
+        export.save(&model)?;
+        assert!(!at("vocab.json").exists());
+        assert_eq!(std::fs::read(at("vocab.json.old"))?, b"older");
+        assert_eq!(std::fs::read(at("vocab.json.old-2"))?, b"stale");
+
+        // This stops the next save among its renames, as a kill could.
+        std::fs::remove_file(at("config.json"))?;
+        std::fs::create_dir(at("config.json"))?;
+        assert_fails(export.save(&model), &["config.json"]);
+        assert!(!at("model.safetensors").exists());
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
 fn a_failed_asynchronous_export_reaches_every_rank_and_leaves_no_scraps() -> Result<()> {
     let folder = tempfile::tempdir()?;
     std::fs::create_dir_all(folder.path().join("model.safetensors/inside"))?;

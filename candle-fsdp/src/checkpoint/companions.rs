@@ -1,6 +1,7 @@
 //! What a model needs beside its weights.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
@@ -25,6 +26,8 @@ pub(super) const NAMES: [&str; 9] = [
 pub struct Companions {
     /// The model's Hub id or folder.
     pub source: String,
+    /// The canonical path of its config's folder, on rank 0's disk.
+    pub folder: Option<PathBuf>,
     /// The text of a JSON object.
     pub config: Option<String>,
     pub files: BTreeMap<String, Arc<[u8]>>,
@@ -34,8 +37,17 @@ impl Companions {
     pub fn of(model: &ModelFiles) -> Result<Self> {
         model.config::<Map<String, Value>>()?;
         let text = String::from_utf8_lossy(&model.read(CONFIG)?).replace('\u{feff}', "");
-        let mut found =
-            Self { source: model.source.to_string(), config: Some(text), files: BTreeMap::new() };
+        // As an `OsString`, which can be sent even if it is not UTF-8.
+        let folder = model.group.share(|| {
+            let folder = model.fetch(CONFIG)?.and_then(|path| path.parent()?.canonicalize().ok());
+            Result::Ok(folder.map(PathBuf::into_os_string))
+        })?;
+        let mut found = Self {
+            source: model.source.to_string(),
+            folder: folder.map(Into::into),
+            config: Some(text),
+            files: BTreeMap::new(),
+        };
         if found.is_of_diffusers() {
             return Ok(found);
         }

@@ -28,6 +28,21 @@ pub(super) fn rename(from: &Path, to: &Path) -> Result<()> {
     std::fs::rename(from, to).map_err(Error::io(to))
 }
 
+/// Adds `suffix` to a name, and then a number if that is taken. Returns the new path.
+pub(super) fn rename_aside(path: &Path, suffix: &str) -> Result<PathBuf> {
+    let with = |ending: &str| {
+        let mut name = path.to_owned();
+        name.as_mut_os_string().push(ending);
+        name
+    };
+    let (mut aside, mut tries) = (with(suffix), 1);
+    while aside.symlink_metadata().is_ok() {
+        tries += 1;
+        aside = with(&format!("{suffix}-{tries}"));
+    }
+    rename(path, &aside).map(|()| aside)
+}
+
 pub(super) fn names_in(folder: &Path) -> std::io::Result<Vec<String>> {
     folder.read_dir()?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
 }

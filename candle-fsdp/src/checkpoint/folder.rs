@@ -1,11 +1,9 @@
 //! The folder of a run: which checkpoints it has, and adding and removing them.
 
-use std::fs::{File, TryLockError};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
-use super::disk::{SCRATCH, Scratch, discard, names_in, rename, sync_folder};
+use super::disk::{Scratch, names_in, rename, rename_aside, sync_folder};
 use super::format::{MANIFEST, is_own_file};
 use crate::{Error, Result};
 
@@ -41,16 +39,10 @@ pub(super) fn has_set_aside(folder: &Path) -> Result<bool> {
 
 /// Renames a damaged checkpoint, so that its step can be saved again and it does not count as kept.
 pub(super) fn set_aside(folder: &Path, step: u64) -> Result<()> {
-    let name = format!("{}{DAMAGED}", name_of(step));
-    let (mut aside, mut tries) = (folder.join(&name), 1);
-    while aside.symlink_metadata().is_ok() {
-        tries += 1;
-        aside = folder.join(format!("{name}-{tries}"));
-    }
-    rename(&path_of(folder, step), &aside)
+    rename_aside(&path_of(folder, step), DAMAGED).map(drop)
 }
 
-/// Gives a whole checkpoint its name and, once that is durable, removes all but the last `keep`.
+/// Gives a whole checkpoint its name, and prunes.
 pub(super) fn publish(
     folder: &Path,
     whole: &Path,
@@ -58,6 +50,11 @@ pub(super) fn publish(
     keep: Option<NonZeroUsize>,
 ) -> Result<()> {
     rename(whole, &path_of(folder, step))?;
+    prune(folder, step, keep)
+}
+
+/// Makes the name of `step` durable, and then removes all but the last `keep` up to it.
+pub(super) fn prune(folder: &Path, step: u64, keep: Option<NonZeroUsize>) -> Result<()> {
     sync_folder(folder)?;
     let Some(keep) = keep else { return Ok(()) };
     let older =
@@ -81,37 +78,4 @@ fn remove(folder: &Path, checkpoint: &Path) -> Result<()> {
     // It loses its name first, so that a kill cannot leave half of it under that name.
     let bin = Scratch::new(folder)?;
     rename(checkpoint, &bin.0.join("old"))
-}
-
-/// Keeps other jobs out of a folder, for as long as this process lives.
-pub(super) struct Lock(File);
-
-impl Lock {
-    /// `None` if another holds it for longer than `patience`.
-    pub fn within(patience: Duration, folder: &Path) -> Result<Option<Self>> {
-        let (file, start) = (File::open(folder).map_err(Error::io(folder))?, Instant::now());
-        // Any other error means a file system that has no locks for folders.
-        while let Err(TryLockError::WouldBlock) = file.try_lock() {
-            if start.elapsed() >= patience {
-                return Ok(None);
-            }
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        Ok(Some(Self(file)))
-    }
-
-    /// Removes what killed jobs left unfinished. Without the lock, it could be a save in flight.
-    pub fn discard_leftovers(&self, folder: &Path) -> Result<()> {
-        let names = names_in(folder).map_err(Error::io(folder))?;
-        let leftovers = names.iter().filter(|name| name.starts_with(SCRATCH));
-        leftovers.for_each(|name| discard(&folder.join(name)));
-        Ok(())
-    }
-}
-
-/// Closing the file is not enough while a child that is being started shares it.
-impl Drop for Lock {
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
-    }
 }

@@ -142,7 +142,7 @@ impl Import {
         let stored = Exported { name, catalog, values: values.collect(), group: &files.group };
         let loaded =
             Loader::run(&stored, &mut Known::default(), &files.group, |from| state.load(from));
-        let mut cause = loaded.damage.or(loaded.outcome.err()).map(|error| error.to_string());
+        let mut cause = loaded.failed_read.or(loaded.outcome.err()).map(|error| error.to_string());
         for warning in loaded.warnings {
             match self.strictness {
                 Strictness::Strict => cause = cause.or(Some(warning)),

@@ -12,6 +12,7 @@ mod export;
 mod folder;
 mod format;
 mod import;
+mod lock;
 mod offline;
 mod restore;
 mod series;

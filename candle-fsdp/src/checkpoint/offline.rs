@@ -99,7 +99,11 @@ impl Checkpoint {
                 self.error(format!("it has no state `{state}` that holds weights of `{name}`"))
             );
         }
-        export.check_is_not(network.origin.as_ref().map(|origin| Path::new(&origin.name)))?;
+        if let Some(origin) = &network.origin {
+            // A relative name still finds a model that has moved together with its run.
+            export.check_is_not(Some(Path::new(&origin.name)))?;
+            export.check_is_not(origin.folder.as_deref().map(Path::new))?;
+        }
         let companions = match export.options.companions.config {
             Some(_) => export.options.companions.clone(),
             None => self.companions(name, network)?,
@@ -138,7 +142,8 @@ impl Checkpoint {
                 self.reader.whole(&format!("{name}/{}", file_key(file)))?.to_vec1::<u8>()?;
             files.insert(file.clone(), bytes.into());
         }
-        Ok(Companions { source: origin.name.clone(), config: origin.config.clone(), files })
+        let folder = origin.folder.clone().map(Into::into);
+        Ok(Companions { source: origin.name.clone(), folder, config: origin.config.clone(), files })
     }
 
     fn frozen(

@@ -58,7 +58,13 @@ pub(super) fn restore(
     let mut loaded = Loader::run(&view, known, group, |loader| {
         states.iter_mut().try_for_each(|(name, state)| loader.state(name, *state))
     });
-    if let Some(cause) = first_failure(group, "reading a checkpoint", loaded.damage)? {
+    let failed_read = loaded.failed_read.map(Unreadable::from);
+    let inaccessible =
+        failed_read.as_ref().filter(|cause| !matches!(cause, Unreadable::Damaged(_)));
+    if let Some(cause) = first_failure(group, "reaching a checkpoint", inaccessible)? {
+        return Err(Error::Checkpoint(cause));
+    }
+    if let Some(cause) = first_failure(group, "reading a checkpoint", failed_read)? {
         return Ok(Restored::Damaged(cause));
     }
     if let Some(cause) = first_failure(group, "loading a checkpoint", loaded.outcome.err())? {

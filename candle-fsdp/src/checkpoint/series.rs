@@ -9,8 +9,9 @@ use serde_json::{Map, Value};
 
 use super::companions::Companions;
 use super::disk::{check_shared, make_folder};
-use super::folder::{self, Lock};
+use super::folder;
 use super::format::MANIFEST;
+use super::lock::{Attempt, Lock};
 use super::restore::{Restored, restore};
 use super::settings::differences;
 use super::state::{Contents, Known, from_exact, to_exact};
@@ -83,13 +84,16 @@ impl Checkpoints {
                     folder.display()
                 )));
             }
-            let Some(taken) = Lock::within(LOCK_PATIENCE, &folder)? else {
-                return Err(Error::Checkpoint(format!(
-                    "another job is saving its checkpoints in {}",
-                    folder.display()
-                )));
-            };
-            lock.insert(taken).discard_leftovers(&folder)?;
+            match Lock::for_job(&folder, LOCK_PATIENCE)? {
+                Attempt::Taken(taken) => lock = Some(taken),
+                Attempt::Unsupported(_) => {}
+                Attempt::Busy => {
+                    return Err(Error::Checkpoint(format!(
+                        "another job is saving its checkpoints in {}",
+                        folder.display()
+                    )));
+                }
+            }
             Ok(!folder::steps(&folder)?.is_empty() || folder::has_set_aside(&folder)?)
         })?;
         check_shared(&folder, group)?;
@@ -106,7 +110,7 @@ impl Checkpoints {
         })
     }
 
-    /// Removes all but the last `count` checkpoints after each save. By default all are kept.
+    /// Removes all but the last `count` checkpoints after each save or resume. By default all are kept.
     pub fn keep(self, count: usize) -> Result<Self> {
         let count = NonZeroUsize::new(count)
             .ok_or_else(|| Error::Invalid("at least one checkpoint must be kept".into()))?;
@@ -140,8 +144,8 @@ impl Checkpoints {
     /// Loads the newest whole checkpoint into `states`, or returns `None` if none was ever published.
     ///
     /// Damaged ones are passed over with a warning, and renamed. If all are damaged, or the newest is of
-    /// another model or a later format, it is an error: the folder is left as it is, but `states` may
-    /// be partly overwritten.
+    /// another model, of a later format or cannot be read, it is an error: the folder is left as it is,
+    /// but `states` may be partly overwritten.
     pub fn resume(&mut self, states: &mut [(&str, &mut dyn State)]) -> Result<Option<Resumed>> {
         self.wait()?;
         let mut damaged: Vec<(u64, String)> = Vec::new();
@@ -174,7 +178,9 @@ impl Checkpoints {
         damaged: &[(u64, String)],
     ) -> Result<Resumed> {
         self.group.share(|| {
-            damaged.iter().try_for_each(|(step, _)| folder::set_aside(&self.folder, *step))
+            damaged.iter().try_for_each(|(step, _)| folder::set_aside(&self.folder, *step))?;
+            // A kill may have come between publishing and pruning, and this run may never save.
+            folder::prune(&self.folder, resumed.step, self.keep)
         })?;
         let skipped = damaged.iter().map(|(step, cause)| {
             format!("skipping the damaged checkpoint of step {step}, which is set aside: {cause}")

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
@@ -18,6 +18,7 @@ use super::disk::{discard, scratch_name};
 use super::format::{FORMAT, Manifest, Outgoing, claim, write_part};
 use super::snapshot::{Buffers, Data};
 use super::state::{Contents, Entry};
+use crate::error::some_of;
 use crate::hash::stable_hash;
 use crate::shard::Region;
 use crate::{Error, Group, Result};
@@ -94,6 +95,8 @@ impl Writer {
             if let (Err(cause), true) = (&outcome, warn) {
                 tracing::warn!("{} has failed on rank {rank}: {cause}", own.what);
             }
+            // So that a lock which `finish` holds is gone once the wait is over.
+            drop(own);
             let _ = sender.send((outcome, tensors));
         };
         let thread = std::thread::Builder::new().name("checkpoint".into()).spawn(write);
@@ -106,12 +109,26 @@ impl Writer {
     pub fn wait(&mut self) -> Result<()> {
         let Some((target, _)) = &self.in_flight else { return Ok(()) };
         let (target, mut outcome) = (target.clone(), None);
+        let (start, mut patience) = (Instant::now(), self.group.timeout);
         let is_finished = loop {
             outcome = outcome.or_else(|| self.outcome_within(MEETING_INTERVAL));
             let own = [outcome.is_some().into(), matches!(outcome, Some(Ok(true))).into()];
             let all = all_gather_words(&self.group, format!("the wait for {}", target.what), &own)?;
             if all.iter().all(|rank| rank[0] != 0) {
                 break all.iter().any(|rank| rank[1] != 0);
+            }
+            if self.group.rank() == 0 && start.elapsed() >= patience {
+                let ranks = self.group.members().ranks.iter().zip(&all);
+                let writing: Vec<_> =
+                    ranks.filter(|(_, words)| words[0] == 0).map(|(rank, _)| rank).collect();
+                tracing::warn!(
+                    "{} has been awaited for {} s, and rank(s) [{}] are still writing in {}",
+                    target.what,
+                    start.elapsed().as_secs(),
+                    some_of(&writing),
+                    target.folder.display()
+                );
+                patience = patience.saturating_mul(2);
             }
         };
         let mut cause = first_failure(&self.group, &target.what, outcome.and_then(Result::err))?;

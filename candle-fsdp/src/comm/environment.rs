@@ -12,7 +12,7 @@ pub(super) const MAX_RANKS: usize = 256;
 pub(super) const TIMEOUT: &str = "CANDLE_FSDP_TIMEOUT";
 pub(super) const RESTARTS: &str = "TORCHELASTIC_RESTART_COUNT";
 pub(super) const MAX_RESTARTS: &str = "TORCHELASTIC_MAX_RESTARTS";
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
+pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
 /// From a `MASTER_PORT` that torchrun's agent holds to ours. Not 1, as jobs often take ports in a row.
 const PAST_THE_AGENT: u16 = 1000;
 

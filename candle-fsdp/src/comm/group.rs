@@ -1,11 +1,13 @@
 //! A set of ranks and the collectives that users call on it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use candle_core::{DType, Device, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::environment::DEFAULT_TIMEOUT;
 use super::link::{Link, Members, Route};
 use super::queue::{Pending, Queue};
 use super::shards::Summand;
@@ -25,6 +27,8 @@ pub struct Group {
     queue: Arc<Queue>,
     members: Members,
     place: Place,
+    /// The job's, for waits that no transport sees.
+    pub(crate) timeout: Duration,
 }
 
 impl std::fmt::Debug for Group {
@@ -45,6 +49,7 @@ impl Group {
             queue: Arc::new(queue),
             members: Members { ranks: (0..size).collect(), me: rank },
             place: Place::Cpu,
+            timeout: DEFAULT_TIMEOUT,
         }
     }
 

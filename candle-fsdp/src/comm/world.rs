@@ -40,6 +40,15 @@ impl World {
     /// [`on`](Self::on), where a rank waits at most this long for another that is alive, in place of the
     /// seconds in `CANDLE_FSDP_TIMEOUT` or else half an hour. A wait in [`Group::share`] has no limit.
     pub fn with_timeout(hardware: Hardware, timeout: Duration) -> Result<Self> {
+        Ok(Self::join_job(hardware, timeout)?.timed(timeout))
+    }
+
+    fn timed(mut self, timeout: Duration) -> Self {
+        self.0.timeout = timeout;
+        self
+    }
+
+    fn join_job(hardware: Hardware, timeout: Duration) -> Result<Self> {
         let (placement, timeout) = (Placement::from_env()?, environment::check_timeout(timeout)?);
         if hardware == Hardware::Cuda {
             return super::gpu::join(placement.as_ref(), timeout).map(Self);
@@ -130,7 +139,7 @@ impl World {
     fn accept(invitation: Invitation, timeout: Duration) -> Result<Self> {
         let (rank, size) = (invitation.rank, invitation.size());
         let (transport, alarm) = shm::connect(invitation, timeout)?;
-        Ok(Self(Group::of_all(Queue::start(transport, alarm)?, rank, size)))
+        Ok(Self(Group::of_all(Queue::start(transport, alarm)?, rank, size)).timed(timeout))
     }
 }
 

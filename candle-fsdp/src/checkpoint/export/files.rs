@@ -10,9 +10,10 @@ use serde_json::{Map, json};
 use super::plan::{Item, Plan, json_file};
 use crate::checkpoint::bytes::with_bytes;
 use crate::checkpoint::disk::{
-    Scratch, names_in, rename, safetensors_header, sync_folder, write_synced,
+    Scratch, names_in, rename, rename_aside, safetensors_header, sync_folder, write_synced,
 };
 use crate::checkpoint::format::FileTensor;
+use crate::checkpoint::lock::Lock;
 use crate::{Error, Result};
 
 const EXTENSION: &str = ".safetensors";
@@ -21,6 +22,8 @@ pub(super) struct Output<'a> {
     folder: &'a Path,
     plan: &'a Plan,
     scratch: Scratch,
+    /// Dropped after the scratch folder.
+    _in_use: Option<Lock>,
     /// The name and the tensors of each file.
     files: Vec<(String, Vec<(DType, &'a FileTensor)>)>,
     started: usize,
@@ -53,7 +56,16 @@ impl<'a> Output<'a> {
             _ => format!("{stem}-{number:05}-of-{count:05}{EXTENSION}"),
         };
         let files = (1..).map(name).zip(groups).collect();
-        Ok(Self { folder, plan, scratch: Scratch::new(folder)?, files, started: 0, open: None })
+        let _in_use = Lock::for_export(folder);
+        Ok(Self {
+            folder,
+            plan,
+            scratch: Scratch::new(folder)?,
+            _in_use,
+            files,
+            started: 0,
+            open: None,
+        })
     }
 
     /// Items must come in the plan's order.
@@ -99,15 +111,28 @@ impl<'a> Output<'a> {
             .chain(index.iter().map(|(name, _)| name))
             .collect();
 
-        for rival in plan.rivals.iter().filter(|rival| folder.join(rival).is_file()) {
-            let path = folder.join(rival);
-            tracing::warn!(
-                "{} would be loaded in place of the new model, and is now {rival}.old",
-                path.display()
-            );
-            rename(&path, &folder.join(format!("{rival}.old")))?;
-        }
+        let rivals: Vec<_> = plan
+            .rivals
+            .iter()
+            .map(|name| folder.join(name))
+            .filter(|path| path.is_file())
+            .collect();
+        let is_there = |(name, bytes): &(String, Vec<u8>)| {
+            std::fs::read(folder.join(name)).is_ok_and(|old| old == *bytes)
+        };
         remove(&folder.join(&index_name))?;
+        // If nothing else changes, one rename replaces the model, and there is never none.
+        if files.len() != 1 || !rivals.is_empty() || !plan.small_files.iter().all(is_there) {
+            remove(&folder.join(&plan.file_name))?;
+        }
+        for rival in rivals {
+            let aside = rename_aside(&rival, ".old")?;
+            tracing::warn!(
+                "{} would be loaded with the new model or in its place, and is now {}",
+                rival.display(),
+                aside.display()
+            );
+        }
         sync_folder(folder)?;
         new.iter().try_for_each(|name| rename(&scratch.join(name), &folder.join(name)))?;
         sync_folder(folder)?;

@@ -15,12 +15,12 @@ use self::files::Output;
 pub(super) use self::plan::{Form, Options, Sources, state_files};
 use super::companions::Companions;
 use super::disk::{Scratch, check_shared, discard, make_folder, write_synced};
-use super::folder::Lock;
 use super::format::{MANIFEST, Reader};
+use super::lock::Lock;
 use super::state::{Contents, Entry};
 use super::writer::{Job, Writer};
 use super::{Saver, State};
-use crate::load::CONFIG;
+
 use crate::memory::float_of;
 use crate::{Error, Group, ModelFiles, Network, Result};
 
@@ -33,8 +33,6 @@ pub struct Export {
     folder: PathBuf,
     pub(super) group: Group,
     pub(super) options: Options,
-    /// The folder of the model that the run started from, which must not be written in.
-    original: Option<PathBuf>,
     /// `None` unless it is asynchronous.
     writer: Option<Mutex<Writer>>,
 }
@@ -42,28 +40,23 @@ pub struct Export {
 impl Export {
     /// For the weights alone, as `model.safetensors`. The folder is made if it is not there.
     pub fn new(folder: impl Into<PathBuf>, group: &Group) -> Result<Self> {
-        Self::with(group, Companions::default(), None).in_folder(folder)
+        Self::with(group, Companions::default()).in_folder(folder)
     }
 
     /// For the weights under the name that the library of `original` looks for, with its config and
-    /// tokenizer. The original's own folder is refused.
+    /// tokenizer. The original's own folder is refused, as is the top folder of any diffusers pipeline.
     pub fn like(original: &ModelFiles, folder: impl Into<PathBuf>) -> Result<Self> {
-        let companions = Companions::of(original)?;
-        let own_folder = original.group.share(|| {
-            let config = original.fetch(CONFIG)?;
-            Result::Ok(config.and_then(|path| path.parent()?.canonicalize().ok()))
-        })?;
-        Self::with(&original.group, companions, own_folder).in_folder(folder)
+        Self::with(&original.group, Companions::of(original)?).in_folder(folder)
     }
 
-    fn with(group: &Group, companions: Companions, original: Option<PathBuf>) -> Self {
+    fn with(group: &Group, companions: Companions) -> Self {
         let options = Options {
             companions,
             dtype: None,
             max_file_size: 1_024_000_000,
             prefix: String::new(),
         };
-        Self { folder: PathBuf::new(), group: group.clone(), options, original, writer: None }
+        Self { folder: PathBuf::new(), group: group.clone(), options, writer: None }
     }
 
     /// The same export, with the same buffers, for another folder. It waits for the save in flight.
@@ -73,7 +66,12 @@ impl Export {
         // Another rank may still be waiting for an export that it dropped, whose work is no leftover.
         self.group.barrier()?;
         self.group.share(|| {
-            self.check_is_not(self.original.as_deref())?;
+            self.check_is_not(self.options.companions.folder.as_deref())?;
+if self.folder.join("model_index.json").is_file() {
+return Err(Error::Invalid(format!(
+"{} is a diffusers pipeline, and a model saved there would hide the one in its transformer/",
+self.folder.display())));
+}
             if self.folder.join(MANIFEST).is_file() && Reader::open(&self.folder).is_ok() {
                 return Err(Error::Invalid(format!(
                     "{} is a checkpoint; a model needs a folder of its own",
@@ -81,15 +79,20 @@ impl Export {
                 )));
             }
             make_folder(&self.folder, "a model")?;
-            if let Some(lock) = Lock::within(Duration::ZERO, &self.folder)? {
-                lock.discard_leftovers(&self.folder)?;
-            }
-            write_synced(&Scratch::new(&self.folder)?.0.join("probe"), b"probe")
+            // Only for its removal of leftovers.
+drop(Lock::for_job(&self.folder, Duration::ZERO)?);
+let _in_use = Lock::for_export(&self.folder);
+write_synced(&Scratch::new(&self.folder)?.0.join("probe"), b"probe")
         })?;
         if self.writer.is_some() {
-            check_shared(&self.folder, &self.group)?;
+            self.check_shared()?;
         }
         Ok(self)
+    }
+
+    fn check_shared(&self) -> Result<()> {
+        let _in_use = (self.group.rank() == 0).then(|| Lock::for_export(&self.folder));
+        check_shared(&self.folder, &self.group)
     }
 
     pub(super) fn check_is_not(&self, original: Option<&Path>) -> Result<()> {
@@ -126,7 +129,7 @@ impl Export {
     /// Makes each save return once the shards are copied, and write while training goes on; see
     /// [`wait`](Self::wait). All ranks must then share the disk, which needs room for the shards too.
     pub fn asynchronous(mut self) -> Result<Self> {
-        check_shared(&self.folder, &self.group)?;
+        self.check_shared()?;
         let mut writer = Writer::new(&self.group);
         writer.asynchronous = true;
         self.writer.get_or_insert(Mutex::new(writer));
@@ -139,6 +142,9 @@ impl Export {
     }
 
     /// Saves a model's LoRA adapters alone, for PEFT and, if the original is theirs, for diffusers.
+    ///
+    /// A model with other trained weights, as from [`crate::Lora::also_train`], is refused, and only
+    /// here, not when the export is made. Use [`save`](Self::save) for it.
     pub fn save_adapter(&self, model: &dyn Network) -> Result<()> {
         self.run(Form::Adapter, |saver| saver.state(SUBJECT, &model))
     }
@@ -168,8 +174,10 @@ impl Export {
         // A thread cannot gather, so the ranks save a checkpoint, and the last to finish converts it.
         contents.tensors.retain(|key, _| plans.iter().any(|plan| plan.keys.contains(key)));
         contents.networks.clear();
-        let folder = self.folder.clone();
+        let (folder, in_use) = (self.folder.clone(), Lock::for_export(&self.folder));
         let finish = move |shards: &Path| {
+            // Each rank's lock lasts as long as its part in the save.
+            let _in_use = &in_use;
             let reader = Reader::open(shards)?;
             write_plans(&folder, &plans, |key| reader.whole(key)).inspect(|()| discard(shards))
         };

@@ -49,7 +49,7 @@ pub(super) struct Plan {
     /// Those of all items.
     pub keys: BTreeSet<String>,
     pub small_files: Vec<(String, Vec<u8>)>,
-    /// Files of other kinds of export, which a loader would take in place of these.
+    /// Files of other exports, which a loader would take in place of these or with them.
     pub rivals: Vec<String>,
 }
 
@@ -150,9 +150,15 @@ fn model(sources: &Sources, options: &Options) -> Result<Plan> {
     let own = usize::from(companions.is_of_diffusers());
     let (name, other) = (WEIGHTS[own], WEIGHTS[1 - own]);
     let files = companions.files.iter().map(|(name, bytes)| (name.clone(), bytes.to_vec()));
+    let mut rivals = vec![other.into(), format!("{other}.index.json"), adapter::CONFIG.into()];
+    if config.is_some() {
+        let lacking =
+            companions::NAMES.into_iter().filter(|name| !companions.files.contains_key(*name));
+        rivals.extend(lacking.map(String::from));
+    }
     Ok(Plan {
         small_files: files.chain(config.map(|config| json_file(CONFIG, config))).collect(),
-        rivals: vec![other.into(), format!("{other}.index.json"), adapter::CONFIG.into()],
+        rivals,
         ..Plan::new(name, items, &options.prefix, options.max_file_size)
     })
 }

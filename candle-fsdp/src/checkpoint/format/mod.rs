@@ -78,7 +78,11 @@ pub struct FileTensor {
 /// The model that a network's run started from.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Origin {
+    /// As it was typed.
     pub name: String,
+    /// The canonical path of its files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<String>,
     /// The text of its `config.json`.
     pub config: Option<String>,
     /// Its tokenizer and the like, which are stored as tensors of bytes.

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::fs::File;
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -37,11 +38,21 @@ pub(crate) enum Unreadable {
     /// It may well be intact, so it must not be passed over.
     #[error("{0}")]
     TooNew(String),
+    /// So may this one: the fault is with permissions, limits or the disk's connection.
+    #[error("{0}")]
+    Inaccessible(String),
 }
 
 impl From<Error> for Unreadable {
     fn from(error: Error) -> Self {
-        Self::Damaged(error.to_string())
+        match &error {
+            Error::Io { cause, .. }
+                if !matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) =>
+            {
+                Self::Inaccessible(error.to_string())
+            }
+            _ => Self::Damaged(error.to_string()),
+        }
     }
 }
 

@@ -45,13 +45,13 @@ pub struct Loader<'a> {
     used: BTreeSet<String>,
     pub(super) warnings: Vec<String>,
     /// The first read that failed. Loading goes on with zeros, which keeps the ranks in step.
-    damage: Option<Error>,
+    failed_read: Option<Error>,
 }
 
 /// How loading went on one rank.
 pub struct Loaded {
     pub outcome: Result<()>,
-    pub damage: Option<Error>,
+    pub failed_read: Option<Error>,
     pub warnings: Vec<String>,
 }
 
@@ -63,9 +63,9 @@ impl<'a> Loader<'a> {
         load: impl FnOnce(&mut Loader) -> Result<()>,
     ) -> Loaded {
         let (scope, used, warnings) = Default::default();
-        let mut loader = Self { scope, stored, known, group, used, warnings, damage: None };
+        let mut loader = Self { scope, stored, known, group, used, warnings, failed_read: None };
         let outcome = load(&mut loader);
-        let Self { used, mut warnings, damage, .. } = loader;
+        let Self { used, mut warnings, failed_read, .. } = loader;
         let unused: Vec<_> = stored.keys().into_iter().filter(|key| !used.contains(*key)).collect();
         if !unused.is_empty() {
             warnings.push(format!(
@@ -74,7 +74,7 @@ impl<'a> Loader<'a> {
                 some_of(&unused)
             ));
         }
-        Loaded { outcome, damage, warnings }
+        Loaded { outcome, failed_read, warnings }
     }
 
     /// A new tensor of `var`'s shape and on its device, in the dtype that was saved.
@@ -145,8 +145,8 @@ impl<'a> Loader<'a> {
         }
         let dims = layout.map_or(&saved[..], |layout| layout.shard_shape.dims());
         let mut bytes = vec![0; dims.iter().product::<usize>() * dtype.size_in_bytes()];
-        if self.damage.is_none() {
-            self.damage = self.stored.read(&key, layout, &mut bytes).err();
+        if self.failed_read.is_none() {
+            self.failed_read = self.stored.read(&key, layout, &mut bytes).err();
         }
         self.used.insert(key);
         Ok(Tensor::from_raw_buffer(&bytes, dtype, dims, &Device::Cpu)?)

@@ -35,6 +35,7 @@ impl Known {
             digests.iter().flat_map(|(name, digest)| name.bytes().chain(digest.0.to_le_bytes()));
         let origin = Origin {
             name: companions.source.clone(),
+            folder: companions.folder.as_ref().map(|folder| folder.to_string_lossy().into()),
             config: companions.config.clone(),
             files: companions.files.keys().cloned().collect(),
             digest: Digest(stable_hash(bytes)),

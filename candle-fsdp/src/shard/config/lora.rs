@@ -40,7 +40,8 @@ impl Lora {
         self
     }
 
-    /// These weights are trained in full, beside the adapters.
+    /// These weights are trained in full, beside the adapters. The model can then only be exported merged:
+    /// [`crate::Export::save_adapter`] refuses it, which shows only when that is called.
     pub fn also_train(mut self, pattern: impl Into<String>) -> Self {
         self.also_trained.push(pattern);
         self
