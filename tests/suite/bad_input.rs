@@ -205,6 +205,14 @@ fn unusable_data_is_named() {
     Job::wan()
         .with_file("clips/4.safetensors", truncate)
         .is_refused("", &["4.safetensors", "cut short"]);
+    let bad_sigma = |path: &Path| {
+        let mut tensors = candle_core::safetensors::load(path, &Device::Cpu).unwrap();
+        tensors.insert("sigma".into(), Tensor::new(&[1.5f64], &Device::Cpu).unwrap());
+        candle_core::safetensors::save(&tensors, path).unwrap()
+    };
+    Job::wan()
+        .with_file("clips/6.safetensors", bad_sigma)
+        .is_refused("--no-shuffle --batch-size 1 --steps 1", &["6.safetensors", "`sigma` is 1.5"]);
     Job::wan()
         .with_data("empty", |path| std::fs::create_dir(path).unwrap())
         .is_refused("", &["no .safetensors files"]);
@@ -223,6 +231,9 @@ fn flags_that_cannot_work_are_refused() {
     job.is_refused("--shard-size 3", &["shard size of 3", "2 rank(s)"]);
     job.is_refused("--defer-all-reduce", &["no replicas"]);
     job.is_refused("--sharding-strategy none --reshard-after-forward yes", &["nothing to reshard"]);
+    job.is_refused("--lora-rank 2 --lora-merge", &["--output"]);
+    job.is_refused("--lora-rank 2 --output out --max-file-size 1", &["never split"]);
+    job.is_refused("--lora-rank 2 --output out --random-init", &["--random-init", "--lora-merge"]);
     job.is_refused("--lora-alpha 2", &["--lora-rank"]);
     job.is_refused("--lora-rank 2 --lora-target *.q_proj,*.query", &["`*.query`"]);
     job.is_refused("--expert-parallel 2", &["--expert-parallel needs a model with experts"]);
@@ -234,6 +245,15 @@ fn flags_that_cannot_work_are_refused() {
     job.is_refused("--param-group *,rate=1", &["--param-group", "lr=RATE"]);
     job.is_refused("--lr -1", &["--lr"]);
     job.is_refused("--batch-size 0", &["--batch-size"]);
+}
+
+#[test]
+fn the_top_of_a_pipeline_is_no_place_for_the_output() {
+    let job = Job::wan().with_file("pipeline", |path| {
+        copy_folder(&fixture("wan/model"), &path.join("transformer"));
+        std::fs::write(path.join("model_index.json"), "{}").unwrap();
+    });
+    job.is_refused("--model pipeline --output pipeline", &["diffusers pipeline"]);
 }
 
 #[test]
@@ -256,6 +276,12 @@ fn a_full_disk_is_named_and_leaves_only_what_is_whole() {
     // The larger disk has room for one checkpoint, but not for two.
     let cases = [
         ("8k", "--output disk", "left: []"),
+        ("8k", "--checkpoint-dir disk --checkpoint-every 3 --output out", "left: []"),
+        (
+            "8k",
+            "--checkpoint-dir disk --checkpoint-every 2 --async-checkpoints",
+            "saving step 3 failed",
+        ),
         ("200k", "--checkpoint-dir disk --checkpoint-every 1 --keep-checkpoints 1", "1]"),
         ("200k", "--checkpoint-dir disk --checkpoint-every 1 --async-checkpoints", "1]"),
     ];
@@ -269,4 +295,5 @@ fn a_full_disk_is_named_and_leaves_only_what_is_whole() {
         assert_says(&output, &["disk", "No space left on device", left]);
         assert_eq!(output.matches("error on").count(), 1, "{output}");
     }
+    assert!(!read_weights(&job.path("out")).is_empty(), "the failed checkpoint cost the output");
 }

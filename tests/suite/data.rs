@@ -76,6 +76,17 @@ fn an_epochs_order_depends_on_the_seed_and_its_number_alone() -> Result<()> {
     Ok(())
 }
 
+/// A checkpoint holds only a position, so a release of `rand` that shuffled otherwise would change resumed runs.
+#[test]
+fn the_order_of_a_seed_stays_that_of_the_first_release() -> Result<()> {
+    let mut sampler = Sampler::new(10, 10, LastBatch::Uneven)?.shuffle(1);
+    assert_eq!(
+        batches(&mut sampler, 2),
+        [[5, 6, 8, 0, 3, 9, 7, 4, 1, 2], [8, 0, 5, 6, 9, 2, 7, 3, 4, 1]]
+    );
+    Ok(())
+}
+
 #[test]
 fn ranks_get_equally_many_micro_batches_with_no_sample_lost_or_repeated() -> Result<()> {
     let sampler = Sampler::new(23, 7, LastBatch::Uneven)?.shuffle(3);

@@ -16,7 +16,9 @@ const FLAGS: &str = "--steps 6 --batch-size 3 --lr 1e-2 --lr-schedule cosine --w
 
 /// Each moment is some time after a step's line of metrics: in its save, the next step or the export.
 /// After "step 0" it is in starting up.
-fn kill_ranks(kills: usize, meshes: &[(usize, &str)]) {
+///
+/// Returns how many kills fell in a save, and the longest that a job took to end.
+fn kill_ranks(kills: usize, meshes: &[(usize, &str)]) -> (usize, Duration) {
     let mut random = ChaCha8Rng::seed_from_u64(0);
     let (mut in_a_save, mut slowest_end) = (0, Duration::ZERO);
     for (ranks, mesh) in meshes {
@@ -67,6 +69,7 @@ fn kill_ranks(kills: usize, meshes: &[(usize, &str)]) {
     println!(
         "{kills} kills, {in_a_save} of them in a save; the slowest job took {slowest_end:.2?} to end"
     );
+    (in_a_save, slowest_end)
 }
 
 #[test]
@@ -77,7 +80,7 @@ fn a_job_whose_rank_is_killed_ends_and_resumes_to_the_same_weights() {
 #[test]
 #[ignore = "takes minutes"]
 fn so_it_does_at_200_moments() {
-    kill_ranks(
+    let (in_a_save, slowest_end) = kill_ranks(
         200,
         &[
             (2, ""),
@@ -86,6 +89,8 @@ fn so_it_does_at_200_moments() {
             (2, "--param-dtype f16 --activation-checkpointing"),
         ],
     );
+    assert!(in_a_save > 0, "no kill fell in a save");
+    assert!(slowest_end < Duration::from_secs(5), "a job took {slowest_end:?} to end");
 }
 
 /// A job that has made two steps, and goes on until it is stopped.
@@ -136,12 +141,18 @@ fn a_failed_job_is_started_again_from_its_checkpoint_as_often_as_allowed() {
 
 #[test]
 fn a_stalled_rank_trips_the_timeout_flag() {
-    let run = Run::new(CASE, "--nproc 2 --batch-size 2");
-    let job = endless(&run, "--timeout 2");
-    assert!(job.signal_rank(1, Signal::STOP));
-    let (status, printed) = job.end();
-    assert!(!status.success());
-    assert_says(&printed, &["rank 0 waited 2 s", "[1]"]);
+    // The timeout covers starting up too, for which a loaded machine can need a longer one.
+    for seconds in [2, 8, 32] {
+        let run = Run::new(CASE, "--nproc 2 --batch-size 2");
+        let job = endless(&run, &format!("--timeout {seconds}"));
+        if run.logged_steps() >= 2 {
+            assert!(job.signal_rank(1, Signal::STOP));
+            let (status, printed) = job.end();
+            assert!(!status.success());
+            return assert_says(&printed, &[&format!("rank 0 waited {seconds} s"), "[1]"]);
+        }
+    }
+    panic!("the job never made two steps");
 }
 
 #[test]

@@ -106,3 +106,76 @@ fn weights_that_blow_up_do_not_replace_the_last_good_ones() {
     );
     assert!((run.saved(), run.result().1) == good);
 }
+
+#[test]
+fn a_resume_leaves_the_metrics_of_other_runs() {
+    let run = Run::new("llama-tied", "--batch-size 1");
+    run.finish("--steps 3 --checkpoint-dir other");
+    run.finish("--steps 1 --resume");
+    run.finish("--steps 2 --resume");
+    let steps = Vec::from_iter(run.result().0.iter().map(|line| line["step"].as_u64().unwrap()));
+    assert_eq!(steps, [1, 2, 3, 1, 2]);
+}
+
+#[test]
+fn with_load_balancing_another_split_of_the_batch_gets_a_warning() {
+    let run = Run::new("moe", "--batch-size 2 --load-balancing 0.1 --resume");
+    run.finish("--steps 1");
+    assert_says(
+        &run.finish("--steps 1 --nproc 2 --micro-batch-size 2"),
+        &["micro-batch-size was 1 and is 2", "ranks was 1 and is 2"],
+    );
+}
+
+#[test]
+fn a_checkpoint_is_not_converted_over_a_model_that_was_named_from_elsewhere() {
+    let run = Run::new("llama-tied", "--model model --steps 1 --batch-size 1");
+    copy_folder(&fixture("llama-tied/model"), &run.path("model"));
+    run.finish("");
+    let mut convert = program("candle-fsdp-checkpoint");
+    convert.arg("convert").args([run.path("saved"), run.path("model")]);
+    assert_says(&fails(&mut convert), &["would overwrite the original"]);
+}
+
+/// The first release wrote it, and went on to the metrics and the average beside it. If this fails,
+/// mend the code: the fixture must never change.
+#[test]
+fn the_committed_checkpoint_of_finetune_goes_on_as_its_run_did() {
+    let recorded = fixture("format-1/finetune");
+    let run = Run::new("llama-tied", &std::fs::read_to_string(recorded.join("flags.txt")).unwrap());
+    copy_folder(&recorded.join("step-00000003"), &run.path("saved/step-00000003"));
+    let printed = run.finish("--resume --nproc 3");
+    assert!(!printed.contains("not loaded") && !printed.contains("data was"), "{printed}");
+
+    let (got, want) = (run.result().0, read_lines(&recorded.join("metrics.jsonl")));
+    assert_eq!(got.len(), want.len());
+    for (got, want) in got.iter().zip(want) {
+        for (key, limit) in
+            [("step", 0.), ("loss_scale", 0.), ("lr", 1e-12), ("loss", 5e-4), ("grad_norm", 2e-3)]
+        {
+            let ratio = got[key].as_f64().unwrap() / want[key].as_f64().unwrap();
+            assert!((ratio - 1.).abs() <= limit, "{key}: {got}, but was {want}");
+        }
+    }
+    let average = read_weights(&run.path("out/ema"));
+    for (name, want) in read_weights(&recorded.join("ema")) {
+        assert_close(&average[&name], &want, 1e-2, &name);
+    }
+}
+
+/// A checkpoint holds only a position, so a release of `rand` that drew otherwise would change resumed runs.
+#[test]
+fn the_noise_and_sigma_of_a_seed_stay_those_of_the_first_release() {
+    let run = Run::new("wan", "--data clips --steps 1 --batch-size 1 --seed 5");
+    let mut clip = candle_core::safetensors::load(
+        fixture("wan/clips/0.safetensors"),
+        &candle_core::Device::Cpu,
+    )
+    .unwrap();
+    clip.retain(|name, _| name != "noise" && name != "sigma");
+    std::fs::create_dir(run.path("clips")).unwrap();
+    candle_core::safetensors::save(&clip, run.path("clips/0.safetensors")).unwrap();
+    run.finish("");
+    let loss = run.result().0[0]["loss"].as_f64().unwrap();
+    assert!((loss / 2.3096087 - 1.).abs() < 1e-5, "{loss}");
+}

@@ -98,6 +98,13 @@ impl DecoderConfig {
         Ok(self)
     }
 
+    /// Whether the load-balancing loss is added.
+    pub fn balances_load(&self) -> bool {
+        self.mixture.as_ref().is_some_and(|mixture| {
+            mixture.output_router_logits && mixture.router_aux_loss_coef != 0.
+        })
+    }
+
     /// PyTorch counts a negative padding id from the end.
     pub(super) fn padding_id(&self) -> Option<usize> {
         let id = self.json.pad_token_id?;

@@ -1,8 +1,10 @@
 //! Flow matching on a folder of encoded clips.
 
 use std::fs::File;
-use std::hash::{Hash, Hasher};
+
 use std::io::{BufReader, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -44,7 +46,7 @@ struct Clip {
 }
 
 impl Clips {
-    /// Rank 0 checks every file's header. Each rank reads a clip when its turn comes.
+    /// Rank 0 checks every file's header and `sigma`. Each rank reads a clip when its turn comes.
     pub fn open(args: &DataArgs, config: &WanConfig, world: &World) -> Result<Self> {
         ensure!(args.seq_len.is_none(), "--seq-len packs text, and this model trains on clips");
         ensure!(
@@ -87,7 +89,7 @@ impl Clips {
         let drawn_sigma = random.random::<f32>();
         let sigma =
             get("sigma")?.map_or(Ok(drawn_sigma), |sigma| sigma.reshape(())?.to_scalar())?;
-        ensure!((0. ..=1.).contains(&sigma), "`sigma` is {sigma}, but must be from 0 to 1");
+        check_sigma(sigma)?;
         let noise = match get("noise")? {
             Some(noise) => noise,
             None => {
@@ -100,6 +102,11 @@ impl Clips {
         };
         Ok([latents, noise, Tensor::new(sigma, &Device::Cpu)?, text])
     }
+}
+
+fn check_sigma(sigma: f32) -> Result<()> {
+    ensure!((0. ..=1.).contains(&sigma), "`sigma` is {sigma}, but must be from 0 to 1");
+    Ok(())
 }
 
 fn list(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -122,7 +129,7 @@ fn size_of_clip(path: &Path, config: &WanConfig) -> Result<[usize; 4]> {
     let (mut file, mut len) = (File::open(path)?, [0; 8]);
     file.read_exact(&mut len).context("it is not a safetensors file")?;
     let (header_len, file_len) = (u64::from_le_bytes(len), file.metadata()?.len());
-    let header: Metadata = serde_json::from_reader(BufReader::new(file.take(header_len)))
+    let header: Metadata = serde_json::from_reader(BufReader::new((&file).take(header_len)))
         .context("it is not a safetensors file")?;
     ensure!(
         file_len.checked_sub(header.data_len() as u64) == header_len.checked_add(8),
@@ -161,6 +168,13 @@ fn size_of_clip(path: &Path, config: &WanConfig) -> Result<[usize; 4]> {
         shape("sigma")?.is_none_or(|sigma| sigma.iter().all(|dim| *dim == 1)),
         "`sigma` is not one number"
     );
+    if let Some(info) = header.info("sigma") {
+        let dtype = DType::try_from(info.dtype)?;
+        let mut bytes = vec![0; dtype.size_in_bytes()];
+        file.read_exact_at(&mut bytes, 8 + header_len + info.data_offsets.0 as u64)?;
+        let sigma = Tensor::from_raw_buffer(&bytes, dtype, &[], &Device::Cpu)?;
+        check_sigma(sigma.to_dtype(DType::F32)?.to_scalar()?)?;
+    }
     Ok(size)
 }
 
@@ -200,7 +214,12 @@ impl Dataset for Clips {
 
 impl Data for Clips {
     /// Names and sizes only, as the clips may be too large to read for this.
-    fn hash_contents(&self, hasher: &mut impl Hasher) {
-        self.clips.iter().for_each(|clip| (clip.path.file_name(), clip.size).hash(hasher));
+    fn checksum(&self) -> u32 {
+        let mut hasher = crc32fast::Hasher::new();
+        for Clip { path, size } in &self.clips {
+            hasher.update(path.file_name().unwrap_or_default().as_bytes());
+            hasher.update(size.map(|dim| (dim as u64).to_le_bytes()).as_flattened());
+        }
+        hasher.finalize()
     }
 }

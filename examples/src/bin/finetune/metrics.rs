@@ -1,7 +1,7 @@
 //! The file of one JSON line a step.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -19,37 +19,42 @@ pub struct Cost {
 pub struct Metrics {
     file: File,
     path: PathBuf,
+    /// The folder of checkpoints, which tells this run's lines from those of others.
+    run: Option<String>,
 }
 
 impl Metrics {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, checkpoints: Option<&Path>) -> Result<Self> {
         let file = std::fs::create_dir_all(path.parent().unwrap_or(path))
             .and_then(|()| File::options().create(true).append(true).open(path));
-        Ok(Self { file: file.with_context(|| cannot_write(path))?, path: path.into() })
+        let run = checkpoints.map(|folder| folder.components().as_path().to_string_lossy().into());
+        Ok(Self { file: file.with_context(|| cannot_write(path))?, path: path.into(), run })
     }
 
-    /// Keeps the lines before the first that is past `step`, or that a killed run left unfinished.
+    /// Drops from the end a line that a kill left unfinished, and this run's lines past `step`.
     pub fn drop_lines_past(&self, step: u64) -> Result<()> {
         let truncate = || {
             // A pipe or a terminal cannot take anything back.
             if !self.file.metadata()?.is_file() {
                 return Ok(());
             }
-            let (mut lines, mut line, mut kept) =
-                (BufReader::new(File::open(&self.path)?), Vec::new(), 0);
-            while lines.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-                let number = serde_json::from_slice::<Value>(&line)
-                    .ok()
-                    .and_then(|line| line["step"].as_u64());
-                if number.is_some_and(|number| number > step) {
-                    break;
-                }
-                kept += line.len() as u64;
-                line.clear();
-            }
-            self.file.set_len(kept)
+            let text = std::fs::read(&self.path)?;
+            let mut lines = text.split_inclusive(|byte| *byte == b'\n').rev().peekable();
+            lines.next_if(|line| !line.ends_with(b"\n"));
+            // Steps that do not count down are those of an earlier run in the same folder.
+            let mut later = u64::MAX;
+            let is_past = |line: &&[u8]| {
+                let Some(number) = self.own_step(line) else { return false };
+                step < number && number < std::mem::replace(&mut later, number)
+            };
+            self.file.set_len(lines.skip_while(is_past).map(|line| line.len() as u64).sum())
         };
         truncate().with_context(|| cannot_write(&self.path))
+    }
+
+    fn own_step(&self, line: &[u8]) -> Option<u64> {
+        let line: Value = serde_json::from_slice(line).ok()?;
+        line["step"].as_u64().filter(|_| line["run"].as_str() == self.run.as_deref())
     }
 
     /// A number that is not finite becomes `null`.
@@ -68,6 +73,9 @@ impl Metrics {
         }
         if step.outcome != Outcome::Applied {
             line["skipped"] = true.into();
+        }
+        if let Some(run) = &self.run {
+            line["run"] = run.as_str().into();
         }
         // One write, so that a reader never sees half a line.
         self.file

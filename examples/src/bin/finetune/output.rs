@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use candle_fsdp::data::Dataset;
 use candle_fsdp::train::Trainer;
 use candle_fsdp::{Export, ModelFiles, Sharded};
@@ -20,6 +20,16 @@ pub struct Output {
 impl Output {
     pub fn open(args: &Args, files: &ModelFiles) -> Result<Option<Self>> {
         let Some(folder) = args.output.folder.clone() else { return Ok(None) };
+        if args.lora.saves_adapter() {
+            ensure!(
+                args.output.max_file_size.is_none(),
+                "an adapter is never split, so --max-file-size needs --lora-merge"
+            );
+            ensure!(
+                !args.random_init,
+                "the base that --random-init draws is in no file, so its adapter alone cannot be loaded: add --lora-merge"
+            );
+        }
         let average = |_| args.output.export(files, &folder.join("ema"));
         Ok(Some(Self {
             weights: args.output.export(files, &folder)?,

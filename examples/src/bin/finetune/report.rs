@@ -1,6 +1,5 @@
 //! Progress on the terminal and in the metrics file. Only rank 0 says anything.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,6 +10,7 @@ use indicatif::{
     HumanBytes, HumanCount, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle,
 };
 
+use crate::args::Args;
 use crate::metrics::{Cost, Metrics};
 
 pub struct Report {
@@ -23,9 +23,10 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(ranks: &Group, metrics: Option<&Path>, steps: u64) -> Result<Self> {
+    pub fn new(ranks: &Group, args: &Args, steps: u64) -> Result<Self> {
         let speaks = ranks.rank() == 0;
-        let metrics = metrics.filter(|_| speaks).map(Metrics::open).transpose()?;
+        let open = |path| Metrics::open(path, args.checkpoints.checkpoint_dir.as_deref());
+        let metrics = args.output.metrics.as_deref().filter(|_| speaks).map(open).transpose()?;
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}")?;
         let bar = if speaks { ProgressBar::new(steps) } else { ProgressBar::hidden() };
         let bar = bar.with_style(style).with_finish(ProgressFinish::Abandon);

@@ -1,7 +1,5 @@
 //! The kinds of model, each with its loss.
 
-use std::hash::Hasher;
-
 use candle_core::{DType, Result, Tensor};
 use candle_fsdp::data::Dataset;
 use candle_fsdp::{FullyShard, ParallelPlan, Sharded};
@@ -14,7 +12,8 @@ use crate::tokens::Rows;
 
 /// A data set that a resumed run can tell from another.
 pub trait Data: Dataset {
-    fn hash_contents(&self, hasher: &mut impl Hasher);
+    /// Checkpoints store it, so it must stay the same in every release.
+    fn checksum(&self) -> u32;
 }
 
 pub trait Task: 'static {
@@ -26,6 +25,11 @@ pub trait Task: 'static {
     /// How its experts are shared out, if it has any.
     fn parallel_plan(&self) -> Option<ParallelPlan> {
         None
+    }
+
+    /// Whether the loss depends on how a batch is split into micro-batches.
+    fn depends_on_split(&self) -> bool {
+        false
     }
 
     /// The sum of the terms that the data set counts for a micro-batch.
@@ -42,6 +46,10 @@ impl Task for LlamaConfig {
 
     fn parallel_plan(&self) -> Option<ParallelPlan> {
         LlamaConfig::parallel_plan(self)
+    }
+
+    fn depends_on_split(&self) -> bool {
+        self.balances_load()
     }
 
     fn loss_sum(model: &Sharded<Llama>, rows: Rows) -> Result<Tensor> {

@@ -1,6 +1,5 @@
 //! Next-token prediction on rows of token ids.
 
-use std::hash::{Hash, Hasher};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -152,11 +151,14 @@ impl Dataset for Tokens {
 }
 
 impl Data for Tokens {
-    fn hash_contents(&self, hasher: &mut impl Hasher) {
+    fn checksum(&self) -> u32 {
+        let mut hasher = crc32fast::Hasher::new();
         for table in [&self.rows.ids, &self.rows.labels] {
             for row in 0..self.samples() {
-                table.get(row).and_then(|row| row.to_vec1::<i64>()).ok().hash(hasher);
+                let ids = table.get(row).and_then(|row| row.to_vec1::<i64>()).unwrap_or_default();
+                hasher.update(&Vec::from_iter(ids.into_iter().flat_map(i64::to_le_bytes)));
             }
         }
+        hasher.finalize()
     }
 }

@@ -29,12 +29,12 @@ pub fn train<T: Task, D: Data<MicroBatch = T::MicroBatch>>(
     let steps = args.data.steps.unwrap_or(loader.sampler().batches_in_an_epoch() as u64);
     let compute = args.model.compute_dtype(mesh);
     let booster = args.booster(steps, compute)?;
-    let report = Report::new(mesh.all(), args.output.metrics.as_deref(), steps)?;
+    let report = Report::new(mesh.all(), args, steps)?;
 
     let trainer = booster.boost(build(task, args, files, mesh)?, loader, T::loss_sum)?;
     report.start(trainer.model(), trainer.loader().data().samples());
     let settings = |checkpoints: Checkpoints| {
-        let settings = args.settings(trainer.loader().data(), steps, compute);
+        let settings = args.settings(task, trainer.loader().data(), mesh, steps);
         checkpoints.settings(&settings)?.origin(trainer.model(), files)
     };
     let mut run =
@@ -42,14 +42,24 @@ pub fn train<T: Task, D: Data<MicroBatch = T::MicroBatch>>(
     if args.checkpoints.resumes() {
         run.resume()?;
     }
-    run.train(args)?;
+    // With nowhere to save, there is no reason to put a signal off.
+    let stop = run.checkpoints.is_some().then(StopSignal::listen).transpose()?;
+    run.train(args, stop.as_ref())?;
+    let checkpointed = run.save_last();
+    drop(stop);
 
-    if let Some(output) = output.filter(|_| run.trainer.steps() == steps) {
-        drop(run.checkpoints);
-        output.save(run.trainer)?;
-        run.report.say(&format!("saved in {}", output.folder.display()));
+    // A checkpoint that failed must not cost the result too.
+    let Some(output) = output.filter(|_| run.trainer.steps() == steps) else { return checkpointed };
+    drop(run.checkpoints);
+    let exported = output.save(run.trainer);
+    match &exported {
+        Ok(()) => run.report.say(&format!("saved in {}", output.folder.display())),
+        Err(cause) if checkpointed.is_err() => {
+            run.report.say(&format!("--output was not saved either: {cause:#}"))
+        }
+        Err(_) => {}
     }
-    Ok(())
+    checkpointed.and(exported)
 }
 
 fn build<T: Task>(
@@ -96,9 +106,7 @@ impl<M, D: Dataset> Run<M, D> {
     }
 
     /// Ends early if a signal asks for that.
-    fn train(&mut self, args: &Args) -> Result<()> {
-        // With nowhere to save, there is no reason to put a signal off.
-        let stop = self.checkpoints.is_some().then(StopSignal::listen).transpose()?;
+    fn train(&mut self, args: &Args, stop: Option<&StopSignal>) -> Result<()> {
         let ranks = self.trainer.model().mesh().all().clone();
         while self.trainer.steps() < self.steps {
             let (start, sent_before) = (Instant::now(), ranks.total_traffic()?.total().bytes);
@@ -109,18 +117,26 @@ impl<M, D: Dataset> Run<M, D> {
             };
             // Before the save, so that no checkpoint is ahead of the metrics.
             self.report.step(&step, cost)?;
-            if let Some(stop) = &stop
+            if let Some(stop) = stop
                 && stop.is_requested(&ranks)?
             {
                 break;
             }
-            if args.checkpoints.is_due(step.number) {
+            if args.checkpoints.is_due(step.number) && step.number < self.steps {
                 self.save()?;
             }
         }
+        self.report.finish();
+        Ok(())
+    }
+
+    fn save_last(&mut self) -> Result<()> {
+        // This checkpoint makes up for one that failed in the background.
+        if let Some(Err(cause)) = self.checkpoints.as_mut().map(Checkpoints::wait) {
+            self.report.say(&format!("{cause}; trying again with step {}", self.trainer.steps()));
+        }
         self.save()?;
         self.checkpoints.iter_mut().try_for_each(Checkpoints::wait)?;
-        self.report.finish();
         if self.trainer.steps() < self.steps {
             self.report.say(&format!(
                 "stopped by a signal, and saved step {}; --resume goes on from there",

@@ -11,7 +11,7 @@ use candle_fsdp::{Group, Result};
 pub struct CheckpointArgs {
     /// Save the training state in this folder: at the end, and on SIGTERM or Ctrl-C
     #[arg(long, value_name = "DIR")]
-    checkpoint_dir: Option<PathBuf>,
+    pub checkpoint_dir: Option<PathBuf>,
     /// Also save it every K steps
     #[arg(long, value_name = "K", requires = "checkpoint_dir")]
     checkpoint_every: Option<NonZeroU64>,

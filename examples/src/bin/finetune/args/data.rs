@@ -27,7 +27,7 @@ pub struct DataArgs {
     /// The most samples that a rank takes at once; the rest is accumulation
     #[arg(long, value_name = "B", default_value = "1")]
     #[serde(skip)]
-    micro_batch_size: NonZeroUsize,
+    pub(super) micro_batch_size: NonZeroUsize,
     /// Take the samples in order, wrapping round
     #[arg(long)]
     no_shuffle: bool,

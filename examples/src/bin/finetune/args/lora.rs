@@ -16,7 +16,7 @@ pub struct LoraArgs {
     #[arg(long, value_name = "PATTERNS", value_delimiter = ',', requires = "lora_rank")]
     lora_target: Vec<String>,
     /// Save the whole model with the adapters merged into it
-    #[arg(long, requires = "lora_rank")]
+    #[arg(long, requires_all = ["lora_rank", "folder"])]
     #[serde(skip)]
     lora_merge: bool,
 }

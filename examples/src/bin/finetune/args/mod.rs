@@ -8,11 +8,11 @@ mod optimizer;
 mod output;
 mod sharding;
 
-use std::hash::{DefaultHasher, Hasher};
+use std::num::NonZeroUsize;
 
 use candle_core::DType;
-use candle_fsdp::ShardConfig;
 use candle_fsdp::train::{Booster, Capabilities};
+use candle_fsdp::{Mesh, ShardConfig};
 use candle_fsdp_examples::{ModelArgs, RankArgs};
 use clap::{CommandFactory, FromArgMatches, Parser};
 use serde::Serialize;
@@ -24,7 +24,7 @@ use self::lora::LoraArgs;
 use self::optimizer::OptimizerArgs;
 use self::output::OutputArgs;
 use self::sharding::{Rounding, ShardingArgs};
-use crate::task::Data;
+use crate::task::{Data, Task};
 
 /// Fine-tunes a Wan video transformer, a Llama or a Qwen3-MoE, fully sharded.
 #[derive(Parser, Debug)]
@@ -61,6 +61,9 @@ pub struct Settings<'a> {
     data: String,
     /// Only if the schedule depends on it.
     steps: Option<u64>,
+    /// These two only if the loss depends on how a batch is split.
+    micro_batch_size: Option<NonZeroUsize>,
+    ranks: Option<usize>,
     param_dtype: &'a str,
     #[serde(flatten)]
     sampling: &'a DataArgs,
@@ -91,13 +94,19 @@ impl Args {
         Ok(booster.seed(self.data.seed).accumulation(self.sharding.accumulation()))
     }
 
-    pub fn settings(&self, data: &impl Data, steps: u64, compute: DType) -> Settings<'_> {
-        let mut hasher = DefaultHasher::new();
-        data.hash_contents(&mut hasher);
+    pub fn settings(
+        &self,
+        task: &impl Task,
+        data: &impl Data,
+        mesh: &Mesh,
+        steps: u64,
+    ) -> Settings<'_> {
         Settings {
-            data: format!("{} samples with the digest {:016x}", data.samples(), hasher.finish()),
+            data: format!("{} samples with the checksum {:08x}", data.samples(), data.checksum()),
             steps: self.optimizer.decays().then_some(steps),
-            param_dtype: compute.as_str(),
+            micro_batch_size: task.depends_on_split().then_some(self.data.micro_batch_size),
+            ranks: task.depends_on_split().then_some(mesh.all().size()),
+            param_dtype: self.model.compute_dtype(mesh).as_str(),
             sampling: &self.data,
             optimizer: &self.optimizer,
             rounding: &self.sharding.rounding,

@@ -16,9 +16,9 @@ pub struct OutputArgs {
     /// The dtype of the saved weights [default: the one they came in]
     #[arg(long, value_enum)]
     save_dtype: Option<Precision>,
-    /// Split the saved weights into files of at most this many MB, with an index
-    #[arg(long, value_name = "MB", default_value = "1024", value_parser = bytes_of_megabytes)]
-    max_file_size: u64,
+    /// Split the saved weights into files of at most this many MB, with an index [default: 1024]
+    #[arg(long, value_name = "MB",  value_parser = bytes_of_megabytes)]
+    pub max_file_size: Option<u64>,
     /// Append a line of JSON to this file after each step
     #[arg(long, value_name = "FILE")]
     pub metrics: Option<PathBuf>,
@@ -31,7 +31,10 @@ fn bytes_of_megabytes(text: &str) -> std::result::Result<u64, String> {
 
 impl OutputArgs {
     pub fn export(&self, files: &ModelFiles, folder: &Path) -> Result<Export> {
-        let export = Export::like(files, folder)?.max_file_size(self.max_file_size);
+        let export = self
+            .max_file_size
+            .into_iter()
+            .fold(Export::like(files, folder)?, Export::max_file_size);
         Ok(self.save_dtype.into_iter().map(Into::into).fold(export, Export::dtype))
     }
 }
