@@ -116,7 +116,8 @@ impl<M> FullyShard for Whole<M> {
     }
 }
 
-/// One of the workspace's programs, built in the profile of the tests.
+/// One of the workspace's programs, built in the profile of the tests. If those were built with a
+/// `--config` file, `TEST_CARGO_CONFIG` must name it.
 pub fn program(name: &str) -> Command {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     let folder = FOLDER.get_or_init(|| {
@@ -130,6 +131,11 @@ pub fn program(name: &str) -> Command {
             .arg(profile)
             .args(cfg!(feature = "mpi").then_some("--features=mpi"))
             .args(cfg!(feature = "cuda").then_some("--features=cuda"))
+            .args(
+                std::env::var_os("TEST_CARGO_CONFIG")
+                    .iter()
+                    .flat_map(|file| ["--config".as_ref(), &**file]),
+            )
             .arg("--target-dir")
             .arg(folder.parent().unwrap());
         // Some build scripts run again if they see the variables that cargo sets for a test.

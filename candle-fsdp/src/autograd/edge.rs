@@ -7,6 +7,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use candle_core::{Result, Shape, Tensor, TensorId};
 use parking_lot::Mutex;
 
+use super::Recipe;
 use super::ops::{hang, tap};
 use crate::accumulator::Accumulator;
 use crate::memory::{Buffer, Place, float_of};
@@ -21,8 +22,12 @@ pub(crate) struct Edge {
 /// The edges of the live tensors that we made. candle does not tell a tensor's op.
 static EDGES: LazyLock<Mutex<HashMap<TensorId, Entry>>> = LazyLock::new(Mutex::default);
 
-/// An edge, and what can close it.
-type Entry = (Edge, Option<Switch>);
+struct Entry {
+    edge: Edge,
+    /// What can close it.
+    switch: Option<Switch>,
+    recipe: Option<Recipe>,
+}
 
 /// While it is off, the tensors that were registered with it need no gradient.
 #[derive(Clone, Default)]
@@ -59,7 +64,7 @@ impl Edge {
         if !is_tracked(tensor) {
             return Ok(None);
         }
-        if let Some((edge, switch)) = EDGES.lock().get(&tensor.id()) {
+        if let Some(Entry { edge, switch, .. }) = EDGES.lock().get(&tensor.id()) {
             return Ok(switch.as_ref().is_none_or(Switch::is_on).then(|| edge.clone()));
         }
         let sum = Arc::new(Accumulator::new(
@@ -72,8 +77,23 @@ impl Edge {
     }
 
     pub fn register(self, tensor: &Tensor, switch: Option<&Switch>) -> Registration {
-        EDGES.lock().insert(tensor.id(), (self, switch.cloned()));
+        EDGES
+            .lock()
+            .insert(tensor.id(), Entry { edge: self, switch: switch.cloned(), recipe: None });
         Registration(tensor.id())
+    }
+
+    /// Has no effect on a tensor that needs no gradient, since nothing would keep the recipe's inputs.
+    pub fn set_recipe(tensor: &Tensor, recipe: Recipe) {
+        // If it is not wanted it is dropped after the lock is released, like an entry.
+        let mut recipe = Some(recipe);
+        if let Some(entry) = EDGES.lock().get_mut(&tensor.id()) {
+            entry.recipe = recipe.take();
+        }
+    }
+
+    pub fn recipe_of(tensor: &Tensor) -> Option<Recipe> {
+        EDGES.lock().get(&tensor.id())?.recipe.clone()
     }
 
     /// A tensor of `values` that hangs from `core`, and the sum that its gradient will be in.

@@ -13,9 +13,11 @@ mod edge;
 mod mode;
 mod node;
 mod ops;
+mod saved;
 
 pub(crate) use edge::{Edge, Registration, Switch, is_tracked};
 pub use mode::{NoGrad, no_grad};
 pub(crate) use mode::{grad_enabled, set_grad};
 pub(crate) use node::{Node, Sinks, record};
 pub(crate) use ops::{core_after, fresh_core, tap};
+pub(crate) use saved::{Recipe, Saved};

@@ -1,8 +1,8 @@
 use candle_core::{D, Result, Tensor};
-use candle_fsdp_kernels::{self as kernels};
+use candle_fsdp_kernels::{self as kernels, Output};
 
-use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like};
-use crate::autograd::record;
+use super::operand::{check_same_shape, for_kernel, in_full_precision, record_remade};
+
 use crate::error::refuse;
 use crate::memory::read;
 
@@ -11,11 +11,14 @@ pub fn gelu(xs: &Tensor) -> Result<Tensor> {
     let Some([x]) = for_kernel([xs])? else {
         return in_full_precision([xs], |[x]| x.gelu());
     };
-    let saved = x.detach();
-    let y = output_like(&x, |y| kernels::gelu(read(&x)?.input(), y))?;
-    record([&x], y, x.shape(), move |dy, sinks| {
-        kernels::gelu_backward(read(&saved)?.input(), dy.input(), sinks.term(0)?.output())
-    })
+    let (input, saved) = (x.detach(), x.detach());
+    record_remade(
+        &[&x],
+        move |y| kernels::gelu(read(&input)?.input(), y),
+        move |dy, sinks| {
+            kernels::gelu_backward(read(&saved)?.input(), dy.input(), sinks.term(0)?.output())
+        },
+    )
 }
 
 /// `silu(gate) · up`: SwiGLU, from two projections.
@@ -25,8 +28,10 @@ pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         return in_full_precision([gate, up], |[gate, up]| gate.silu()? * up);
     };
     let saved = (gate.detach(), up.detach());
-    let y = output_like(&gate, |y| kernels::silu_mul(read(&gate)?.input(), read(&up)?.input(), y))?;
-    record([&gate, &up], y, gate.shape(), move |dy, sinks| {
+    let inputs = saved.clone();
+    let write =
+        move |y: Output| kernels::silu_mul(read(&inputs.0)?.input(), read(&inputs.1)?.input(), y);
+    record_remade(&[&gate, &up], write, move |dy, sinks| {
         let (gate, up) = (read(&saved.0)?, read(&saved.1)?);
         kernels::silu_mul_backward(gate.input(), up.input(), dy.input(), sinks.term(0)?.output())?;
         kernels::silu_mul(gate.input(), dy.input(), sinks.term(1)?.output())

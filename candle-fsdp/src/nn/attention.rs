@@ -2,7 +2,7 @@ use candle_core::{D, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels};
 
 use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like};
-use crate::autograd::Node;
+use crate::autograd::{Node, Saved};
 use crate::error::refuse;
 use crate::memory::{Buffer, Float, Place, read};
 
@@ -63,8 +63,9 @@ impl Attention {
         })?;
         let mut node = Node::new([&q, &k, &v], None)?;
         let y = node.output(y, q.shape())?;
-        let saved = [&q, &k, &v, &y].map(Tensor::detach);
+        let saved = [&q, &k, &v, &y].map(Saved::of);
         node.on_gradient(move |dy, sinks| {
+            let saved = saved.into_iter().map(Saved::get).collect::<Result<Vec<_>>>()?;
             let (q, k, v, y) =
                 (read(&saved[0])?, read(&saved[1])?, read(&saved[2])?, read(&saved[3])?);
             let (q, k, v, y) = (q.input(), k.input(), v.input(), y.input());

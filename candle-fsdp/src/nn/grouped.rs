@@ -5,7 +5,7 @@ use candle_fsdp_kernels::{self as kernels, Product};
 
 use super::Linear;
 use super::operand::for_kernel;
-use crate::autograd::record;
+use crate::autograd::{Saved, record};
 use crate::error::refuse;
 use crate::memory::{Buffer, read};
 
@@ -41,9 +41,19 @@ pub fn grouped_linear(xs: &Tensor, weight: &Tensor, counts: &[usize]) -> Result<
             )
         })
     })?;
-    let (saved_x, saved_weight) = (weight.track_op().then(|| x.detach()), weight.detach());
+    let (saved_x, saved_weight) = (weight.track_op().then(|| Saved::of(&x)), weight.detach());
     record([&x, &weight], y, (rows, outputs), move |dy, sinks| {
         let (dy, no_bias) = (dy.input(), dy.input().none_like());
+        if let Some(x) = saved_x.filter(|_| sinks.wants(1)) {
+            let x = x.get()?;
+            let (x, mut term) = (read(&x)?, sinks.term(1)?);
+            for group in &groups {
+                let product = Product::weight_gradient(group.rows.len(), inputs, outputs);
+                let (x, d_weight) =
+                    (x.input().slice(group.x()), term.output().narrow(group.weight()));
+                kernels::matmul(product, dy.slice(group.y()), x, no_bias, d_weight)?;
+            }
+        }
         if sinks.wants(0) {
             let (weight, mut term) = (read(&saved_weight)?, sinks.term(0)?);
             for group in &groups {
@@ -51,15 +61,6 @@ pub fn grouped_linear(xs: &Tensor, weight: &Tensor, counts: &[usize]) -> Result<
                 let (weight, dx) =
                     (weight.input().slice(group.weight()), term.output().narrow(group.x()));
                 kernels::matmul(product, dy.slice(group.y()), weight, no_bias, dx)?;
-            }
-        }
-        if let Some(x) = saved_x.filter(|_| sinks.wants(1)) {
-            let (x, mut term) = (read(&x)?, sinks.term(1)?);
-            for group in &groups {
-                let product = Product::weight_gradient(group.rows.len(), inputs, outputs);
-                let (x, d_weight) =
-                    (x.input().slice(group.x()), term.output().narrow(group.weight()));
-                kernels::matmul(product, dy.slice(group.y()), x, no_bias, d_weight)?;
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use candle_nn::VarBuilder;
 
 use super::loss::{IGNORED, cross_entropy, linear_cross_entropy_sum};
 use super::operand::{for_kernel, integers};
-use crate::autograd::record;
+use crate::autograd::{Saved, record};
 use crate::error::refuse;
 use crate::memory::{Buffer, Reading, read};
 use crate::shard::{Adapter, Layer};
@@ -104,25 +104,16 @@ impl Linear {
         let matrices = self.adapter.iter().flat_map(|adapter| [&adapter.down, &adapter.up]);
         let (has_bias, of_down) = (bias.is_some(), 2 + usize::from(bias.is_some()));
         // The input is needed only for the weight's gradient.
-        let (saved_x, saved_weight) = (weight.track_op().then(|| x.detach()), weight.detach());
+        let (saved_x, saved_weight) = (weight.track_op().then(|| Saved::of(&x)), weight.detach());
         record(
             [&x, &weight].into_iter().chain(&bias).chain(matrices),
             y,
             shape,
             move |dy, sinks| {
                 let (dy, no_bias) = (dy.input(), dy.input().none_like());
-                if sinks.wants(0) {
-                    let product = Product::input_gradient(rows, inputs, outputs);
-                    kernels::matmul(
-                        product,
-                        dy,
-                        read(&saved_weight)?.input(),
-                        no_bias,
-                        sinks.term(0)?.output(),
-                    )?;
-                }
+                // First, so that an input that is made again is freed before its gradient takes as much.
                 if let Some(x) = saved_x.filter(|_| sinks.wants(1)) {
-                    let product = Product::weight_gradient(rows, inputs, outputs);
+                    let (product, x) = (Product::weight_gradient(rows, inputs, outputs), x.get()?);
                     kernels::matmul(
                         product,
                         dy,
@@ -130,6 +121,11 @@ impl Linear {
                         no_bias,
                         sinks.term(1)?.output(),
                     )?;
+                }
+                if sinks.wants(0) {
+                    let (product, weight) =
+                        (Product::input_gradient(rows, inputs, outputs), read(&saved_weight)?);
+                    kernels::matmul(product, dy, weight.input(), no_bias, sinks.term(0)?.output())?;
                 }
                 if has_bias && sinks.wants(2) {
                     kernels::sum_rows(dy, sinks.term(2)?.output())?;

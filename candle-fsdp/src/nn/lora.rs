@@ -4,14 +4,14 @@
 use candle_core::{DType, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels, Input, Output, Product};
 
-use crate::autograd::Sinks;
+use crate::autograd::{Saved, Sinks};
 use crate::memory::{Buffer, Float, Place, read};
 use crate::shard::Adapter;
 
 /// What the backward pass of an update needs.
 pub(super) struct Update {
     adapter: Adapter,
-    x: Tensor,
+    x: Saved,
     /// `scale · x · downᵀ`, in f32.
     narrow: Buffer,
     rows: usize,
@@ -39,7 +39,7 @@ impl Adapter {
         )?;
         let adapter =
             Self { down: self.down.detach(), up: self.up.detach(), scale: self.scale.clone() };
-        Ok(Update { adapter, x: x.detach(), narrow, rows })
+        Ok(Update { adapter, x: Saved::of(x), narrow, rows })
     }
 
     /// `scale` times a product of `[rows, rank]`.
@@ -85,7 +85,7 @@ impl Update {
             kernels::matmul(
                 Product::weight_gradient(rows, inputs, rank),
                 d_narrow.input(),
-                read(&x)?.input(),
+                read(&x.get()?)?.input(),
                 none,
                 sinks.term(of_down)?.output(),
             )?;

@@ -1,9 +1,11 @@
 use candle_core::{D, Module, Result, Tensor};
-use candle_fsdp_kernels::{self as kernels, Norm};
+use candle_fsdp_kernels::{self as kernels, Norm, Output};
 use candle_nn::{LayerNormConfig, VarBuilder};
 
-use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like, rows_sharing};
-use crate::autograd::record;
+use super::operand::{
+    check_same_shape, for_kernel, in_full_precision, record_remade, rows_sharing,
+};
+
 use crate::memory::{Reading, read};
 
 /// `y = (x - mean) / sqrt(variance + eps) · weight + bias`, over the last dimension.
@@ -152,8 +154,11 @@ fn normalize(
         });
     };
     let shift = shift.map(Tensor::contiguous).transpose()?;
-    let y = output_like(&x, |y| {
-        let (x, scale, shift) = (read(&x)?, read(&scale)?, shift.as_ref().map(read).transpose()?);
+    let saved = (x.detach(), scale.detach());
+    let inputs = (saved.clone(), shift.as_ref().map(Tensor::detach));
+    let write = move |y: Output| {
+        let ((x, scale), shift) = &inputs;
+        let (x, scale, shift) = (read(x)?, read(scale)?, shift.as_ref().map(read).transpose()?);
         kernels::norm(
             norm,
             x.input(),
@@ -161,10 +166,9 @@ fn normalize(
             shift.as_ref().map_or(x.input().none_like(), Reading::input),
             y,
         )
-    })?;
-    let saved = (x.detach(), scale.detach());
+    };
     // A missing shift gets a stand-in that wants no gradient.
-    record([&x, &scale, &shift.unwrap_or(scale.detach())], y, x.shape(), move |dy, sinks| {
+    record_remade(&[&x, &scale, &shift.unwrap_or(scale.detach())], write, move |dy, sinks| {
         let (x, scale) = (read(&saved.0)?, read(&saved.1)?);
         let (mut dx, mut d_scale, mut d_shift) = (sinks.term(0)?, sinks.term(1)?, sinks.term(2)?);
         kernels::norm_backward(

@@ -1,10 +1,13 @@
 //! What the layers do to their arguments before a kernel sees them.
 
+use std::sync::Arc;
+
 use candle_core::{DType, Result, Tensor};
 use candle_fsdp_kernels::{Output, Rows};
 
+use crate::autograd::{Edge, Sinks, record};
 use crate::error::refuse;
-use crate::memory::{Buffer, float_of, has_kernels};
+use crate::memory::{Buffer, Place, float_of, has_kernels};
 
 /// The arguments, contiguous, if our kernels can take them all.
 pub(super) fn for_kernel<const N: usize>(tensors: [&Tensor; N]) -> Result<Option<[Tensor; N]>> {
@@ -28,6 +31,30 @@ pub(super) fn output_like(
     write: impl FnOnce(Output) -> Result<()>,
 ) -> Result<Buffer> {
     Buffer::like(like, like.elem_count(), write)
+}
+
+/// A whole node, whose output is like its first input. `write` makes it, now and again for any layer that
+/// would otherwise keep it, so it should own only what `backward` does.
+pub(super) fn record_remade(
+    inputs: &[&Tensor],
+    write: impl Fn(Output) -> Result<()> + Send + Sync + 'static,
+    backward: impl FnOnce(Buffer, &Sinks) -> Result<()> + Send + 'static,
+) -> Result<Tensor> {
+    let output = output_like(inputs[0], &write)?;
+    with_recipe(record(inputs.iter().copied(), output, inputs[0].shape(), backward)?, write)
+}
+
+/// Notes that `write` makes the values of a node's `output` again.
+pub(super) fn with_recipe(
+    output: Tensor,
+    write: impl Fn(Output) -> Result<()> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let (place, float, shape) =
+        (Place::of(output.device())?, float_of(output.dtype())?, output.shape().clone());
+    let remake =
+        move || Ok(Buffer::filled(&place, float, shape.elem_count(), &write)?.into_tensor(&shape));
+    Edge::set_recipe(&output, Arc::new(remake));
+    Ok(output)
 }
 
 pub(super) fn full_precision(dtype: DType) -> DType {

@@ -5,10 +5,10 @@
 //! functions a pair is two channels half a head apart; in the `_i` ones it is two neighbours.
 
 use candle_core::{D, Result, Tensor};
-use candle_fsdp_kernels::{self as kernels, Rope};
+use candle_fsdp_kernels::{self as kernels, Input, Output, Rope};
 
-use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like};
-use crate::autograd::record;
+use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like, with_recipe};
+use crate::autograd::{Edge, record};
 use crate::error::refuse;
 use crate::memory::read;
 
@@ -79,18 +79,19 @@ fn rotate(
         table_stride,
         backwards: false,
     };
-    let y = output_like(&x, |y| {
-        kernels::rope(rope, read(&x)?.input(), read(&cos)?.input(), read(&sin)?.input(), y)
+    let rotate = move |rope, x: Input, y: Output| {
+        kernels::rope(rope, x, read(&cos)?.input(), read(&sin)?.input(), y)
+    };
+    let (y, rotate_back) =
+        (output_like(&x, |y| rotate(rope, read(&x)?.input(), y))?, rotate.clone());
+    let y = record([&x], y, x.shape(), move |dy, sinks| {
+        rotate_back(Rope { backwards: true, ..rope }, dy.input(), sinks.term(0)?.output())
     })?;
-    record([&x], y, x.shape(), move |dy, sinks| {
-        kernels::rope(
-            Rope { backwards: true, ..rope },
-            dy.input(),
-            read(&cos)?.input(),
-            read(&sin)?.input(),
-            sinks.term(0)?.output(),
-        )
-    })
+    // Its own backward pass needs no input, so a recipe gains only if the input has one too.
+    match Edge::recipe_of(&x) {
+        Some(remake) => with_recipe(y, move |y| rotate(rope, read(&remake()?)?.input(), y)),
+        None => Ok(y),
+    }
 }
 
 fn plain(

@@ -11,7 +11,7 @@ use super::engine::Engine;
 use super::prefetch::Pass;
 use super::residency::After;
 use super::scopes::Scopes;
-use super::trace::{Trace, fingerprint};
+use super::trace::{Trace, Tracked, fingerprint};
 use crate::autograd::{self, Sinks, set_grad};
 
 use crate::error::refuse;
@@ -31,7 +31,7 @@ pub(super) struct Recorded {
 
 pub(super) enum Saved {
     Graph(Trace),
-    Inputs { inputs: Vec<Tensor>, tracked: Vec<bool>, replay: Replay, first_run: Option<u64> },
+    Inputs { inputs: Vec<Tensor>, tracked: Vec<Tracked>, replay: Replay, first_run: Option<u64> },
 }
 
 #[derive(Default)]

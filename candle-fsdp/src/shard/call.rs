@@ -9,7 +9,7 @@ use super::backward::{Recorded, Saved};
 use super::engine::Engine;
 use super::prefetch::Pass;
 use super::residency::After;
-use super::trace::fingerprint;
+use super::trace::{Tracked, fingerprint};
 use crate::autograd::{Node, grad_enabled, is_tracked, no_grad, set_grad};
 use crate::error::refuse;
 use crate::memory::{Buffer, float_of};
@@ -158,7 +158,7 @@ impl Engine {
                 let inputs: Vec<Tensor> = inputs.iter().map(Tensor::detach).collect();
                 let outputs = if grad_enabled() {
                     // A frozen unit is traced all the same, to check that it captures nothing tracked.
-                    let untracked = vec![false; inputs.len()];
+                    let untracked = vec![Tracked::No; inputs.len()];
                     self.trace(unit, inputs, &untracked, body, false)?.0
                 } else {
                     self.evaluate(inputs, body)?
@@ -190,14 +190,14 @@ impl Engine {
     ) -> Result<(Vec<Tensor>, Tensor)> {
         let _recording = set_grad(true);
         let (plan, tracked) =
-            (&self.units[unit], inputs.iter().map(is_tracked).collect::<Vec<_>>());
+            (&self.units[unit], inputs.iter().map(Tracked::of).collect::<Vec<_>>());
         let trains = self.gradients_wanted.is_on();
         let caller = self.scopes.lock().last().map(|scope| (scope.last.clone(), scope.replaying));
         let (outermost, replaying) = (caller.is_none(), matches!(caller, Some((_, true))));
         let earlier =
             caller.map(|(last, _)| last).or_else(|| self.anchor.get().filter(|_| trains).cloned());
         // Without an anchor, a rank whose inputs need no gradient would have no node.
-        let earlier = if earlier.is_none() && !tracked.contains(&true) {
+        let earlier = if earlier.is_none() && !inputs.iter().any(is_tracked) {
             Some(self.fresh_core()?)
         } else {
             earlier

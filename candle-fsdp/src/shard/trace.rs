@@ -10,7 +10,7 @@ use super::call::{Body, Scope};
 use super::engine::Engine;
 use super::usage::Reach;
 use crate::accumulator::Accumulator;
-use crate::autograd::Edge;
+use crate::autograd::{Edge, Recipe, is_tracked};
 use crate::error::refuse;
 use crate::memory::{Buffer, float_of, to_bytes};
 
@@ -21,6 +21,19 @@ pub(super) struct Trace {
     pub reach: Reach,
 }
 
+/// Whether an input needs a gradient and, if it does, how it can be made again.
+#[derive(Clone)]
+pub(super) enum Tracked {
+    No,
+    Yes(Option<Recipe>),
+}
+
+impl Tracked {
+    pub fn of(input: &Tensor) -> Self {
+        if is_tracked(input) { Self::Yes(Edge::recipe_of(input)) } else { Self::No }
+    }
+}
+
 impl Engine {
     /// Runs `body` on copies of the `tracked` inputs. A tensor cannot share memory with another
     /// while having a graph of its own; but the caller's graph does not hold the original.
@@ -28,16 +41,17 @@ impl Engine {
         &self,
         unit: usize,
         mut inputs: Vec<Tensor>,
-        tracked: &[bool],
+        tracked: &[Tracked],
         body: Body,
         replaying: bool,
     ) -> Result<(Vec<Tensor>, Trace)> {
         let mut entries = Vec::new();
-        for (input, &tracked) in inputs.iter_mut().zip(tracked) {
-            entries.push(if tracked {
+        for (input, tracked) in inputs.iter_mut().zip(tracked) {
+            entries.push(if let Tracked::Yes(recipe) = tracked {
                 let core = self.fresh_core()?;
                 let (copy, sum) =
                     Edge::hang(&core, Buffer::copy_of(input)?, input.shape().clone())?;
+                recipe.iter().for_each(|recipe| Edge::set_recipe(&copy, recipe.clone()));
                 *input = copy;
                 Some((core.id(), sum))
             } else {
