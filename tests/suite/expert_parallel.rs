@@ -254,7 +254,8 @@ fn a_plan_or_a_mesh_that_does_not_fit_is_an_error() {
     let with = |pattern: &str, dim| {
         ShardConfig::new().parallel_plan(ParallelPlan::new().shard(pattern, dim))
     };
-    let cases: [(usize, ShardConfig, &[&str]); 6] = [
+    let cases: [(usize, ShardConfig, &[&str]); 7] = [
+        (1, with("*.down", 1), &["`0.experts.{}.up`", "not that stack"]),
         (3, ShardConfig::new(), &["size of 3", "shard size of 4", "[1, 2, 4]"]),
         (2, with("*.down", 0), &["`0.experts.down`", "`*.down`", "dimension 0", "2 ranks"]),
         (2, with("*.down", 3), &["`0.experts.down`", "dimension 3"]),
@@ -272,6 +273,13 @@ fn a_plan_or_a_mesh_that_does_not_fit_is_an_error() {
             says,
         );
     }
+    let reordered = on_mesh(2, 2, |mesh| {
+        let model = build(mesh, 2, ShardConfig::new().parallel_plan(plan()), true)?;
+        let mut losses = [model.run(|model| model.loss(0))?, model.run(|model| model.loss(0))?];
+        losses.rotate_left(mesh.all().rank());
+        Ok((&losses[0] + &losses[1])?.backward()?)
+    });
+    assert_fails(reordered, &["backward pass of call 1", "backward pass of call 2"]);
     let dispatch = |call: fn(&Unit<Mlps>, usize) -> candle_core::Result<Tensor>| {
         on_mesh(2, 2, |mesh| {
             let model = build(mesh, 2, ShardConfig::new().parallel_plan(plan()), true)?;

@@ -283,3 +283,15 @@ fn a_variable_from_outside_the_model_gets_its_gradient() -> Result<()> {
     })?;
     Ok(())
 }
+
+#[test]
+fn a_frozen_unit_that_uses_anothers_trainable_weight_is_an_error() {
+    let result = on_mesh(2, 2, |mesh| {
+        let model = seeded(mesh, ShardConfig::new().freeze("1.*"), linears(2))?;
+        let [outer, frozen] = &model.module().0[..] else { unreachable!() };
+        Ok(outer.call((), |trained, ()| {
+            frozen.call(noise((2, 4), 0), |own, x| x.apply(own)?.apply(trained))
+        })?)
+    });
+    assert_fails(result, &["unit `1` is frozen", "Sharder::tie"]);
+}

@@ -157,4 +157,16 @@ fn an_adapter_that_cannot_be_made_is_an_error() {
         }),
         &["Lora::target"],
     );
+    let tied = |vb: VarBuilder| {
+        Ok(Whole((
+            nn::linear_no_bias(3, 5, vb.pp("table"))?,
+            candle_nn::embedding(5, 3, vb.pp("table"))?,
+        )))
+    };
+    assert_fails(
+        on_mesh(1, 1, |mesh| {
+            seeded(mesh, ShardConfig::new().lora(Lora::new(2).target("*")), tied).map(drop)
+        }),
+        &["`table.weight` cannot take"],
+    );
 }

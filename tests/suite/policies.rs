@@ -5,7 +5,7 @@ use anyhow::Result;
 use candle_core::{DType, Device, Module, Tensor};
 use candle_fsdp::Collective::{AllGather, AllReduce, ReduceScatter};
 use candle_fsdp::{
-    BackwardPrefetch, Mesh, MixedPrecision, Placement, Policy, Reshard, ShardConfig, Sharded,
+    BackwardPrefetch, Fp8, Mesh, MixedPrecision, Placement, Policy, Reshard, ShardConfig, Sharded,
     Strategy, defer_all_reduce, nn, no_grad, no_sync,
 };
 
@@ -482,6 +482,50 @@ fn ranks_with_different_policies_or_guards_are_told_so() {
         step(&model)
     });
     assert_fails(guards, &["ranks disagree", "under no_sync", "reduce-scatter of unit `3`"]);
+    let ways = on_mesh(2, 2, |mesh| {
+        let model = build(mesh, ShardConfig::new())?;
+        Ok(if mesh.all().rank() == 0 {
+            model.accumulate(&loss(&model)?)?
+        } else {
+            model.skip()?.backward()?
+        })
+    });
+    assert_fails(ways, &["ranks disagree", "pass of accumulate"]);
+}
+
+#[test]
+fn fp8_sends_about_a_quarter_of_the_bytes_in_the_units_that_ask_and_rounds_a_little() -> Result<()>
+{
+    on_mesh(2, 2, |mesh| {
+        let run = |config| {
+            let model = seeded(mesh, config, |vb| {
+                Chain::new(2, vb, |vb| nn::linear_no_bias(128, 128, vb))
+            })?;
+            let mut gradient = None;
+            let moved = sent(mesh, || {
+                gradient = model.full_gradient(
+                    &model.forward(&noise((9, 128), 0))?.sqr()?.sum_all()?.backward()?,
+                    "1.weight",
+                )?;
+                Ok(())
+            })?;
+            anyhow::Ok((moved[1] as f64, gradient.unwrap()))
+        };
+        let fp8 = Policy::new().fp8(Fp8::new().min_elements(0));
+        let (bytes, exact) = run(ShardConfig::new())?;
+        for (config, share) in
+            [(with(fp8), 0.26), (with(fp8).policy_for("0", Policy::new().fp8(None)), 0.63)]
+        {
+            let (fewer, rounded) = run(config)?;
+            assert!(
+                (fewer / bytes - share).abs() < 0.01 && values(&rounded) != values(&exact),
+                "{fewer} of {bytes}"
+            );
+            assert_close(&rounded, &exact, 0.08, "the gradient");
+        }
+        Ok(())
+    })?;
+    Ok(())
 }
 
 #[test]

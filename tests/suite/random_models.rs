@@ -79,6 +79,8 @@ fn random_config(random: &mut ChaCha8Rng, options: Options) -> ShardConfig {
 struct Layer {
     linear: Box<dyn Module + Send + Sync>,
     gain: Tensor,
+    /// Ours makes its output again in the backward pass, from this weight, inside whichever child needs it.
+    norm: Box<dyn Module + Send + Sync>,
     children: Vec<Unit<Layer>>,
     calls: Vec<usize>,
     sharded: bool,
@@ -112,6 +114,15 @@ impl Layer {
                 false => Box::new(candle_nn::Linear::new(weight, bias)),
             },
             gain: vb.get_with_hints((), "gain", Init::Const(0.5))?,
+            norm: {
+                let scale = vb.get_with_hints(WIDTH, "scale", Init::Uniform { lo: 0.5, up: 1. })?;
+                match options.may_fuse {
+                    true => Box::new(candle_fsdp::nn::RmsNorm::new(scale, 0.5)),
+                    false => {
+                        Box::new(move |x: &Tensor| candle_nn::ops::rms_norm_slow(x, &scale, 0.5))
+                    }
+                }
+            },
             children,
             calls: (0..count).map(|_| random.random_range(0..count)).collect(),
             sharded: random.random_bool(0.8),
@@ -133,6 +144,7 @@ impl Layer {
             if random.random_bool(0.2) && child.module().sharded {
                 child.skip()?;
             } else {
+                pair.0 = self.norm.forward(&pair.0)?;
                 pair = child.call_replayable(pair, move |child, pair| child.forward(pair, luck))?;
             }
         }

@@ -6,7 +6,7 @@ use crate::memory::{Buffer, Float, swap_storage};
 use crate::shard::{Handle, Param};
 use crate::{Error, Network, Result, Sharded};
 
-/// A moving average of a model's trainable weights. It is sharded as they are, so an update needs no
+/// A moving average of a model's [`vars`](Sharded::vars). It is sharded as they are, so an update needs no
 /// communication and it takes four bytes a trainable parameter, over all ranks.
 ///
 /// For an average that is a network of its own, see [`Sharded::follow`].

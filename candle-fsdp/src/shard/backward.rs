@@ -23,6 +23,8 @@ pub(super) struct Recorded {
     pub outermost: bool,
     /// Whether the weights get gradients from it.
     pub trains: bool,
+    /// How many outermost calls there had been.
+    pub serial: usize,
     pub still_gathered: bool,
     /// Which of the body's outputs are outputs of the call's node.
     pub differentiable: Vec<bool>,
@@ -45,6 +47,8 @@ pub(super) struct Progress {
     pub scopes: Scopes,
     /// The weights whose gradients have not been reduced over the whole mesh.
     pub deferred: HashSet<usize>,
+    /// Outermost calls.
+    pub calls: usize,
     pub reductions: usize,
     /// Backward passes that have come to the anchor.
     pub finished: usize,
@@ -89,9 +93,13 @@ impl Engine {
         gradients: Vec<Option<Buffer>>,
         sinks: &Sinks,
     ) -> Result<()> {
-        let Recorded { unit, outermost, trains, still_gathered, differentiable, saved } = call;
+        let Recorded { unit, outermost, trains, serial, still_gathered, differentiable, saved } =
+            call;
         self.progress.lock().unfinished |= trains;
         let work = || {
+            if outermost {
+                self.check_order_of_calls(serial);
+            }
             if !still_gathered {
                 self.unshard(unit)?;
             }
@@ -120,6 +128,17 @@ impl Engine {
         self.ending_job_on_error(|| {
             self.in_pass(outermost.then_some(Pass::Backward(unit)), trains, work)
         })
+    }
+
+    /// candle's walk of each rank's loss orders the outermost calls. For sums over ranks any order will do,
+    /// but experts would send one call's gradients along another's routes.
+    fn check_order_of_calls(&self, serial: usize) {
+        if self.units.iter().any(|unit| unit.experts.is_some()) {
+            let description = format!("the backward pass of call {serial} of `{}`", self.name);
+            self.mesh
+                .all()
+                .start(move |link, members| link.all_gather_bytes(members, description, &[]));
+        }
     }
 
     fn graph_of(&self, unit: usize, saved: Saved) -> Result<Trace> {
@@ -190,6 +209,7 @@ impl Engine {
         let description = format!(
             "the end of a backward pass{} (model {:016x})",
             match sync {
+                Sync::Full if self.progress.lock().accumulating => " of accumulate",
                 Sync::Full => "",
                 Sync::ShardGroup => " under defer_all_reduce",
                 Sync::None => " under no_sync",

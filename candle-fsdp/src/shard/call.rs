@@ -90,6 +90,9 @@ impl Engine {
             let core = self.serve(self.announce(Intent::Skip { unit, grad }).wait()?)?;
             // If every rank skips the model, backward must still hand out what has accumulated.
             let outermost = self.scopes.lock().is_empty();
+            if outermost && core.is_none() {
+                self.suspect_shards();
+            }
             match core.or_else(|| {
                 self.anchor.get().filter(|_| grad && outermost && self.trains(0)).cloned()
             }) {
@@ -143,7 +146,9 @@ impl Engine {
     ) -> Result<(Vec<Tensor>, Option<Tensor>)> {
         let outermost = self.scopes.lock().is_empty();
         if outermost {
-            self.progress.lock().check_not_broken_off()?;
+            let progress = &mut *self.progress.lock();
+            progress.check_not_broken_off()?;
+            progress.calls += 1;
         }
         self.in_pass(
             outermost.then_some(Pass::Forward { unit, recorded }),
@@ -159,7 +164,11 @@ impl Engine {
                 let outputs = if grad_enabled() {
                     // A frozen unit is traced all the same, to check that it captures nothing tracked.
                     let untracked = vec![Tracked::No; inputs.len()];
-                    self.trace(unit, inputs, &untracked, body, false)?.0
+                    let (outputs, trace) = self.trace(unit, inputs, &untracked, body, false)?;
+if trace.uses_variables && self.gradients_wanted.is_on() {
+refuse!("{} is frozen, but uses a weight that trains, whose gradient would be lost; declare it with Sharder::tie", self.unit_name(unit));
+}
+outputs
                 } else {
                     self.evaluate(inputs, body)?
                 };
@@ -244,7 +253,15 @@ impl Engine {
         }
         let (engine, call) = (
             self.clone(),
-            Recorded { unit, outermost, trains, still_gathered: replaying, differentiable, saved },
+            Recorded {
+                unit,
+                outermost,
+                trains,
+                serial: self.progress.lock().calls,
+                still_gathered: replaying,
+                differentiable,
+                saved,
+            },
         );
         node.on_backward(move |gradients, sinks| engine.backward(call, gradients, sinks));
         Ok((outputs, core))

@@ -91,6 +91,7 @@ impl Blueprint {
             return Ok(None);
         }
         let (rank, scale, bound) = (lora.rank, lora.scale() as f32, (inputs as f64).powf(-0.5));
+        self.drafts[weights[0]].is_adapted = true;
         let mut matrix = |letter, shape: (usize, usize), init| {
             let name = format!("{name}.lora_{letter}.weight");
             let at = match self.weight_named(&name) {

@@ -41,6 +41,7 @@ pub(super) struct Draft {
     pub init: Init,
     pub is_new: bool,
     pub is_embedding: bool,
+    pub is_adapted: bool,
     /// That of all of it. `whole` is less if it is split over the expert axis, along `expert_dim`.
     pub shape: Shape,
     pub expert_dim: Option<usize>,
@@ -68,6 +69,7 @@ impl Draft {
             init,
             is_new: false,
             is_embedding: false,
+            is_adapted: false,
             shape: shape.clone(),
             expert_dim: None,
         })

@@ -9,6 +9,7 @@ use candle_core::Result;
 use super::config::Rules;
 use super::param::Draft;
 use super::sharder::Role;
+use super::stack::is_stack;
 use super::unit::Slot;
 use super::{Blueprint, Experts, Layout, Param, Placement, ShardConfig};
 use crate::autograd::Switch;
@@ -105,9 +106,23 @@ fn split_experts(Blueprint { modules, drafts, mesh, .. }: &Blueprint) -> Result<
                 draft.name
             );
         };
-        split[experts] = mesh.expert_group().size() > 1;
+        split[experts] = true;
     }
-    Ok(split)
+    for (at, module) in modules.all.iter().enumerate() {
+        let mut whole_stacks = module
+            .weights
+            .iter()
+            .map(|at| &drafts[*at])
+            .filter(|draft| is_stack(&draft.name) && draft.expert_dim.is_none());
+        if let Some(draft) = whole_stacks.next().filter(|_| modules.lineage(at).any(|at| split[at]))
+        {
+            refuse!(
+                "the parallel plan splits the experts that `{}` belongs to, but not that stack, so ranks would take the wrong experts' rows of it",
+                draft.name
+            );
+        }
+    }
+    Ok(split.into_iter().map(|split| split && mesh.expert_group().size() > 1).collect())
 }
 
 fn check_patterns(blueprint: &Blueprint, roles: &[Role], units: &[UnitPlan]) -> Result<()> {
@@ -115,6 +130,9 @@ fn check_patterns(blueprint: &Blueprint, roles: &[Role], units: &[UnitPlan]) -> 
     let weights: Vec<&str> = blueprint.drafts.iter().map(|draft| &*draft.name).collect();
     let buffers: Vec<&str> = blueprint.buffers.keys().map(|name| &**name).collect();
     let tensors = [&*weights, &buffers].concat();
+    // Adapters are always f32.
+    let asked_for: Vec<&str> =
+        blueprint.tensors().filter(|(.., is_new)| !is_new).map(|(name, ..)| &**name).collect();
     let sharded = blueprint.modules.all.iter().zip(roles).filter(|(_, role)| role.policy.is_some());
     let sharded: Vec<&str> = sharded.map(|(module, _)| &*module.name).collect();
     let with_units: Vec<&str> =
@@ -132,7 +150,7 @@ fn check_patterns(blueprint: &Blueprint, roles: &[Role], units: &[UnitPlan]) -> 
     check(
         "ShardConfig::keep_f32 or compute_dtype",
         &Patterns::keys(&config.compute_dtypes),
-        &tensors,
+        &asked_for,
     )?;
     check("ShardConfig::policy_for", &Patterns::keys(&config.unit_policies), &sharded)?;
     check("the parallel plan", &Patterns::keys(&config.parallel_plan.0), &weights)?;
@@ -146,6 +164,18 @@ fn check_patterns(blueprint: &Blueprint, roles: &[Role], units: &[UnitPlan]) -> 
     if !blueprint.linears.iter().any(|(_, is_adapted)| *is_adapted) {
         refuse!(
             "LoRA is on, but no unit whose type has `Block` in its name holds {KIND}; name the layers with Lora::target"
+        );
+    }
+    // Merging the adapter would change the weight for those other users too.
+    let others = blueprint.modules.all.iter().filter(|module| module.type_name != "Linear");
+    if let Some(draft) = others
+        .flat_map(|module| &module.weights)
+        .map(|at| &blueprint.drafts[*at])
+        .find(|draft| draft.is_adapted)
+    {
+        refuse!(
+            "`{}` cannot take an adapter, since more than linear layers use it; leave it out of Lora::target",
+            draft.name
         );
     }
     check("Lora::also_train", &lora.also_trained, &tensors)
@@ -163,10 +193,12 @@ pub(super) fn place_weights(
     for unit in units {
         for &weight in &unit.params {
             let first = owners[weight].get_or_insert(unit);
-            let kept = |unit: &UnitPlan| (unit.rules.replicated, unit.rules.transit());
+            let kept = |unit: &UnitPlan| {
+                (unit.rules.replicated, unit.rules.transit(), unit.rules.wire, unit.rules.divisor)
+            };
             if kept(first) != kept(unit) {
                 refuse!(
-                    "units `{}` and `{}` share `{}`, but their policies would keep it in different places, or send it in different forms",
+                    "units `{}` and `{}` share `{}`, but their policies would keep it in different places, or send or reduce it differently",
                     first.name,
                     unit.name,
                     drafts[weight].name

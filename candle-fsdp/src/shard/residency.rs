@@ -213,7 +213,7 @@ impl Engine {
         result
     }
 
-    fn suspect_shards(&self) {
+    pub fn suspect_shards(&self) {
         let is_accumulating = self.progress.lock().holds_gradients;
         self.residency.lock().epoch += u64::from(!is_accumulating);
     }

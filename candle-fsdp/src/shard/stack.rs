@@ -43,6 +43,10 @@ pub fn stack(
     Ok(stacked)
 }
 
+pub(super) fn is_stack(name: &str) -> bool {
+    name.contains(INDEX)
+}
+
 /// A tensor of a Hub checkpoint that is a weight, or one layer of a stack.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct FileTensor {
@@ -56,7 +60,7 @@ impl FileTensor {
     /// Those of a weight, in order.
     pub fn list(name: &str, shape: &Shape) -> Vec<Self> {
         let (count, dims) = match shape.dims().split_first() {
-            Some((count, dims)) if name.contains(INDEX) => (*count, dims),
+            Some((count, dims)) if is_stack(name) => (*count, dims),
             _ => (1, shape.dims()),
         };
         let len: usize = dims.iter().product();

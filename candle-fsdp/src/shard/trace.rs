@@ -19,6 +19,8 @@ pub(super) struct Trace {
     outputs: Vec<Option<Edge>>,
     last_call: Tensor,
     pub reach: Reach,
+    /// Whether an output depends on a weight that trains.
+    pub uses_variables: bool,
 }
 
 /// Whether an input needs a gradient and, if it does, how it can be made again.
@@ -84,8 +86,15 @@ impl Engine {
                 self.units[unit].name
             );
         }
+        let uses_variables = leaves.iter().any(|leaf| {
+            self.param_by_id.contains_key(leaf)
+                || self.ignored.iter().any(|(var, _)| var.id() == *leaf)
+        });
         let inputs = entries.into_iter().map(|entry| entry.map(|(_, sum)| sum)).collect();
-        Ok((outputs, Trace { inputs, outputs: edges, last_call: scope.last, reach }))
+        Ok((
+            outputs,
+            Trace { inputs, outputs: edges, last_call: scope.last, reach, uses_variables },
+        ))
     }
 }
 

@@ -121,8 +121,8 @@ impl<M> Unit<M> {
     /// Stands in for a call that other ranks may be making, on a rank that has no data for it. The
     /// rank serves its shards to whatever they do inside, and adds nothing to the gradients.
     ///
-    /// Returns a loss of zero. Where the skipped call is the whole model's, call `backward` on that
-    /// loss, as the other ranks do on theirs. Inside another unit it can be dropped.
+    /// Returns a loss of zero. Where the skipped call is the whole model's, do with that loss what the
+    /// other ranks do with theirs: `backward` or `accumulate`. Inside another unit it can be dropped.
     pub fn skip(&self) -> Result<Tensor> {
         match self.binding.get() {
             Some(binding) => binding.engine.skip(binding.unit),

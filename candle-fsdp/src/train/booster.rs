@@ -183,6 +183,9 @@ impl Booster {
         if model.vars().is_empty() {
             return Err(Error::Invalid("the model has no weight to train".into()));
         }
+        if !model.ignored_vars().is_empty() {
+            return Err(Error::Invalid("the trainer would not step the model's ignored weights, whose gradients differ by rank; freeze them, or train them with Placement::Replicated".into()));
+        }
         loader.check_is_for(model.mesh().all())?;
         // Refused now, if it cannot apply.
         drop(rules.accumulation.scope(&model)?);

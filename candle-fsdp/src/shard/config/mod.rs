@@ -152,8 +152,15 @@ impl ShardConfig {
 
     /// Off, no unit is gathered before it is needed, in either pass. A [`Policy`] has finer settings.
     pub fn prefetch(mut self, enabled: bool) -> Self {
-        self.policy.forward_prefetch = (!enabled).then_some(0);
-        self.policy.backward_prefetch = (!enabled).then_some(BackwardPrefetch::Off);
+        let Policy { forward_prefetch: forward, backward_prefetch: backward, .. } =
+            &mut self.policy;
+        (*forward, *backward) = match enabled {
+            true => (
+                forward.filter(|units| *units > 0),
+                backward.filter(|when| *when != BackwardPrefetch::Off),
+            ),
+            false => (Some(0), Some(BackwardPrefetch::Off)),
+        };
         self
     }
 

@@ -31,7 +31,8 @@ pub enum Reshard {
     /// They stay.
     Never,
     /// Each run of this many ranks keeps one copy between them, so the second gather stays within it.
-    /// It must divide the shard size, and be neither 1 nor that size.
+    /// It must divide the shard size, and be neither 1 nor that size. Split experts whose expert-FSDP
+    /// size it does not divide in that way are freed.
     ToGroupOf(usize),
 }
 
@@ -152,11 +153,11 @@ impl Policy {
         }
     }
 
-    /// As [`Self::overlaid`], but a unit that is given a strategy of its own takes that strategy's resharding.
+    /// As [`Self::overlaid`], but a unit that is given another strategy takes that strategy's resharding.
     fn narrowed(self, top: Self) -> Self {
-        match top.strategy {
-            Some(_) => Self { reshard_after_forward: None, reshard_after_backward: None, ..self },
-            None => self,
+        match top.strategy.is_some_and(|strategy| strategy != self.strategy.unwrap_or_default()) {
+            true => Self { reshard_after_forward: None, reshard_after_backward: None, ..self },
+            false => self,
         }
         .overlaid(top)
     }

@@ -21,7 +21,7 @@ impl MixedPrecision {
         Self::new(DType::BF16)
     }
 
-    /// Gradients travel as `dtype`. They are still summed in f32.
+    /// Gradients travel as `dtype`. CPU ranks still sum them in f32; GPUs sum in `dtype`.
     pub fn reduce_dtype(self, dtype: DType) -> Self {
         Self { reduce: dtype, ..self }
     }
