@@ -102,3 +102,11 @@ fn checkpointed_units_nested_and_called_twice_get_their_masks_again() -> Result<
     })?;
     Ok(())
 }
+
+#[test]
+fn an_empty_view_leaves_its_tensor_whole() -> Result<()> {
+    let rows = noise((3, 2), 0);
+    assert_eq!(candle_fsdp::nn::ops::dropout(&rows.narrow(0, 0, 0)?, 0.5)?.dims(), [0, 2]);
+    assert_eq!(values(&rows), values(&noise((3, 2), 0)));
+    Ok(())
+}

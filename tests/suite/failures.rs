@@ -105,9 +105,9 @@ fn a_death_is_noticed_without_a_launcher() {
 #[test]
 fn a_stalled_rank_trips_the_timeout_however_that_is_set() {
     let (mut typed, mut by_variable) = (rank("stall-in-unit", 2), rank("stall", 2));
-    typed.env("JOB_TIMEOUT", "2").env("CANDLE_FSDP_TIMEOUT", "100");
-    by_variable.env("CANDLE_FSDP_TIMEOUT", "2");
-    let by_flag = launched(&["-n", "2", "--timeout", "2"], "stall");
+    typed.env("JOB_TIMEOUT", "5").env("CANDLE_FSDP_TIMEOUT", "100");
+    by_variable.env("CANDLE_FSDP_TIMEOUT", "5");
+    let by_flag = launched(&["-n", "2", "--timeout", "5"], "stall");
     std::thread::scope(|scope| {
         for (mut job, place) in [
             (typed, "the call of unit `second`"),
@@ -117,7 +117,7 @@ fn a_stalled_rank_trips_the_timeout_however_that_is_set() {
             scope.spawn(move || {
                 assert_says(
                     &fails(&mut job),
-                    &[&format!("rank 0 waited 2 s for rank(s) [1] in {place}")],
+                    &[&format!("rank 0 waited 5 s for rank(s) [1] in {place}")],
                 )
             });
         }

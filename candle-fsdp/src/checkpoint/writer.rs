@@ -167,7 +167,10 @@ impl Writer {
 /// Needs no other rank, so it is safe when the job has failed.
 impl Drop for Writer {
     fn drop(&mut self) {
-        self.outcome_within(Duration::MAX);
+        // A panic is reported only once the stack has unwound, and the other ranks wait till then.
+        if !std::thread::panicking() {
+            self.outcome_within(Duration::MAX);
+        }
     }
 }
 

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use candle_core::Tensor;
+use candle_core::pickle::PthTensors;
+use parking_lot::Mutex;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::{Deserialize, Serialize};
@@ -32,6 +34,9 @@ pub(crate) struct Catalog {
     /// On rank 0.
     #[serde(skip)]
     in_memory: HashMap<String, Tensor>,
+    /// By file, as they are needed.
+    #[serde(skip)]
+    pickles: Mutex<HashMap<usize, PthTensors>>,
     #[serde(skip)]
     bytes_read: AtomicU64,
 }
@@ -149,7 +154,11 @@ impl Catalog {
                 weight_map.get(tensor).is_none_or(|listed| listed == file)
             })?;
         }
-        match weight_map.iter().find(|(tensor, _)| !self.entries.contains_key(*tensor)) {
+        // candle lists no bool or int32 tensor of a pickle. One that the model needs is still missed by name.
+        match weight_map
+            .iter()
+            .find(|(tensor, _)| !is_pickle && !self.entries.contains_key(*tensor))
+        {
             Some((tensor, file)) => Err(files.invalid(
                 index_name,
                 format!("it says that `{tensor}` is in {file}, but it is not"),
@@ -192,7 +201,11 @@ impl Catalog {
                 Contents::InFile { path: &self.paths[file], offset, bytes_read: &self.bytes_read }
             }
             Home::Pickle { file, key } => {
-                let bytes = pickle::read(&self.paths[*file], key)?;
+                let (path, pickles) = (&self.paths[*file], &mut *self.pickles.lock());
+                if !pickles.contains_key(file) {
+                    pickles.insert(*file, pickle::open(path)?);
+                }
+                let bytes = pickle::read(path, &pickles[file], key)?;
                 self.bytes_read.fetch_add(bytes.len() as u64, Ordering::Relaxed);
                 Contents::Whole(bytes)
             }

@@ -25,10 +25,18 @@ pub(super) fn list(path: &Path) -> Result<Vec<TensorInfo>> {
     }
 }
 
-pub(super) fn read(path: &Path, name: &str) -> Result<Vec<u8>> {
+/// Opening parses the whole pickle, so it is done once a file.
+pub(super) fn open(path: &Path) -> Result<PthTensors> {
+    reading(path, || PthTensors::new(path, None))
+}
+
+pub(super) fn read(path: &Path, tensors: &PthTensors, name: &str) -> Result<Vec<u8>> {
     reading(path, || {
-        let tensor = PthTensors::new(path, None)?.get(name)?;
-        to_bytes(&tensor.ok_or(candle_core::Error::CannotFindTensor { path: name.into() })?)
+        to_bytes(
+            &tensors
+                .get(name)?
+                .ok_or(candle_core::Error::CannotFindTensor { path: name.into() })?,
+        )
     })
 }
 

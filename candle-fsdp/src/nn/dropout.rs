@@ -45,6 +45,10 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
         return Ok(xs.clone());
     }
     let mask = Mask { bits: next_generator(), drop_p: drop_p.into() };
+    // candle's ops return an empty tensor itself, whose memory must not be taken.
+    if xs.elem_count() == 0 {
+        return Ok(xs.clone());
+    }
     let Some([x]) = for_kernel([xs])? else { return mask.apply(xs) };
     let (y, shape) = (Buffer::take_from(&mask.apply(&x.detach())?)?, x.shape().clone());
     record([&x], y, x.shape(), move |dy, sinks| {

@@ -149,6 +149,9 @@ impl Engine {
             let progress = &mut *self.progress.lock();
             progress.check_not_broken_off()?;
             progress.calls += 1;
+            // This may be another thread than the one that built the model.
+            let members = self.mesh.all().members();
+            crate::random::set_rank(members.ranks[members.me]);
         }
         self.in_pass(
             outermost.then_some(Pass::Forward { unit, recorded }),

@@ -78,7 +78,7 @@ impl Launcher {
     }
 
     /// How many times all ranks are started again after a failure, each of which is printed; none by
-    /// default. A job that was asked to stop is not. Ranks tell by [`World::restarts`](crate::World::restarts).
+    /// default. One whose launcher was asked to stop is not. Ranks tell by [`World::restarts`](crate::World::restarts).
     pub fn max_restarts(self, max_restarts: usize) -> Self {
         Self { max_restarts, ..self }
     }

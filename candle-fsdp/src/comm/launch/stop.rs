@@ -65,7 +65,8 @@ impl StopSignal {
         let handlers = handlers
             .map_err(|cause| Error::Launch(format!("cannot listen for signals: {cause}")))?;
         let handlers = installed.insert(handlers);
-        if handlers.listeners == 0 {
+        // A request stands for the rest of the process, or a loop over jobs would go on to the next.
+        if handlers.listeners == 0 && !handlers.requested.load(SeqCst) {
             handlers.reset(false);
         }
         handlers.listeners += 1;
