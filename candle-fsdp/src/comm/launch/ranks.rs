@@ -30,7 +30,12 @@ impl Ranks {
             .wait(stop)
             .map_err(|cause| Error::Launch(format!("cannot wait for the ranks: {cause}")))?;
         drop(self);
+        // Nothing of ours has sent that signal yet, so it is a cause, whatever the others made of it. While
+        // ranks are still joining, they cannot even tell whom they have lost.
+        let killed =
+            failures.iter().find(|ended| ended.status.signal() == Some(Signal::KILL.as_raw()));
         let first = match inbox.first() {
+            _ if killed.is_some() => killed,
             Some(report) => match failures.iter().find(|ended| report.is_the_loss_of(ended.rank)) {
                 None => return Err(report.into()),
                 lost => lost,
