@@ -95,23 +95,9 @@ pub(crate) fn scale(row: &mut [f32], factor: f32) {
 }
 
 #[inline(always)]
-pub(crate) fn multiply(values: &mut [f32], factors: &[f32]) {
-    for (value, factor) in values.iter_mut().zip(factors) {
-        *value *= factor;
-    }
-}
-
-#[inline(always)]
 pub(crate) fn add_to(sums: &mut [f32], terms: &[f32]) {
     for (sum, term) in sums.iter_mut().zip(terms) {
         *sum += term;
-    }
-}
-
-#[inline(always)]
-pub(crate) fn add_products_to(sums: &mut [f32], a: &[f32], b: &[f32]) {
-    for (sum, (a, b)) in sums.iter_mut().zip(a.iter().zip(b)) {
-        *sum = a.mul_add(*b, *sum);
     }
 }
 

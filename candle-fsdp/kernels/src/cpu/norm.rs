@@ -9,15 +9,24 @@ pub fn norm(norm: Norm, x: Values, scale: Values, shift: Values, y: Target) {
     norm.rows.map(y, |rows, mut y| {
         let group = norm.rows.group_of(rows.start) * width;
         let (scale, shift) = (&scale[group..], shift.get(group..).unwrap_or_default());
-        let mut row = vec![0.; width];
+        let [mut widened, mut row] = [(); 2].map(|()| vec![0.; width]);
         vectorized(
             #[inline(always)]
             || {
                 for (at, index) in rows.enumerate() {
-                    normalize(norm, x, index, &mut row);
-                    math::multiply(&mut row, scale);
-                    math::add_to(&mut row, shift);
-                    y.write(at * width, &row);
+                    let x = x.load(index * width, &mut widened);
+                    let moments = Moments::of(norm, x);
+                    y.write_with(
+                        at * width,
+                        &mut row,
+                        #[inline(always)]
+                        |row| {
+                            for (y, (x, scale)) in row.iter_mut().zip(x.iter().zip(scale)) {
+                                *y = moments.normalize(*x) * scale;
+                            }
+                            math::add_to(row, shift);
+                        },
+                    );
                 }
             },
         )
@@ -36,23 +45,39 @@ pub fn norm_backward(
     let (width, scale) = (norm.rows.width, scale.floats());
     let partials = norm.rows.map(dx, |rows, mut dx| {
         let scale = &scale[norm.rows.group_of(rows.start) * width..];
-        let [mut normal, mut gradient, mut d_scale, mut d_shift] =
-            [(); 4].map(|()| vec![0.; width]);
+        let [mut wide_x, mut wide_dy, mut scaled, mut normal, mut row, mut d_scale, mut d_shift] =
+            [(); 7].map(|()| vec![0.; width]);
         vectorized(
             #[inline(always)]
             || {
                 for (at, index) in rows.enumerate() {
-                    let inverse_deviation = normalize(norm, x, index, &mut normal);
-                    dy.widen(index * width, &mut gradient);
-                    math::add_to(&mut d_shift, &gradient);
-                    math::add_products_to(&mut d_scale, &gradient, &normal);
-                    math::multiply(&mut gradient, scale);
-                    let along = math::dot(&gradient, &normal) / width as f32;
-                    let mean = mean(norm, &gradient);
-                    for (gradient, normal) in gradient.iter_mut().zip(&normal) {
-                        *gradient = (*gradient - mean - normal * along) * inverse_deviation;
+                    let (x, dy) =
+                        (x.load(index * width, &mut wide_x), dy.load(index * width, &mut wide_dy));
+                    let moments = Moments::of(norm, x);
+                    for (((scaled, normal), (d_scale, d_shift)), ((x, dy), scale)) in
+                        (scaled.iter_mut().zip(&mut normal))
+                            .zip(d_scale.iter_mut().zip(&mut d_shift))
+                            .zip(x.iter().zip(dy).zip(scale))
+                    {
+                        *normal = moments.normalize(*x);
+                        *d_shift += dy;
+                        *d_scale = dy.mul_add(*normal, *d_scale);
+                        *scaled = dy * scale;
                     }
-                    dx.write(at * width, &gradient);
+                    let along = math::dot(&scaled, &normal) / width as f32;
+                    let mean = mean(norm, &scaled);
+                    dx.write_with(
+                        at * width,
+                        &mut row,
+                        #[inline(always)]
+                        |row| {
+                            for (dx, (scaled, normal)) in
+                                row.iter_mut().zip(scaled.iter().zip(&normal))
+                            {
+                                *dx = (scaled - mean - normal * along) * moments.inverse_deviation;
+                            }
+                        },
+                    );
                 }
             },
         );
@@ -67,15 +92,22 @@ fn mean(norm: Norm, row: &[f32]) -> f32 {
     if norm.remove_mean { math::sum(row) / row.len() as f32 } else { 0. }
 }
 
-/// Fills `row` with row `index` of `x`, normalized, and returns the factor that did it.
-#[inline(always)]
-fn normalize(norm: Norm, x: Values, index: usize, row: &mut [f32]) -> f32 {
-    x.widen(index * row.len(), row);
-    let mean = mean(norm, row);
-    let squares = math::sum_of(row, row, |value, _| (value - mean) * (value - mean));
-    let inverse_deviation = 1. / (squares / row.len() as f32 + norm.eps).sqrt();
-    for value in row {
-        *value = (*value - mean) * inverse_deviation;
+#[derive(Clone, Copy)]
+struct Moments {
+    mean: f32,
+    inverse_deviation: f32,
+}
+
+impl Moments {
+    #[inline(always)]
+    fn of(norm: Norm, row: &[f32]) -> Self {
+        let mean = mean(norm, row);
+        let squares = math::sum_of(row, row, |value, _| (value - mean) * (value - mean));
+        Self { mean, inverse_deviation: 1. / (squares / row.len() as f32 + norm.eps).sqrt() }
     }
-    inverse_deviation
+
+    #[inline(always)]
+    fn normalize(self, value: f32) -> f32 {
+        (value - self.mean) * self.inverse_deviation
+    }
 }

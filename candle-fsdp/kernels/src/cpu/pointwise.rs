@@ -121,14 +121,23 @@ pub fn gated_add(rows: Rows, residual: Values, x: Values, gate: Values, y: Targe
     let (width, gate) = (rows.width, gate.floats());
     rows.map(y, |piece, mut y| {
         let gate = &gate[rows.group_of(piece.start) * width..];
-        let [mut sum, mut widened] = [(); 2].map(|()| vec![0.; width]);
+        let [mut wide_residual, mut wide_x, mut sums] = [(); 3].map(|()| vec![0.; width]);
         vectorized(
             #[inline(always)]
             || {
                 for (at, row) in piece.enumerate() {
-                    residual.widen(row * width, &mut sum);
-                    math::add_products_to(&mut sum, x.load(row * width, &mut widened), gate);
-                    y.write(at * width, &sum);
+                    let residual = residual.load(row * width, &mut wide_residual);
+                    let terms = residual.iter().zip(x.load(row * width, &mut wide_x)).zip(gate);
+                    y.write_with(
+                        at * width,
+                        &mut sums,
+                        #[inline(always)]
+                        |sums| {
+                            for (sum, ((residual, x), gate)) in sums.iter_mut().zip(terms) {
+                                *sum = x.mul_add(*gate, *residual);
+                            }
+                        },
+                    );
                 }
             },
         )
@@ -146,19 +155,25 @@ pub fn gated_add_backward(
     let (width, gate) = (rows.width, gate.floats());
     let partials = rows.map(dx, |piece, mut dx| {
         let gate = &gate[rows.group_of(piece.start) * width..];
-        let [mut gradient, mut widened, mut d_gate] = [(); 3].map(|()| vec![0.; width]);
+        let [mut wide_x, mut wide_dy, mut gated, mut d_gate] = [(); 4].map(|()| vec![0.; width]);
         vectorized(
             #[inline(always)]
             || {
                 for (at, row) in piece.enumerate() {
-                    dy.widen(row * width, &mut gradient);
-                    math::add_products_to(
-                        &mut d_gate,
-                        &gradient,
-                        x.load(row * width, &mut widened),
+                    let dy = dy.load(row * width, &mut wide_dy);
+                    let terms = x.load(row * width, &mut wide_x).iter().zip(dy).zip(gate);
+                    dx.write_with(
+                        at * width,
+                        &mut gated,
+                        #[inline(always)]
+                        |gated| {
+                            for ((dx, d_gate), ((x, dy), gate)) in
+                                gated.iter_mut().zip(&mut d_gate).zip(terms)
+                            {
+                                (*dx, *d_gate) = (dy * gate, dy.mul_add(*x, *d_gate));
+                            }
+                        },
                     );
-                    math::multiply(&mut gradient, gate);
-                    dx.write(at * width, &gradient);
                 }
             },
         );
