@@ -82,10 +82,17 @@ pub fn linear_cross_entropy_sum(
         })?;
         let classes: Vec<_> = rows.iter().map(|row| targets[*row]).collect();
         kernels::cross_entropy(&classes, logits.output(false), sum.output(true))?;
+        // A bf16 unit takes only two bf16 operands. PyTorch rounds this gradient too.
+        let d_logits = match float {
+            Float::Bf16 => Buffer::filled(&place, float, logits.len(), |out| {
+                kernels::copy(logits.input(), out)
+            })?,
+            _ => logits,
+        };
         if let Some(d_weight) = &mut d_weight {
             kernels::matmul(
                 Product::weight_gradient(rows.len(), width, count),
-                logits.input(),
+                d_logits.input(),
                 x.input(),
                 none,
                 d_weight.output(batch > 0),
@@ -95,7 +102,7 @@ pub fn linear_cross_entropy_sum(
             let dx = Buffer::filled(&place, Float::F32, x.len(), |dx| {
                 kernels::matmul(
                     Product::input_gradient(rows.len(), width, count),
-                    logits.input(),
+                    d_logits.input(),
                     weight,
                     none,
                     dx,
