@@ -70,9 +70,15 @@ impl Isa {
         )
     }
 
-    /// The bf16 units have not been timed on a real CPU, so they have to be asked for.
     fn by_default() -> Self {
-        Self::known().take_while(|isa| isa.1.is_none() && isa.enable()).last().unwrap_or(KNOWN[0].1)
+        let is_proven = |isa: &Self| match isa.1 {
+            None => true,
+            // On Intel's CPUs they have not been timed, and may be slower than widening.
+            Some(Bf16Unit::Dots) => is_amd(),
+            // It has not run on a real CPU.
+            Some(Bf16Unit::Tiles) => false,
+        };
+        Self::known().take_while(|isa| is_proven(isa) && isa.enable()).last().unwrap_or(KNOWN[0].1)
     }
 
     fn known() -> impl Iterator<Item = Self> {
@@ -93,7 +99,7 @@ impl Isa {
                 Some(Bf16Unit::Dots) => {
                     is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512bf16")
                 }
-                Some(Bf16Unit::Tiles) => super::matmul::pairs::enable_amx(),
+                Some(Bf16Unit::Tiles) => super::pairs::enable_amx(),
             },
         }
     }
@@ -111,6 +117,19 @@ impl Isa {
     pub(crate) fn bf16_unit(self) -> Option<Bf16Unit> {
         self.1
     }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn is_amd() -> bool {
+    // SAFETY: every x86-64 CPU has CPUID. Newer compilers know that.
+    #[allow(unused_unsafe)]
+    let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
+    bytemuck::bytes_of(&[vendor.ebx, vendor.edx, vendor.ecx]) == b"AuthenticAMD"
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn is_amd() -> bool {
+    false
 }
 
 /// Compiles `body` once for each instruction set and runs the right copy. The body, and what it
@@ -155,13 +174,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_set_is_chosen_by_name_and_a_bf16_unit_only_so() {
+    fn a_set_is_chosen_by_name_and_a_bf16_unit_by_default_only_on_amd() {
         let supported = Isa::supported();
         for isa in Isa::known() {
             assert_eq!(Isa::named(isa.name()).ok(), supported.contains(&isa).then_some(isa));
         }
         let newest = supported[supported.len() - 1];
-        assert_eq!(Isa::named(""), Ok(Isa(newest.0, None)));
+        let on_amd = std::fs::read_to_string("/proc/cpuinfo").unwrap().contains("AuthenticAMD");
+        let unit = (on_amd && newest.1.is_some()).then_some(Bf16Unit::Dots);
+        assert_eq!(Isa::named(""), Ok(Isa(newest.0, unit)));
         let error = Isa::named("sse").unwrap_err();
         assert!(error.contains("is \"sse\"") && error.ends_with(newest.name()), "{error}");
     }

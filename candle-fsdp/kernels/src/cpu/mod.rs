@@ -14,6 +14,8 @@ pub(crate) mod softmax;
 
 mod isa;
 mod math;
+#[cfg(target_arch = "x86_64")]
+mod pairs;
 mod parallel;
 mod peak;
 mod stream;

@@ -127,13 +127,7 @@ impl<'a> Values<'a> {
     /// Asks for `len` elements from `start`, which may lie past the end.
     #[inline(always)]
     pub(crate) fn prefetch(self, start: usize, len: usize) {
-        #[inline(always)]
-        fn lines<T>(slice: &[T], start: usize, len: usize) {
-            for at in (start..start + len).step_by(64 / size_of::<T>()) {
-                prefetch(slice.as_ptr().wrapping_add(at));
-            }
-        }
-        for_each_type!(Values, self, slice => lines(slice, start, len))
+        for_each_type!(Values, self, slice => prefetch_lines(slice, start, len))
     }
 }
 
@@ -212,6 +206,12 @@ impl<'a> Target<'a> {
         }
     }
 
+    /// As [`Values::prefetch`].
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, start: usize, len: usize) {
+        for_each_type!(ValuesMut, &self.values, slice => prefetch_lines(slice, start, len))
+    }
+
     /// For bytes that overwrite it.
     pub fn into_bytes(self) -> &'a mut [u8] {
         self.values.into_bytes().1
@@ -284,6 +284,13 @@ impl<'a> Target<'a> {
                 }
             }
         }
+    }
+}
+
+#[inline(always)]
+fn prefetch_lines<T>(slice: &[T], start: usize, len: usize) {
+    for at in (start..start + len).step_by(64 / size_of::<T>()) {
+        prefetch(slice.as_ptr().wrapping_add(at));
     }
 }
 

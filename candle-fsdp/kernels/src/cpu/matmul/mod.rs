@@ -6,7 +6,7 @@
 
 pub(crate) mod pack;
 #[cfg(target_arch = "x86_64")]
-pub(crate) mod pairs;
+mod pairs;
 pub(crate) mod tile;
 mod transpose;
 
@@ -30,12 +30,12 @@ const WORK_PER_THREAD: usize = 1 << 21;
 /// A view of a matrix.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix<'a> {
-    values: Values<'a>,
-    rows: usize,
-    columns: usize,
+    pub(crate) values: Values<'a>,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
     /// From one row to the next or, if transposed, from one column to the next.
-    stride: usize,
-    transposed: bool,
+    pub(crate) stride: usize,
+    pub(crate) transposed: bool,
 }
 
 impl<'a> Matrix<'a> {
@@ -66,10 +66,14 @@ impl<'a> Matrix<'a> {
         Self { values, rows: rows.len(), columns: columns.len(), ..self }
     }
 
-    /// Fills `out` with a row of a matrix that is not transposed.
+    /// [`Values::load`] of a row, in a loop over the rows of a matrix that is not transposed.
     #[inline(always)]
-    pub(crate) fn widen_row(self, row: usize, out: &mut [f32]) {
-        self.values.widen(row * self.stride, out);
+    pub(crate) fn load_row<'s>(self, row: usize, scratch: &'s mut [f32]) -> &'s [f32]
+    where
+        'a: 's,
+    {
+        self.values.prefetch((row + pack::AHEAD) * self.stride, self.columns);
+        self.values.load(row * self.stride, scratch)
     }
 }
 
@@ -90,7 +94,7 @@ fn matmul_with(isa: Isa, a: Matrix, b: Matrix, bias: Option<&[f32]>, mut out: Ta
         return bias.map_or((), |bias| (0..m).for_each(|row| out.write(row * n, bias)));
     }
     #[cfg(target_arch = "x86_64")]
-    if pairs::takes(isa, a, b) {
+    if super::pairs::takes(isa, &[a.values, b.values]) {
         return pairs::matmul(isa, a, b, bias, out);
     }
     let base = bias.map_or(Base::Zero, Base::EveryRow);

@@ -8,7 +8,7 @@ use crate::cpu::isa::{Isa, vectorized};
 use crate::cpu::parallel::cut;
 
 /// Rows ahead to prefetch: the hardware does not follow short reads a whole row apart.
-const AHEAD: usize = 8;
+pub(crate) const AHEAD: usize = 8;
 
 /// Reusable memory that starts on a cache line.
 #[derive(Default)]

@@ -2,18 +2,28 @@
 
 use std::ops::Range;
 
-use super::pack::{Operand, pack};
-use super::tile::{Tile, Unit, Vectors};
-use super::{Cell, LANES, SIDE, Step, Sums, even_cut};
+use super::{Cell, even_cut};
+use crate::cpu::pairs::pack::{Operand, pack};
+use crate::cpu::pairs::tile::{Tile, Unit, Vectors};
+use crate::cpu::pairs::{Job, LANES, SIDE, Step, Sums};
 use crate::cpu::{Target, math};
 use crate::memory::unfilled;
 
 /// The widest block of the right operand, so that a row of tiles stays in the second-level cache.
 const WIDEST: usize = 512;
 
+impl Job for Cell<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run(self, vectors: impl Vectors, unit: &mut impl Unit) {
+        multiply(vectors, unit, self);
+    }
+}
+
 /// Each element is one running sum along the depth, so no cut changes a bit of the result.
 #[inline(always)]
-pub(super) fn multiply(vectors: impl Vectors, unit: &mut impl Unit, mut cell: Cell) {
+fn multiply(vectors: impl Vectors, unit: &mut impl Unit, mut cell: Cell) {
     let Cell { a, b, blocks, .. } = cell;
     let (strips, panels) = (a.rows.div_ceil(SIDE), b.columns.div_ceil(SIDE));
     let most_steps = a.columns.min(blocks.depth).div_ceil(SIDE);

@@ -1,43 +1,13 @@
-//! Products of two bf16 matrices on AVX-512 BF16 or AMX, summed in f32.
-//!
-//! Both multiply *pairs*: two neighbours along the depth, in one 32-bit lane. So they share the
-//! packing and the blocking, and differ only in the tile.
+//! The matmul of two bf16 matrices on a bf16 unit, cut into cells for the threads.
 
 mod blocked;
 #[cfg(test)]
-mod model;
-mod pack;
-#[cfg(test)]
 mod tests;
-mod tile;
-mod x86;
 
-use bytemuck::{Pod, Zeroable};
-
-pub(crate) use self::x86::enable_amx;
 use super::{Matrix, cell_size, even_cut};
 use crate::cpu::isa::Bf16Unit;
-use crate::cpu::{Isa, Target, Values, parallel};
-
-/// The 32-bit lanes of a vector register, and of a row of an AMX register.
-const LANES: usize = 16;
-/// The rows and the columns of a tile, and the depth of a step.
-const SIDE: usize = 2 * LANES;
-
-/// Pairs, or the bits of f32 sums.
-type Line = [u32; LANES];
-
-/// What an AMX register holds.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct Square([Line; LANES]);
-
-/// 32 of the depth: of 32 rows of the left operand as `[half][row][pair]`, or of 32 columns of the
-/// right one as `[half][pair][column]`.
-type Step = [Square; 2];
-
-/// A tile of the product, as `[half of the rows][half of the columns][row][column]`.
-type Sums = [[Square; 2]; 2];
+use crate::cpu::pairs::{Machine, SIDE};
+use crate::cpu::{Isa, Target, parallel};
 
 /// The most that each loop takes at a time, in multiples of [`SIDE`].
 #[derive(Clone, Copy)]
@@ -73,14 +43,10 @@ struct Cell<'a> {
     blocks: Blocks,
 }
 
-pub(super) fn takes(isa: Isa, a: Matrix, b: Matrix) -> bool {
-    isa.bf16_unit().is_some() && matches!((a.values, b.values), (Values::Bf16(_), Values::Bf16(_)))
-}
-
-/// For operands that it [`takes`], with no size of zero.
+/// For operands that the unit takes, with no size of zero.
 pub(super) fn matmul(isa: Isa, a: Matrix, b: Matrix, bias: Option<&[f32]>, out: Target) {
     let blocks = Blocks::of(isa.bf16_unit().expect("the set has a bf16 unit"));
-    parallel::map(cells(blocks, a, b, bias, out), |cell| x86::multiply(isa, cell));
+    parallel::map(cells(blocks, a, b, bias, out), |cell| isa.run(cell));
 }
 
 fn cells<'a>(

@@ -3,46 +3,23 @@
 use candle_core::{DType, Device, Tensor};
 use half::{bf16, f16};
 
-use super::model::{ModelTiles, ModelVectors};
-use super::tile::{ByDots, ByTiles};
 use super::*;
-use crate::cpu::ValuesMut;
+use crate::cpu::pairs::model::Path;
+use crate::cpu::{Values, ValuesMut};
 use crate::testing::{assert_close, noise};
 
 /// Small products cross every kind of boundary with these.
 const TINY: Blocks = Blocks { rows: 64, depth: 128, right: 128 * 64, near_depth: 64, columns: 128 };
 
-#[derive(Clone, Copy, Debug)]
-enum Path {
-    Model(Bf16Unit),
-    Real(Isa),
-}
-
 impl Path {
-    fn all() -> Vec<Self> {
-        let real = Isa::supported().into_iter().filter(|isa| isa.bf16_unit().is_some());
-        let models = [Bf16Unit::Dots, Bf16Unit::Tiles].map(Self::Model);
-        let paths: Vec<_> = models.into_iter().chain(real.map(Self::Real)).collect();
-        println!("{paths:?}");
-        paths
-    }
-
-    fn run(self, blocks: Blocks, case: &Case, bias: Option<&[f32]>, out: Target) {
+    fn multiply(self, blocks: Blocks, case: &Case, bias: Option<&[f32]>, out: Target) {
         let (a, b) = case.matrices();
-        parallel::map(cells(blocks, a, b, bias, out), |cell| match self {
-            Self::Model(Bf16Unit::Dots) => {
-                blocked::multiply(ModelVectors, &mut ByDots(ModelVectors), cell);
-            }
-            Self::Model(Bf16Unit::Tiles) => {
-                blocked::multiply(ModelVectors, &mut ByTiles(ModelTiles::new()), cell);
-            }
-            Self::Real(isa) => x86::multiply(isa, cell),
-        });
+        parallel::map(cells(blocks, a, b, bias, out), |cell| self.run(cell));
     }
 
     fn product(self, blocks: Blocks, case: &Case) -> Vec<f32> {
         let mut out = vec![f32::NAN; case.sizes[0] * case.sizes[2]];
-        self.run(blocks, case, None, Target::set(&mut out));
+        self.multiply(blocks, case, None, Target::set(&mut out));
         out
     }
 }
@@ -112,15 +89,20 @@ fn every_form_edge_and_output_is_exact_where_f32_is() {
             assert_eq!(path.product(TINY, &case), plus(&[0.]), "{name}");
 
             let mut wide = before.clone();
-            path.run(TINY, &case, None, Target::new(ValuesMut::F32(&mut wide), true));
+            path.multiply(TINY, &case, None, Target::new(ValuesMut::F32(&mut wide), true));
             assert_eq!(wide, plus(&before), "{name}");
 
             let mut narrow: Vec<_> = before.iter().copied().map(bf16::from_f32).collect();
-            path.run(TINY, &case, None, Target::new(ValuesMut::Bf16(&mut narrow), true));
+            path.multiply(TINY, &case, None, Target::new(ValuesMut::Bf16(&mut narrow), true));
             assert!(narrow.into_iter().eq(wide.into_iter().map(bf16::from_f32)), "{name}");
 
             let mut biased = vec![f16::NAN; m * n];
-            path.run(TINY, &case, Some(&bias), Target::new(ValuesMut::F16(&mut biased), false));
+            path.multiply(
+                TINY,
+                &case,
+                Some(&bias),
+                Target::new(ValuesMut::F16(&mut biased), false),
+            );
             assert!(biased.into_iter().eq(plus(&bias).into_iter().map(f16::from_f32)), "{name}");
         }
     }

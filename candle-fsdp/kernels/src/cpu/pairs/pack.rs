@@ -1,20 +1,21 @@
 //! Copying a block of an operand into steps, padded with zeros.
 
 use super::tile::Vectors;
-use super::{LANES, Matrix, SIDE, Square, Step};
+use super::{LANES, SIDE, Square, Step};
 use crate::cpu::Values;
 use crate::cpu::isa::prefetch;
+use crate::cpu::matmul::Matrix;
 use crate::cpu::parallel::cut;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Operand {
+pub(crate) enum Operand {
     Left,
     Right,
 }
 
 /// Writes `[32 rows of the left operand, or columns of the right][step]`, reading in the order of memory.
 #[inline(always)]
-pub(super) fn pack(vectors: impl Vectors, operand: Operand, block: Matrix, out: &mut [Step]) {
+pub(crate) fn pack(vectors: impl Vectors, operand: Operand, block: Matrix, out: &mut [Step]) {
     let stored = if block.transposed { block.t() } else { block };
     let Values::Bf16(values) = stored.values else { panic!("only bf16 is packed in pairs") };
     let values: &[u16] = bytemuck::cast_slice(values);
@@ -74,7 +75,7 @@ fn interleave_rows(vectors: impl Vectors, source: &[u16], stride: usize, step: &
 
 /// Each round turns the eight bits of an element's place by one, so four swap its row and column.
 #[inline(always)]
-fn transpose<V: Vectors>(vectors: V, square: &mut Square) {
+pub(crate) fn transpose<V: Vectors>(vectors: V, square: &mut Square) {
     let mut rows = [vectors.splat(0); LANES];
     for (row, line) in rows.iter_mut().zip(&square.0) {
         *row = vectors.load(line);

@@ -6,30 +6,42 @@ use std::arch::x86_64::*;
 use std::marker::PhantomData;
 use std::mem::transmute;
 
-use super::tile::{ByDots, ByTiles, Tiles, Vectors};
-use super::{Cell, LANES, Line, Square, blocked};
+use super::tile::{ByDots, ByTiles, LEAST_POWER, Tiles, Vectors};
+use super::{Job, LANES, Line, Machine, SIDE, Square};
 use crate::cpu::isa::{Bf16Unit, Isa};
 
-pub(super) fn multiply(isa: Isa, cell: Cell) {
-    #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
-    fn by_dots(cell: Cell) {
-        blocked::multiply(Avx512(()), &mut ByDots(Avx512(())), cell);
-    }
-    #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
-    fn by_tiles(amx: Amx, cell: Cell) {
-        blocked::multiply(Avx512(()), &mut ByTiles(amx), cell);
-    }
-    match isa.bf16_unit().expect("the set has a bf16 unit") {
-        // SAFETY: an `Isa` with a bf16 unit exists only where those three features were detected.
-        Bf16Unit::Dots => unsafe { by_dots(cell) },
-        // SAFETY: the same, and with this unit only once `enable_amx` has succeeded.
-        Bf16Unit::Tiles => unsafe { by_tiles(Amx::configure(), cell) },
+impl Machine for Isa {
+    fn run<J: Job>(self, job: J) -> J::Output {
+        #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
+        fn by_dots<J: Job>(job: J) -> J::Output {
+            job.run(Avx512(()), &mut ByDots(Avx512(())))
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
+        fn by_tiles<J: Job>(amx: Amx, job: J) -> J::Output {
+            job.run(Avx512(()), &mut ByTiles(amx))
+        }
+        match self.bf16_unit().expect("the set has a bf16 unit") {
+            // SAFETY: an `Isa` with a bf16 unit exists only where those three features were detected.
+            Bf16Unit::Dots => unsafe { by_dots(job) },
+            // SAFETY: the same, and with this unit only once `enable_amx` has succeeded. No job runs another.
+            Bf16Unit::Tiles => unsafe { by_tiles(Amx::configure(), job) },
+        }
     }
 }
 
 /// Made only in functions that have AVX-512 F, BW and BF16.
 #[derive(Clone, Copy)]
 struct Avx512(());
+
+macro_rules! of_floats {
+    ($($name:ident: $intrinsic:ident),*) => {$(
+        #[inline(always)]
+        fn $name(self, a: __m512i, b: __m512i) -> __m512i {
+            // SAFETY: `self` proves the feature.
+            unsafe { _mm512_castps_si512($intrinsic(_mm512_castsi512_ps(a), _mm512_castsi512_ps(b))) }
+        }
+    )*};
+}
 
 impl Vectors for Avx512 {
     type Register = __m512i;
@@ -76,6 +88,56 @@ impl Vectors for Avx512 {
         unsafe {
             let [a, b] = transmute::<[__m512i; 2], [__m512bh; 2]>([a, b]);
             _mm512_castps_si512(_mm512_dpbf16_ps(_mm512_castsi512_ps(sum), a, b))
+        }
+    }
+
+    #[inline(always)]
+    fn round(self, a: __m512i, b: __m512i) -> __m512i {
+        // SAFETY: `self` proves the features, and any bits are valid lanes.
+        unsafe { transmute(_mm512_cvtne2ps_pbh(_mm512_castsi512_ps(b), _mm512_castsi512_ps(a))) }
+    }
+
+    #[inline(always)]
+    fn zip_halves(self, a: __m512i, b: __m512i) -> [__m512i; 2] {
+        const fn places(start: usize) -> Line {
+            let (mut places, mut lane) = ([0; LANES], 0);
+            while lane < LANES {
+                places[lane] = ((start + lane) | (SIDE + start + lane) << 16) as u32;
+                lane += 1;
+            }
+            places
+        }
+        let (low, high) = (self.load(&const { places(0) }), self.load(&const { places(LANES) }));
+        // SAFETY: `self` proves the feature.
+        unsafe { [_mm512_permutex2var_epi16(a, low, b), _mm512_permutex2var_epi16(a, high, b)] }
+    }
+
+    #[inline(always)]
+    fn select(self, lanes: u16, a: __m512i, b: __m512i) -> __m512i {
+        // SAFETY: `self` proves the feature.
+        unsafe { _mm512_mask_blend_epi32(lanes, b, a) }
+    }
+
+    of_floats!(add: _mm512_add_ps, subtract: _mm512_sub_ps, multiply: _mm512_mul_ps, max: _mm512_max_ps);
+
+    #[inline(always)]
+    fn exp2(self, x: __m512i) -> __m512i {
+        /// Of `2^f` between 0 and 1, from the highest power down to the first.
+        const SERIES: [f32; 4] = [0.013_426_785, 0.052_242_313, 0.241_280_29, 0.693_044_84];
+        // SAFETY: `self` proves the feature.
+        unsafe {
+            let x = _mm512_castsi512_ps(x);
+            let fraction = _mm512_sub_ps(
+                x,
+                _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(x),
+            );
+            let mut series = _mm512_set1_ps(SERIES[0]);
+            for factor in [SERIES[1], SERIES[2], SERIES[3], 1.] {
+                series = _mm512_fmadd_ps(series, fraction, _mm512_set1_ps(factor));
+            }
+            let kept = _mm512_cmp_ps_mask::<_CMP_NLE_UQ>(x, _mm512_set1_ps(LEAST_POWER));
+            // This multiplies by two to the floor of `x`.
+            _mm512_castps_si512(_mm512_maskz_scalef_ps(kept, series, x))
         }
     }
 }

@@ -1,83 +1,26 @@
-use super::{Attention, Head, Inputs};
+use super::{Attention, Head, Inputs, Outputs};
 use crate::cpu::isa::vectorized;
 use crate::cpu::matmul::Matrix;
 use crate::cpu::matmul::pack::Panels;
 use crate::cpu::matmul::tile::{Base, Block, Left, multiply};
-use crate::cpu::parallel::{self, cut};
-use crate::cpu::{Isa, Target, Values, math};
+use crate::cpu::parallel::cut;
+use crate::cpu::{Isa, Values, math};
 
 const QUERY_TILE: usize = 96;
 const KEY_TILE: usize = 192;
 /// Scores are also read by columns; an odd number of cache lines a row spreads those over all sets.
 const STRIDE: usize = KEY_TILE + 16;
 
-#[allow(clippy::too_many_arguments)]
-pub fn attention_backward(
-    sizes: &Attention,
-    q: Values,
-    k: Values,
-    v: Values,
-    y: Values,
-    log_sums: Values,
-    dy: Values,
-    dq: Target,
-    dk: Target,
-    dv: Target,
-) {
-    run(sizes, Inputs { isa: Isa::current(), q, k, v }, y, &log_sums.floats(), dy, [dq, dk, dv]);
-}
-
-/// Computes each tile of weights again, from `log_sums`.
-pub(super) fn run(
-    attention: &Attention,
-    inputs: Inputs,
-    y: Values,
-    log_sums: &[f32],
-    dy: Values,
-    [mut out_q, mut out_k, mut out_v]: [Target; 3],
-) {
-    if attention.queries == 0 {
-        out_k.start_adding();
-        out_v.start_adding();
-    }
-    let group = attention.heads / attention.key_heads;
-    let (mut dk_of_group, mut dv_of_group) = (Vec::new(), Vec::new());
-    for wave in attention.waves() {
-        let results = parallel::map(wave, |flat| {
-            let head = attention.query_head(flat);
-            let log_sums = &log_sums[flat * attention.queries..][..attention.queries];
-            (head, differentiate(attention, inputs, head, y, log_sums, dy))
-        });
-        for (head, [dq, dk, dv]) in results {
-            head.scatter(&dq, &mut out_q);
-            if head.index % group == 0 {
-                (dk_of_group, dv_of_group) = (dk, dv);
-            } else {
-                math::add_to(&mut dk_of_group, &dk);
-                math::add_to(&mut dv_of_group, &dv);
-            }
-            if head.index % group == group - 1 {
-                attention.key_head(head).scatter(&dk_of_group, &mut out_k);
-                attention.key_head(head).scatter(&dv_of_group, &mut out_v);
-            }
-        }
-    }
-}
-
-fn differentiate(
+pub(super) fn differentiate(
+    isa: Isa,
     attention: &Attention,
     inputs: Inputs,
     head: Head,
-    y: Values,
-    log_sums: &[f32],
-    dy: Values,
+    outputs: Outputs,
 ) -> [Vec<f32>; 3] {
-    let (isa, size, key_head) = (inputs.isa, attention.head_size, attention.key_head(head));
-    let (q, dy) = (head.gather(inputs.q, attention.scale), head.gather(dy, 1.));
-    // The mean of a query's weight gradients under its weights is the dot product of y and dy.
-    let means: Vec<f32> = (head.gather(y, 1.).chunks_exact(size).zip(dy.chunks_exact(size)))
-        .map(|(y, dy)| math::dot(y, dy))
-        .collect();
+    let (size, key_head) = (attention.head_size, attention.key_head(head));
+    let (q, dy) = (head.gather(inputs.q, attention.scale), head.gather(outputs.dy, 1.));
+    let (log_sums, means) = (outputs.log_sums, outputs.means(attention, head));
     let packed_tiles = |rows: &[f32]| -> Vec<Panels> {
         let pack =
             |tile: &[f32]| Panels::of(isa, Matrix::new(Values::F32(tile), tile.len() / size, size));

@@ -2,29 +2,13 @@ use super::{Attention, Head, Inputs};
 use crate::cpu::isa::vectorized;
 use crate::cpu::matmul::pack::Panels;
 use crate::cpu::matmul::tile::{Base, Block, Left, multiply};
-use crate::cpu::parallel::{self, cut};
-use crate::cpu::{Isa, Target, Values, math};
+use crate::cpu::parallel::cut;
+use crate::cpu::{Isa, math};
 
 const QUERY_TILE: usize = 48;
 const KEY_TILE: usize = 256;
 /// Scores are read by rows; the padding keeps six of them from sharing cache sets.
 const STRIDE: usize = KEY_TILE + 16;
-
-pub fn attention(sizes: &Attention, q: Values, k: Values, v: Values, y: Target, log_sums: Target) {
-    run(sizes, Inputs { isa: Isa::current(), q, k, v }, y, log_sums);
-}
-
-pub(super) fn run(attention: &Attention, inputs: Inputs, mut out: Target, mut log_sums: Target) {
-    for wave in attention.waves() {
-        let heads = wave.map(|flat| attention.query_head(flat));
-        for (head, (rows, logs)) in
-            parallel::map(heads, |head| (head, attend(attention, inputs, head)))
-        {
-            head.scatter(&rows, &mut out);
-            log_sums.take_front(logs.len()).write(0, &logs);
-        }
-    }
-}
 
 /// A softmax in progress: the largest score so far, and the sum of exponentials relative to it.
 #[derive(Clone, Copy)]
@@ -33,13 +17,13 @@ struct Running {
     sum: f32,
 }
 
-fn attend(attention: &Attention, inputs: Inputs, head: Head) -> (Vec<f32>, Vec<f32>) {
+pub(super) fn attend(isa: Isa, attention: &Attention, inputs: Inputs, head: Head) -> [Vec<f32>; 2] {
     let (size, key_head) = (attention.head_size, attention.key_head(head));
     let q = head.gather(inputs.q, attention.scale);
     let mut out = vec![0.; q.len()];
     let mut running = vec![Running { max: f32::MIN, sum: 0. }; attention.queries];
     let mut scores = vec![0.; QUERY_TILE * STRIDE];
-    let (mut k_t, mut v) = (Panels::new(inputs.isa), Panels::new(inputs.isa));
+    let (mut k_t, mut v) = (Panels::new(isa), Panels::new(isa));
     for keys in cut(0..attention.keys, KEY_TILE) {
         k_t.pack(key_head.matrix(inputs.k).part(keys.clone(), 0..size).t());
         v.pack(key_head.matrix(inputs.v).part(keys.clone(), 0..size));
@@ -70,7 +54,7 @@ fn attend(attention: &Attention, inputs: Inputs, head: Head) -> (Vec<f32>, Vec<f
     for (row, running) in out.chunks_exact_mut(size).zip(&running) {
         math::scale(row, 1. / running.sum);
     }
-    (out, running.iter().map(|running| running.max + running.sum.ln()).collect())
+    [out, running.iter().map(|running| running.max + running.sum.ln()).collect()]
 }
 
 impl Running {

@@ -1,10 +1,10 @@
 //! The two ways to multiply a tile, written against traits so that a model can stand in for the CPU.
 
-use super::{LANES, Line, Square, Step, Sums};
+use super::{LANES, Line, SIDE, Square, Step, Sums};
 use crate::cpu::isa::prefetch;
 
 /// The instructions of AVX-512 that are used.
-pub(super) trait Vectors: Copy {
+pub(crate) trait Vectors: Copy {
     type Register: Copy;
     fn splat(self, lane: u32) -> Self::Register;
     fn load(self, from: &Line) -> Self::Register;
@@ -15,10 +15,34 @@ pub(super) trait Vectors: Copy {
     fn zip(self, a: Self::Register, b: Self::Register) -> [Self::Register; 2];
     /// In each lane, `sum` plus the dot product of two pairs.
     fn dot(self, sum: Self::Register, a: Self::Register, b: Self::Register) -> Self::Register;
+
+    /// The 32 floats of `a` and `b`, in that order, each rounded to the nearest bf16.
+    fn round(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    /// [`Self::zip`] of 16-bit elements, which makes pairs of two rows.
+    fn zip_halves(self, a: Self::Register, b: Self::Register) -> [Self::Register; 2];
+    /// `a` in the lanes whose bit is set, and `b` in the others.
+    fn select(self, lanes: u16, a: Self::Register, b: Self::Register) -> Self::Register;
+
+    // The rest take and return the bits of floats.
+    fn add(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn subtract(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn multiply(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    /// `b` where either is NaN.
+    fn max(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    /// `2^x` to one part in 10^5, for a result that is to become bf16. Zero from [`LEAST_POWER`] down.
+    fn exp2(self, x: Self::Register) -> Self::Register;
+
+    #[inline(always)]
+    fn float(self, value: f32) -> Self::Register {
+        self.splat(value.to_bits())
+    }
 }
 
+/// Products of a lower power of two could be subnormal, which some CPUs are very slow at.
+pub(crate) const LEAST_POWER: f32 = -100.;
+
 /// The instructions of AMX, on its eight registers.
-pub(super) trait Tiles {
+pub(crate) trait Tiles {
     fn zero<const TO: usize>(&mut self);
     fn load<const TO: usize>(&mut self, from: &Square);
     /// A load that does not push other data out of the first-level cache.
@@ -30,7 +54,7 @@ pub(super) trait Tiles {
     fn prefetch(&self, line: *const Line);
 }
 
-pub(super) struct Tile<'a> {
+pub(crate) struct Tile<'a> {
     pub left: &'a [Step],
     pub right: &'a [Step],
     /// The sums of later rows are not needed.
@@ -41,12 +65,19 @@ pub(super) struct Tile<'a> {
     pub is_first: bool,
 }
 
-pub(super) trait Unit {
+impl<'a> Tile<'a> {
+    #[inline(always)]
+    pub fn whole(left: &'a [Step], right: &'a [Step], is_first: bool) -> Self {
+        Self { left, right, rows: SIDE, panel: 0, is_first }
+    }
+}
+
+pub(crate) trait Unit {
     /// `sums += left · right`.
     fn multiply(&mut self, tile: Tile, sums: &mut Sums);
 }
 
-pub(super) struct ByDots<V>(pub V);
+pub(crate) struct ByDots<V>(pub V);
 
 impl<V: Vectors> Unit for ByDots<V> {
     /// Eight rows at a time: their 16 sums hide the latency of two dot products a cycle.
@@ -89,7 +120,7 @@ impl<V: Vectors> Unit for ByDots<V> {
     }
 }
 
-pub(super) struct ByTiles<T>(pub T);
+pub(crate) struct ByTiles<T>(pub T);
 
 impl<T: Tiles> Unit for ByTiles<T> {
     /// Registers 0 to 3 are the sums, 4 and 5 the left operand, and 6 and 7 the right one. They

@@ -1,0 +1,148 @@
+//! Tiles of scores have a query in each row. That makes them right operands for `dkᵀ` and `dvᵀ` and left ones
+//! for `dq`, with no transposing.
+
+use std::f32::consts::LOG2_E;
+
+use bytemuck::Zeroable;
+
+use super::tiles::{
+    ByElement, ByToken, HeadSums, first_columns, load_row, scale_and_mask, store_pair,
+};
+use super::{Attention, Head, Inputs, Outputs};
+use crate::cpu::pairs::pack::Operand;
+use crate::cpu::pairs::tile::{Tile, Unit, Vectors};
+use crate::cpu::pairs::{Job, LANES, SIDE, Step, Sums};
+use crate::cpu::parallel::cut;
+use crate::memory::unfilled;
+
+/// In strips. All that a block of each needs stays in the second-level cache.
+const KEY_BLOCK: usize = 8;
+const QUERY_BLOCK: usize = 4;
+
+pub(super) struct Backward<'a> {
+    pub attention: &'a Attention,
+    pub inputs: Inputs<'a>,
+    pub head: Head,
+    pub outputs: Outputs<'a>,
+}
+
+impl Job for Backward<'_> {
+    type Output = [Vec<f32>; 3];
+
+    #[inline(always)]
+    fn run(self, v: impl Vectors, unit: &mut impl Unit) -> Self::Output {
+        let Self { attention, inputs, head, outputs } = self;
+        let (size, key_head) = (attention.head_size, attention.key_head(head));
+        let softmax = Softmax {
+            attention,
+            log_sums: outputs.log_sums,
+            means: &outputs.means(attention, head),
+        };
+        let (q, dy) = (head.matrix(inputs.q), head.matrix(outputs.dy));
+        let q_t = ByElement::pack(v, Operand::Left, q, QUERY_BLOCK);
+        let dy_t = ByElement::pack(v, Operand::Left, dy, QUERY_BLOCK);
+        let (q, dy) = (ByToken::pack(v, Operand::Left, q), ByToken::pack(v, Operand::Left, dy));
+        let k_t = ByToken::pack(v, Operand::Right, key_head.matrix(inputs.k));
+        let v_t = ByToken::pack(v, Operand::Right, key_head.matrix(inputs.v));
+        let k = ByElement::pack(v, Operand::Right, key_head.matrix(inputs.k), KEY_BLOCK);
+        let [mut dq, mut dk_t, mut dv_t] = [attention.queries, attention.keys, attention.keys]
+            .map(|tokens| HeadSums::zeros(tokens, size));
+        let mut products = [Sums::zeroed(); 2];
+        let [mut weights, mut d_scores] = [[Step::zeroed(); QUERY_BLOCK]; 2];
+        let mut d_score_rows: Vec<[Step; KEY_BLOCK]> = unfilled(QUERY_BLOCK);
+        let strips_seen_by =
+            |strip: usize| attention.seen_by(strip * SIDE + SIDE - 1).div_ceil(SIDE);
+
+        for key_block in cut(0..attention.keys.div_ceil(SIDE), KEY_BLOCK) {
+            for query_block in cut(0..attention.queries.div_ceil(SIDE), QUERY_BLOCK) {
+                for keys in key_block.clone() {
+                    let Some(first) =
+                        query_block.clone().find(|queries| keys < strips_seen_by(*queries))
+                    else {
+                        break;
+                    };
+                    let seeing = first..query_block.end;
+                    for (at, queries) in seeing.clone().enumerate() {
+                        for (at, (left, right)) in [(&q, &k_t), (&dy, &v_t)].into_iter().enumerate()
+                        {
+                            unit.multiply(
+                                Tile::whole(left.strip(queries), right.strip(keys), true),
+                                &mut products[at],
+                            );
+                        }
+                        let rows = &mut d_score_rows[queries % QUERY_BLOCK][keys % KEY_BLOCK];
+                        let out = [&mut weights[at], &mut d_scores[at], rows];
+                        softmax.differentiate(v, [queries * SIDE, keys * SIDE], &products, out);
+                    }
+                    for (left, right, sums) in
+                        [(&dy_t, &weights, &mut dv_t), (&q_t, &d_scores, &mut dk_t)]
+                    {
+                        for (elements, sums) in sums.strip(keys).iter_mut().enumerate() {
+                            let left = left.strip(elements, seeing.clone());
+                            unit.multiply(Tile::whole(left, &right[..left.len()], false), sums);
+                        }
+                    }
+                }
+                for (queries, rows) in query_block.zip(&d_score_rows) {
+                    let keys = key_block.start..key_block.end.min(strips_seen_by(queries));
+                    if keys.is_empty() {
+                        continue;
+                    }
+                    for (elements, sums) in dq.strip(queries).iter_mut().enumerate() {
+                        let right = k.strip(elements, keys.clone());
+                        unit.multiply(Tile::whole(&rows[..right.len()], right, false), sums);
+                    }
+                }
+            }
+        }
+        let scale = |_| attention.scale;
+        [
+            dq.into_rows(scale),
+            dk_t.transposed(v).into_rows(scale),
+            dv_t.transposed(v).into_rows(|_| 1.),
+        ]
+    }
+}
+
+/// What is known of each query's softmax.
+struct Softmax<'a> {
+    attention: &'a Attention,
+    log_sums: &'a [f32],
+    means: &'a [f32],
+}
+
+impl Softmax<'_> {
+    /// Makes a tile's weights and its scores' gradients as right operands, and the latter as a left one too.
+    #[inline(always)]
+    fn differentiate(
+        &self,
+        v: impl Vectors,
+        [first_query, first_key]: [usize; 2],
+        [scores, d_weights]: &[Sums; 2],
+        [out_weights, out_d_scores, out_rows]: [&mut Step; 3],
+    ) {
+        let factor = self.attention.scale * LOG2_E;
+        for pair in 0..LANES {
+            let [mut weights, mut d_scores] = [[v.splat(0); 2]; 2];
+            for member in 0..2 {
+                let (row, query) = (2 * pair + member, first_query + 2 * pair + member);
+                if let Some(log_sum) = self.log_sums.get(query) {
+                    let (shift, mean) = (v.float(log_sum * LOG2_E), v.float(self.means[query]));
+                    let seen =
+                        first_columns(self.attention.seen_by(query).saturating_sub(first_key));
+                    let mut weight = scale_and_mask(v, load_row(v, scores, row), factor, seen);
+                    let mut d_score = load_row(v, d_weights, row);
+                    for half in 0..2 {
+                        weight[half] = v.exp2(v.subtract(weight[half], shift));
+                        d_score[half] = v.multiply(weight[half], v.subtract(d_score[half], mean));
+                    }
+                    weights[member] = v.round(weight[0], weight[1]);
+                    d_scores[member] = v.round(d_score[0], d_score[1]);
+                }
+                v.store(d_scores[member], &mut out_rows[row / LANES].0[row % LANES]);
+            }
+            store_pair(v, weights, out_weights, pair);
+            store_pair(v, d_scores, out_d_scores, pair);
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! Attention of bf16 inputs on a bf16 unit. The weights and the scores' gradients are rounded to bf16
+//! before they are multiplied, as in PyTorch; the softmax and all sums are in f32.
+
+mod backward;
+mod forward;
+mod tiles;
+
+use self::backward::Backward;
+use self::forward::Forward;
+use super::{Attention, Head, Inputs, Method, Outputs};
+use crate::cpu::pairs::Machine;
+
+#[derive(Clone, Copy)]
+pub(super) struct InPairs<M>(pub M);
+
+impl<M: Machine> Method for InPairs<M> {
+    fn attend(self, attention: &Attention, inputs: Inputs, head: Head) -> [Vec<f32>; 2] {
+        self.0.run(Forward { attention, inputs, head })
+    }
+
+    fn differentiate(
+        self,
+        attention: &Attention,
+        inputs: Inputs,
+        head: Head,
+        outputs: Outputs,
+    ) -> [Vec<f32>; 3] {
+        self.0.run(Backward { attention, inputs, head, outputs })
+    }
+}
