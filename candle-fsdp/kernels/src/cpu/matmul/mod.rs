@@ -16,13 +16,12 @@ use std::ops::Range;
 use self::pack::{Panels, Strips};
 use self::tile::{Base, Block, TILE_ROWS, multiply, panel_width};
 use crate::Product;
+#[cfg(target_arch = "x86_64")]
+use crate::cpu::isa::Level;
 use crate::cpu::parallel::{self, cut};
 use crate::cpu::{Isa, Target, Values, ValuesMut};
 
-/// A block of the right operand, `DEPTH` by `COLUMNS`, stays in the second-level cache.
-const DEPTH: usize = 384;
-const COLUMNS: usize = 192;
-/// A block of the left operand, `ROWS` by `DEPTH`, stays in the third-level cache.
+/// A block of the left operand, `ROWS` by the depth of [`right_block`], stays in the third-level cache.
 const ROWS: usize = 1536;
 /// Multiply-adds that repay waking a thread.
 const WORK_PER_THREAD: usize = 1 << 21;
@@ -137,18 +136,28 @@ fn threaded(isa: Isa, a: Matrix, b: Matrix, base: Base, out: Block) {
     });
 }
 
+/// The depth and columns of a block of the right operand, which stays in the second-level cache.
+fn right_block(isa: Isa) -> (usize, usize) {
+    match isa.level() {
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512 => (512, 256),
+        _ => (384, 192),
+    }
+}
+
 fn blocked(isa: Isa, a: Matrix, b: Matrix, base: Base, mut out: Block) {
     thread_local! {
         static PACKED: RefCell<(Strips, Panels)> = RefCell::new((Strips::default(), Panels::new(Isa::current())));
     }
+    let (most_depth, most_columns) = right_block(isa);
     PACKED.with_borrow_mut(|(strips, panels)| {
         if panels.isa() != isa {
             *panels = Panels::new(isa);
         }
         for rows in even_cut(a.rows, ROWS, TILE_ROWS) {
-            for depth in even_cut(a.columns, DEPTH, 16) {
+            for depth in even_cut(a.columns, most_depth, 16) {
                 let left = strips.pack(a.part(rows.clone(), depth.clone()));
-                for columns in even_cut(b.columns, COLUMNS, panel_width(isa)) {
+                for columns in even_cut(b.columns, most_columns, panel_width(isa)) {
                     panels.pack(b.part(depth.clone(), columns.clone()));
                     let base = if depth.start == 0 {
                         base.skip_columns(columns.start)
