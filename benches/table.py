@@ -18,11 +18,17 @@ from watch import PROGRAMS
 JOBS = ("wan", "wan-long", "smollm2")
 # These are for their memory, which is at its peak by the second step.
 CHECKPOINTED = ["--activation-checkpointing", "--steps=2"]
+BF16 = ["--param-dtype=bf16"]
+# Without these PyTorch's bf16 is several times slower than its f32, and ours is widened anyway.
+HAS_BF16_INSTRUCTIONS = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+WIDENING: list[str | Path] = ["env", "CANDLE_FSDP_ISA=avx512"] if HAS_BF16_INSTRUCTIONS else []
+ON_BF16_INSTRUCTIONS = {"FSDP2, bf16": (PEER, BF16), "candle-fsdp, bf16": (OURS, BF16)}
 # In the order that they run: the closest pairs are neighbours, as a shared machine's speed drifts.
 SIDES = {
+    **(ON_BF16_INSTRUCTIONS if HAS_BF16_INSTRUCTIONS else {}),
     "FSDP2, compiled": (PEER, ["--compile"]),
     "FSDP2": (PEER, []),
-    "candle-fsdp, bf16": (OURS, ["--param-dtype=bf16"]),
+    "candle-fsdp, bf16 widened": ([*WIDENING, *OURS], BF16),
     "candle-fsdp": (OURS, []),
     "Unsharded PyTorch": (PEER, ["--unsharded"]),
     "FSDP2, checkpointed": (PEER, CHECKPOINTED),
@@ -36,14 +42,18 @@ RATIOS: dict[str, Callable[[Results], float]] = {
     "Speed against unsharded PyTorch": lambda runs: (
         runs["Unsharded PyTorch"].seconds / runs["candle-fsdp"].seconds
     ),
-    "Speed in bf16 against our f32": lambda runs: (
-        runs["candle-fsdp"].seconds / runs["candle-fsdp, bf16"].seconds
+    "Speed in bf16, widened, against our f32": lambda runs: (
+        runs["candle-fsdp"].seconds / runs["candle-fsdp, bf16 widened"].seconds
     ),
     "Memory against FSDP2": lambda runs: runs["candle-fsdp"].gibibytes / runs["FSDP2"].gibibytes,
     "The same, both checkpointed": lambda runs: (
         runs["candle-fsdp, checkpointed"].gibibytes / runs["FSDP2, checkpointed"].gibibytes
     ),
 }
+if HAS_BF16_INSTRUCTIONS:
+    RATIOS["Speed against FSDP2, both in bf16"] = lambda runs: (
+        runs["FSDP2, bf16"].seconds / runs["candle-fsdp, bf16"].seconds
+    )
 
 
 def measure(job: str, rounds: int) -> Results:
@@ -61,6 +71,9 @@ def check(results: Results) -> None:
         results["candle-fsdp"].check_against(results[name], in_bf16=False)
     ours, peer = results["candle-fsdp, checkpointed"], results["FSDP2, checkpointed"]
     ours.check_against(peer, in_bf16=False)
+    results["candle-fsdp, bf16 widened"].check_against(results["FSDP2"], in_bf16=True)
+    if HAS_BF16_INSTRUCTIONS:
+        results["candle-fsdp, bf16"].check_against(results["FSDP2, bf16"], in_bf16=True)
 
 
 def print_table(corner: str, jobs: list[str], rows: dict[str, list[str]]) -> None:
