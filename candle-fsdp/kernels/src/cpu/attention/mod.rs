@@ -1,4 +1,4 @@
-//! Attention in cache-sized tiles: no more than one tile of scores exists at a time.
+//! Attention in cache-sized tiles: the whole matrix of scores never exists.
 
 mod head;
 #[cfg(target_arch = "x86_64")]

@@ -47,7 +47,7 @@ fn naive(a: &Attention, [q, k, v, dy]: &[Vec<f32>; 4]) -> [Vec<f64>; 5] {
 fn computed(method: impl Method, a: &Attention, [q, k, v, dy]: [Values; 4]) -> [Vec<f32>; 5] {
     let inputs = Inputs { q, k, v };
     let [mut y, mut dq, mut dk, mut dv] = [q, q, k, v].map(|like| vec![f32::NAN; like.len()]);
-    let mut log_sums = vec![f32::NAN; a.queries];
+    let mut log_sums = vec![f32::NAN; a.batch * a.heads * a.queries];
     forward(method, a, inputs, Target::set(&mut y), Target::set(&mut log_sums));
     let outputs = Outputs { y: Values::F32(&y), log_sums: &log_sums, dy };
     backward(method, a, inputs, outputs, [&mut dq, &mut dk, &mut dv].map(|out| Target::set(out)));
@@ -82,11 +82,18 @@ mod in_pairs {
         computed(InPairs(path), a, narrow.each_ref().map(|x| Values::Bf16(x)))
     }
 
+    fn rounded(values: Vec<f32>) -> Vec<f32> {
+        values.into_iter().map(|x| bf16::from_f32(x).to_f32()).collect()
+    }
+
     fn check(a: &Attention, inputs: [Vec<f32>; 4]) {
-        let inputs = inputs.map(|x| x.into_iter().map(|x| bf16::from_f32(x).to_f32()).collect());
-        let want = naive(a, &inputs);
+        let inputs = inputs.map(rounded);
+        check_against(a, &inputs, naive(a, &inputs));
+    }
+
+    fn check_against(a: &Attention, inputs: &[Vec<f32>; 4], want: [Vec<f64>; 5]) {
         for path in Path::all() {
-            let (got, case) = (in_bf16(path, a, &inputs), format!("{path:?} {a:?}"));
+            let (got, case) = (in_bf16(path, a, inputs), format!("{path:?} {a:?}"));
             // Nothing is rounded to bf16 on the way to these, so one key too many or too few shows.
             assert_close(&got[0], &want[0], 4e-5, &case);
             for (got, want) in got.iter().zip(&want).skip(1) {
@@ -109,6 +116,25 @@ mod in_pairs {
         }
     }
 
+    #[test]
+    fn samples_and_grouped_heads_agree_with_the_widened_way() {
+        let a = Attention { batch: 2, heads: 4, key_heads: 2, ..sizes(35, 41, 40, true) };
+        let inputs = [(35 * 4, 1), (41 * 2, 2), (41 * 2, 3), (35 * 4, 4)]
+            .map(|(rows, seed)| rounded(noise(2 * rows * 40, seed)));
+        let want = computed(Widened(Isa::current()), &a, inputs.each_ref().map(|x| Values::F32(x)));
+        check_against(&a, &inputs, want.map(|x| x.into_iter().map(f64::from).collect()));
+    }
+
+    #[test]
+    fn a_huge_score_gets_a_weight_of_exactly_one_both_ways() {
+        let (a, [_, _, v, dy]) = (sizes(1, 2, 1, false), draw(&sizes(1, 2, 1, false)).map(rounded));
+        for path in Path::all() {
+            let inputs = [vec![3000.], vec![-1., 5100.], v.clone(), dy.clone()];
+            let [_, y, _, _, dv] = in_bf16(path, &a, &inputs);
+            assert_eq!((y, dv), (vec![v[1]], vec![0., dy[0]]), "{path:?}");
+        }
+    }
+
     /// The padding's scores are zero, which here would outweigh every key.
     #[test]
     fn padding_gets_no_weight_beside_very_low_scores() {
@@ -126,9 +152,9 @@ mod in_pairs {
             let mut inputs = draw(&a);
             let [_, before, ..] = in_bf16(path, &a, &inputs);
             (inputs[1][40 * 8], inputs[2][40 * 8]) = (f32::NAN, 1e38);
-            let [_, after, ..] = in_bf16(path, &a, &inputs);
+            let [_, after, dq, ..] = in_bf16(path, &a, &inputs);
             assert_eq!(before[..40 * 8], after[..40 * 8], "{path:?}");
-            assert!(after[40 * 8..].iter().all(|y| y.is_nan()), "{path:?}");
+            assert!(after[40 * 8..].iter().chain(&dq[40 * 8..]).all(|x| x.is_nan()), "{path:?}");
         }
     }
 }

@@ -137,6 +137,7 @@ fn threaded(isa: Isa, a: Matrix, b: Matrix, base: Base, out: Block) {
 }
 
 /// The depth and columns of a block of the right operand, which stays in the second-level cache.
+/// The servers that have AVX-512 have a MiB or more of that.
 fn right_block(isa: Isa) -> (usize, usize) {
     match isa.level() {
         #[cfg(target_arch = "x86_64")]

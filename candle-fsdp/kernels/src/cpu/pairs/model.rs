@@ -5,7 +5,7 @@ use std::array::from_fn;
 
 use half::bf16;
 
-use super::tile::{ByDots, ByTiles, LEAST_POWER, Tiles, Vectors};
+use super::tile::{ByDots, ByTiles, Tiles, Vectors};
 use super::{Job, LANES, Line, Machine, SIDE, Square};
 use crate::cpu::isa::{Bf16Unit, Isa};
 
@@ -106,8 +106,8 @@ impl Vectors for ModelVectors {
         of_floats(a, b, |a, b| if a > b { a } else { b })
     }
 
-    fn exp2(self, x: Line) -> Line {
-        of_floats(x, x, |x, _| if x <= LEAST_POWER { 0. } else { x.exp2() })
+    fn exp(self, x: Line) -> Line {
+        of_floats(x, x, |x, _| crate::cpu::math::exp(x))
     }
 }
 

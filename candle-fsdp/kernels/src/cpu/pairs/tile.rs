@@ -29,17 +29,14 @@ pub(crate) trait Vectors: Copy {
     fn multiply(self, a: Self::Register, b: Self::Register) -> Self::Register;
     /// `b` where either is NaN.
     fn max(self, a: Self::Register, b: Self::Register) -> Self::Register;
-    /// `2^x` to one part in 10^5, for a result that is to become bf16. Zero from [`LEAST_POWER`] down.
-    fn exp2(self, x: Self::Register) -> Self::Register;
+    /// `e^x` to one part in 10^5, for a result that is to become bf16. Zero below -69, as the scalar one is.
+    fn exp(self, x: Self::Register) -> Self::Register;
 
     #[inline(always)]
     fn float(self, value: f32) -> Self::Register {
         self.splat(value.to_bits())
     }
 }
-
-/// Products of a lower power of two could be subnormal, which some CPUs are very slow at.
-pub(crate) const LEAST_POWER: f32 = -100.;
 
 /// The instructions of AMX, on its eight registers.
 pub(crate) trait Tiles {

@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 use std::marker::PhantomData;
 use std::mem::transmute;
 
-use super::tile::{ByDots, ByTiles, LEAST_POWER, Tiles, Vectors};
+use super::tile::{ByDots, ByTiles, Tiles, Vectors};
 use super::{Job, LANES, Line, Machine, SIDE, Square};
 use crate::cpu::isa::{Bf16Unit, Isa};
 
@@ -121,23 +121,22 @@ impl Vectors for Avx512 {
     of_floats!(add: _mm512_add_ps, subtract: _mm512_sub_ps, multiply: _mm512_mul_ps, max: _mm512_max_ps);
 
     #[inline(always)]
-    fn exp2(self, x: __m512i) -> __m512i {
+    fn exp(self, x: __m512i) -> __m512i {
         /// Of `2^f` between 0 and 1, from the highest power down to the first.
         const SERIES: [f32; 4] = [0.013_426_785, 0.052_242_313, 0.241_280_29, 0.693_044_84];
         // SAFETY: `self` proves the feature.
         unsafe {
             let x = _mm512_castsi512_ps(x);
-            let fraction = _mm512_sub_ps(
-                x,
-                _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(x),
-            );
+            let kept = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(x, _mm512_set1_ps(-69.));
+            let power = _mm512_mul_ps(x, _mm512_set1_ps(std::f32::consts::LOG2_E));
+            let floor =
+                _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(power);
+            let fraction = _mm512_sub_ps(power, floor);
             let mut series = _mm512_set1_ps(SERIES[0]);
             for factor in [SERIES[1], SERIES[2], SERIES[3], 1.] {
                 series = _mm512_fmadd_ps(series, fraction, _mm512_set1_ps(factor));
             }
-            let kept = _mm512_cmp_ps_mask::<_CMP_NLE_UQ>(x, _mm512_set1_ps(LEAST_POWER));
-            // This multiplies by two to the floor of `x`.
-            _mm512_castps_si512(_mm512_maskz_scalef_ps(kept, series, x))
+            _mm512_castps_si512(_mm512_maskz_scalef_ps(kept, series, floor))
         }
     }
 }

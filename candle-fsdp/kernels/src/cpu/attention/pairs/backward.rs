@@ -1,8 +1,6 @@
 //! Tiles of scores have a query in each row. That makes them right operands for `dkᵀ` and `dvᵀ` and left ones
 //! for `dq`, with no transposing.
 
-use std::f32::consts::LOG2_E;
-
 use bytemuck::Zeroable;
 
 use super::tiles::{
@@ -121,19 +119,19 @@ impl Softmax<'_> {
         [scores, d_weights]: &[Sums; 2],
         [out_weights, out_d_scores, out_rows]: [&mut Step; 3],
     ) {
-        let factor = self.attention.scale * LOG2_E;
+        let factor = self.attention.scale;
         for pair in 0..LANES {
             let [mut weights, mut d_scores] = [[v.splat(0); 2]; 2];
             for member in 0..2 {
                 let (row, query) = (2 * pair + member, first_query + 2 * pair + member);
                 if let Some(log_sum) = self.log_sums.get(query) {
-                    let (shift, mean) = (v.float(log_sum * LOG2_E), v.float(self.means[query]));
+                    let (shift, mean) = (v.float(*log_sum), v.float(self.means[query]));
                     let seen =
                         first_columns(self.attention.seen_by(query).saturating_sub(first_key));
                     let mut weight = scale_and_mask(v, load_row(v, scores, row), factor, seen);
                     let mut d_score = load_row(v, d_weights, row);
                     for half in 0..2 {
-                        weight[half] = v.exp2(v.subtract(weight[half], shift));
+                        weight[half] = v.exp(v.subtract(weight[half], shift));
                         d_score[half] = v.multiply(weight[half], v.subtract(d_score[half], mean));
                     }
                     weights[member] = v.round(weight[0], weight[1]);

@@ -1,7 +1,5 @@
 //! Every tile is transposed, with a query in each column, so that a softmax stays within its lane.
 
-use std::f32::consts::{LN_2, LOG2_E};
-
 use super::tiles::{
     ByElement, ByToken, HeadSums, first_columns, load_row, scale_and_mask, store_pair, store_row,
 };
@@ -46,7 +44,7 @@ impl Job for Forward<'_> {
                 for (keys, scores) in keys.clone().zip(scores.iter_mut()) {
                     unit.multiply(Tile::whole(k.strip(keys), q.strip(strip), true), scores);
                 }
-                let max = to_powers(v, attention, [keys.start * SIDE, strip * SIDE], scores);
+                let max = finish_scores(v, attention, [keys.start * SIDE, strip * SIDE], scores);
                 running.raise(v, max, out.strip(strip));
                 running.extend(v, scores, weights);
                 for (elements, out) in out.strip(strip).iter_mut().enumerate() {
@@ -58,36 +56,36 @@ impl Job for Forward<'_> {
             }
         }
         let of = |query: usize| running[query / SIDE].of(query % SIDE);
-        let log_sums = (0..attention.queries).map(of).map(|(max, sum)| max * LN_2 + sum.ln());
+        let log_sums = (0..attention.queries).map(of).map(|(max, sum)| max + sum.ln());
         [out.transposed(v).into_rows(|query| 1. / of(query).1), log_sums.collect()]
     }
 }
 
-/// Turns scores into the powers of two of their weights, and returns each query's largest.
+/// Scales and masks the scores, and returns each query's largest.
 #[inline(always)]
-fn to_powers<V: Vectors>(
+fn finish_scores<V: Vectors>(
     v: V,
     attention: &Attention,
     [mut key, first_query]: [usize; 2],
     scores: &mut [Sums],
 ) -> [V::Register; 2] {
-    let (factor, seen_by_first) = (attention.scale * LOG2_E, attention.seen_by(first_query));
+    let (factor, seen_by_first) = (attention.scale, attention.seen_by(first_query));
     let mut max = [v.float(f32::MIN); 2];
     for tile in scores {
         for row in 0..SIDE {
             // Only a causal mask hides a key that is not padding, and then from the first queries.
             let blind =
                 if key < attention.keys { (key + 1).saturating_sub(seen_by_first) } else { SIDE };
-            let powers = scale_and_mask(v, load_row(v, tile, row), factor, !first_columns(blind));
-            max = [v.max(powers[0], max[0]), v.max(powers[1], max[1])];
-            store_row(v, powers, tile, row);
+            let scaled = scale_and_mask(v, load_row(v, tile, row), factor, !first_columns(blind));
+            max = [v.max(scaled[0], max[0]), v.max(scaled[1], max[1])];
+            store_row(v, scaled, tile, row);
             key += 1;
         }
     }
     max
 }
 
-/// The softmaxes of a strip of queries: the largest power so far, and the sum of weights relative to it.
+/// The softmaxes of a strip of queries: the largest score so far, and the sum of weights relative to it.
 #[derive(Clone, Copy)]
 struct Running {
     max: [Line; 2],
@@ -104,13 +102,13 @@ impl Running {
         )
     }
 
-    /// Rescales the sums and the output so far to a larger power.
+    /// Rescales the sums and the output so far to a larger score.
     #[inline(always)]
     fn raise<V: Vectors>(&mut self, v: V, max: [V::Register; 2], out: &mut [Sums]) {
         for (half, max) in max.into_iter().enumerate() {
             let before = v.load(&self.max[half]);
             let max = v.max(max, before);
-            let shrink = v.exp2(v.subtract(before, max));
+            let shrink = v.exp(v.subtract(before, max));
             v.store(max, &mut self.max[half]);
             v.store(v.multiply(v.load(&self.sum[half]), shrink), &mut self.sum[half]);
             for squares in out.as_flattened_mut() {
@@ -121,18 +119,18 @@ impl Running {
         }
     }
 
-    /// Turns `powers` into `weights`, and adds those to the sums.
+    /// Turns `scores` into `weights`, and adds those to the sums.
     #[inline(always)]
-    fn extend<V: Vectors>(&mut self, v: V, powers: &[Sums], weights: &mut [Step]) {
+    fn extend<V: Vectors>(&mut self, v: V, scores: &[Sums], weights: &mut [Step]) {
         let max = [v.load(&self.max[0]), v.load(&self.max[1])];
         let mut sum = [v.load(&self.sum[0]), v.load(&self.sum[1])];
-        for (powers, weights) in powers.iter().zip(weights) {
+        for (scores, weights) in scores.iter().zip(weights) {
             for pair in 0..LANES {
                 let mut rounded = [v.splat(0); 2];
                 for (row, rounded) in (2 * pair..).zip(&mut rounded) {
-                    let mut row = load_row(v, powers, row);
+                    let mut row = load_row(v, scores, row);
                     for half in 0..2 {
-                        row[half] = v.exp2(v.subtract(row[half], max[half]));
+                        row[half] = v.exp(v.subtract(row[half], max[half]));
                         sum[half] = v.add(sum[half], row[half]);
                     }
                     *rounded = v.round(row[0], row[1]);
