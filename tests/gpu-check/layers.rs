@@ -7,7 +7,7 @@ use candle_fsdp_tests::noise;
 
 use candle_fsdp_tests::compare::{Tally, error, on_cpu};
 
-/// On a GPU, attention's weights and the logits' gradients are rounded to a narrow dtype too.
+/// Attention's weights and the logits' gradients may be rounded to a narrow dtype too.
 const DTYPES: [(DType, f64); 3] = [(DType::F32, 1e-5), (DType::BF16, 1.5e-2), (DType::F16, 2e-3)];
 
 type Layer = Box<dyn Fn(&[Tensor]) -> candle_core::Result<Tensor> + Sync>;

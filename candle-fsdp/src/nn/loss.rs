@@ -55,6 +55,7 @@ pub fn linear_cross_entropy_sum(
     };
     let node = Node::new([&hidden, &weight], None)?;
     let (place, float) = (Place::of(hidden.device())?, float_of(hidden.dtype())?);
+    let is_all_bf16 = [hidden.dtype(), weight.dtype()] == [DType::BF16; 2];
     let counted: Vec<usize> = (0..targets.len()).filter(|row| targets[*row].is_some()).collect();
     let batches = (counted.len() * count).div_ceil(LOGITS_AT_ONCE).max(1);
     let wanted = |input, len| {
@@ -83,16 +84,15 @@ pub fn linear_cross_entropy_sum(
         let classes: Vec<_> = rows.iter().map(|row| targets[*row]).collect();
         kernels::cross_entropy(&classes, logits.output(false), sum.output(true))?;
         // A bf16 unit takes only two bf16 operands. PyTorch rounds this gradient too.
-        let d_logits = match float {
-            Float::Bf16 => Buffer::filled(&place, float, logits.len(), |out| {
+        if is_all_bf16 {
+            logits = Buffer::filled(&place, float, logits.len(), |out| {
                 kernels::copy(logits.input(), out)
-            })?,
-            _ => logits,
-        };
+            })?;
+        }
         if let Some(d_weight) = &mut d_weight {
             kernels::matmul(
                 Product::weight_gradient(rows.len(), width, count),
-                d_logits.input(),
+                logits.input(),
                 x.input(),
                 none,
                 d_weight.output(batch > 0),
@@ -102,7 +102,7 @@ pub fn linear_cross_entropy_sum(
             let dx = Buffer::filled(&place, Float::F32, x.len(), |dx| {
                 kernels::matmul(
                     Product::input_gradient(rows.len(), width, count),
-                    d_logits.input(),
+                    logits.input(),
                     weight,
                     none,
                     dx,

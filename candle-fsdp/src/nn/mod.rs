@@ -3,7 +3,7 @@
 //! `candle_nn`'s fused norms, softmax and rope have no backward and cut the gradient without a word.
 //! These have one, and need no sharding to be used.
 //!
-//! On the CPU and on CUDA they take f32, bf16 and f16 in any mix, compute in f32, and return the dtype of their
+//! On the CPU and on CUDA they take f32, bf16 and f16 in any mix, sum in f32, and return the dtype of their
 //! first argument. On other devices, and in f64, they run on candle's own ops.
 //!
 //! Backward frees what a layer saved as it passes, so a second backward through it is an error.
