@@ -146,7 +146,7 @@ def kernel(name: str, sizes: list[int]) -> float:
     if not name.endswith("_backward"):
         return seconds_of(lambda: forward(*inputs))
     y = forward(*(x.requires_grad_() for x in inputs))
-    dy = noise(*y.shape)
+    dy = noise(*y.shape).to(y.dtype)
     return seconds_of(lambda: torch.autograd.grad(y, inputs, dy, retain_graph=True))
 
 
@@ -164,6 +164,10 @@ def layer(name: str, sizes: list[int]) -> tuple[Callable[..., Tensor], list[Tens
         case "attention" | "causal_attention":
             attend = partial(F.scaled_dot_product_attention, is_causal=name != "attention")
             return attend, [x[None].transpose(1, 2) for x in xs(3)]
+        case "bf16_attention":
+            return F.scaled_dot_product_attention, [
+                x.bfloat16()[None].transpose(1, 2) for x in xs(3)
+            ]
         case "layer_norm":
             return lambda x, *p: F.layer_norm(x, [width], *p), [*xs(1), noise(width), noise(width)]
         case "rms_norm":

@@ -1,14 +1,16 @@
-//! The kernels of layers, other than matmul, in f32 at Wan's and SmolLM2's sizes.
+//! The kernels of layers, other than matmul, at Wan's and SmolLM2's sizes.
 
-use candle_fsdp_kernels::{self as kernels, Attention, Norm, Rope, Rows};
+use candle_fsdp_kernels::{self as kernels, Attention, Float, Norm, Rope, Rows};
 use criterion::Criterion;
 
-use crate::harness::{benchmark, f32s};
+use crate::harness::{array, benchmark, f32s};
 
 pub fn all(c: &mut Criterion) {
-    attention(c, "attention", [1024, 12, 128], false);
-    attention(c, "attention", [4096, 1, 128], false);
-    attention(c, "causal_attention", [512, 9, 64], true);
+    for sizes in [[1024, 12, 128], [4096, 1, 128]] {
+        attention(c, "attention", Float::F32, sizes, false);
+        attention(c, "bf16_attention", Float::Bf16, sizes, false);
+    }
+    attention(c, "causal_attention", Float::F32, [512, 9, 64], true);
     norm(c, "layer_norm", [1024, 1536], true);
     norm(c, "rms_norm", [512, 576], false);
     activations(c);
@@ -21,7 +23,7 @@ pub fn all(c: &mut Criterion) {
 }
 
 /// Only products count as work: two forward and five backward, and half of each if it is causal.
-fn attention(c: &mut Criterion, name: &str, sizes: [usize; 3], causal: bool) {
+fn attention(c: &mut Criterion, name: &str, float: Float, sizes: [usize; 3], causal: bool) {
     let [tokens, heads, head_size] = sizes;
     let attention = Attention {
         batch: 1,
@@ -33,7 +35,7 @@ fn attention(c: &mut Criterion, name: &str, sizes: [usize; 3], causal: bool) {
         scale: (head_size as f32).powf(-0.5),
         causal,
     };
-    let (x, logs) = (f32s(tokens * heads * head_size), f32s(tokens * heads));
+    let (x, logs) = (array(float, tokens * heads * head_size), f32s(tokens * heads));
     let product = tokens * tokens * heads * head_size / if causal { 2 } else { 1 };
     benchmark(c, name, &sizes).multiply_adds(2 * product).kernel(
         [x; 3],
