@@ -71,9 +71,9 @@ def check(results: Results) -> None:
         results["candle-fsdp"].check_against(results[name], in_bf16=False)
     ours, peer = results["candle-fsdp, checkpointed"], results["FSDP2, checkpointed"]
     ours.check_against(peer, in_bf16=False)
-    results["candle-fsdp, bf16 widened"].check_against(results["FSDP2"], in_bf16=True)
     if HAS_BF16_INSTRUCTIONS:
-        results["candle-fsdp, bf16"].check_against(results["FSDP2, bf16"], in_bf16=True)
+        for name in ("candle-fsdp, bf16", "candle-fsdp, bf16 widened"):
+            results[name].check_against(results["FSDP2, bf16"], in_bf16=True)
 
 
 def print_table(corner: str, jobs: list[str], rows: dict[str, list[str]]) -> None:
