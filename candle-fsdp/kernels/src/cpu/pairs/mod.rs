@@ -35,6 +35,12 @@ pub(crate) type Step = [Square; 2];
 /// A tile of the product, as `[half of the rows][half of the columns][row][column]`.
 pub(crate) type Sums = [[Square; 2]; 2];
 
+#[inline(always)]
+pub(crate) fn row_of(tile: &Sums, row: usize) -> [Line; 2] {
+    let [first, second] = &tile[row / LANES];
+    [first.0[row % LANES], second.0[row % LANES]]
+}
+
 /// One thread's work. `run`, and what it calls, must be `#[inline(always)]`, to be compiled for the unit.
 pub(crate) trait Job {
     type Output;

@@ -48,24 +48,24 @@ impl Job for Backward<'_> {
         let mut products = [Sums::zeroed(); 2];
         let [mut weights, mut d_scores] = [[Step::zeroed(); QUERY_BLOCK]; 2];
         let mut d_score_rows: Vec<[Step; KEY_BLOCK]> = unfilled(QUERY_BLOCK);
-        let strips_seen_by =
-            |strip: usize| attention.seen_by(strip * SIDE + SIDE - 1).div_ceil(SIDE);
 
         for key_block in cut(0..attention.keys.div_ceil(SIDE), KEY_BLOCK) {
             for query_block in cut(0..attention.queries.div_ceil(SIDE), QUERY_BLOCK) {
                 for keys in key_block.clone() {
-                    let Some(first) =
-                        query_block.clone().find(|queries| keys < strips_seen_by(*queries))
+                    let Some(first) = query_block
+                        .clone()
+                        .find(|queries| keys < attention.strips_seen_by(*queries))
                     else {
                         break;
                     };
                     let seeing = first..query_block.end;
                     for (at, queries) in seeing.clone().enumerate() {
-                        for (at, (left, right)) in [(&q, &k_t), (&dy, &v_t)].into_iter().enumerate()
+                        for (sums, (left, right)) in
+                            products.iter_mut().zip([(&q, &k_t), (&dy, &v_t)])
                         {
                             unit.multiply(
                                 Tile::whole(left.strip(queries), right.strip(keys), true),
-                                &mut products[at],
+                                sums,
                             );
                         }
                         let rows = &mut d_score_rows[queries % QUERY_BLOCK][keys % KEY_BLOCK];
@@ -82,7 +82,8 @@ impl Job for Backward<'_> {
                     }
                 }
                 for (queries, rows) in query_block.zip(&d_score_rows) {
-                    let keys = key_block.start..key_block.end.min(strips_seen_by(queries));
+                    let keys =
+                        key_block.start..key_block.end.min(attention.strips_seen_by(queries));
                     if keys.is_empty() {
                         continue;
                     }

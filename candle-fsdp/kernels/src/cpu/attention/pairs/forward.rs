@@ -35,8 +35,7 @@ impl Job for Forward<'_> {
 
         for block in cut(0..attention.keys.div_ceil(SIDE), KEY_BLOCK) {
             for (strip, running) in running.iter_mut().enumerate() {
-                let keys = block.start
-                    ..block.end.min(attention.seen_by(strip * SIDE + SIDE - 1).div_ceil(SIDE));
+                let keys = block.start..block.end.min(attention.strips_seen_by(strip));
                 if keys.is_empty() {
                     continue;
                 }

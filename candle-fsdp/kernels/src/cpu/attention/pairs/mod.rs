@@ -8,7 +8,7 @@ mod tiles;
 use self::backward::Backward;
 use self::forward::Forward;
 use super::{Attention, Head, Inputs, Method, Outputs};
-use crate::cpu::pairs::Machine;
+use crate::cpu::pairs::{Machine, SIDE};
 
 #[derive(Clone, Copy)]
 pub(super) struct InPairs<M>(pub M);
@@ -26,5 +26,13 @@ impl<M: Machine> Method for InPairs<M> {
         outputs: Outputs,
     ) -> [Vec<f32>; 3] {
         self.0.run(Backward { attention, inputs, head, outputs })
+    }
+}
+
+impl Attention {
+    /// How many strips of keys a strip of queries sees. It may count strips past the last key.
+    #[inline(always)]
+    fn strips_seen_by(&self, strip: usize) -> usize {
+        self.seen_by(strip * SIDE + SIDE - 1).div_ceil(SIDE)
     }
 }

@@ -7,7 +7,7 @@ use bytemuck::Zeroable;
 use crate::cpu::matmul::Matrix;
 use crate::cpu::pairs::pack::{Operand, pack, transpose};
 use crate::cpu::pairs::tile::Vectors;
-use crate::cpu::pairs::{LANES, SIDE, Step, Sums};
+use crate::cpu::pairs::{LANES, SIDE, Step, Sums, row_of};
 use crate::cpu::parallel::cut;
 use crate::memory::unfilled;
 
@@ -158,9 +158,7 @@ impl HeadSums {
         for (token, out) in rows.chunks_exact_mut(self.size).enumerate() {
             let (factor, row) = (factor(token), token % SIDE);
             for (out, tile) in out.chunks_mut(SIDE).zip(self.strip(token / SIDE)) {
-                let [first, second] = &tile[row / LANES];
-                let sums: [f32; SIDE] =
-                    bytemuck::cast([first.0[row % LANES], second.0[row % LANES]]);
+                let sums: [f32; SIDE] = bytemuck::cast(row_of(tile, row));
                 for (out, sum) in out.iter_mut().zip(sums) {
                     *out = sum * factor;
                 }

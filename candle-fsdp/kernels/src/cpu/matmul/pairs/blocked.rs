@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Cell, even_cut};
 use crate::cpu::pairs::pack::{Operand, pack};
 use crate::cpu::pairs::tile::{Tile, Unit, Vectors};
-use crate::cpu::pairs::{Job, LANES, SIDE, Step, Sums};
+use crate::cpu::pairs::{Job, LANES, SIDE, Step, Sums, row_of};
 use crate::cpu::{Target, math};
 use crate::memory::unfilled;
 
@@ -68,8 +68,7 @@ fn write(sums: &[Sums], bias: Option<&[f32]>, columns: Range<usize>, rows: &mut 
     let mut lines = [[0; LANES]; WIDEST / LANES];
     for (row, out) in rows.iter_mut().enumerate() {
         for (lines, tile) in lines.as_chunks_mut::<2>().0.iter_mut().zip(sums) {
-            let [first, second] = &tile[row / LANES];
-            *lines = [first.0[row % LANES], second.0[row % LANES]];
+            *lines = row_of(tile, row);
         }
         let values = &mut bytemuck::cast_slice_mut::<_, f32>(&mut lines)[..columns.len()];
         if let Some(bias) = bias {
