@@ -2,8 +2,6 @@
 
 use std::cell::Cell;
 
-use rand::SeedableRng;
-use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
 
 thread_local! {
@@ -62,10 +60,10 @@ pub(crate) fn set_rank(rank: usize) {
     RANK.set(rank);
 }
 
-/// A generator that no other draw, step or rank has.
-pub(crate) fn next_generator() -> ChaCha8Rng {
+/// A ChaCha key that no other draw, step or rank has.
+pub(crate) fn next_key() -> [u8; 32] {
     let state @ RandomState { seed, step, draws } = STATE.get();
     STATE.set(RandomState { draws: draws.wrapping_add(1), ..state });
     let key = [seed, step, draws, RANK.get() as u64].map(u64::to_le_bytes);
-    ChaCha8Rng::from_seed(bytemuck::cast(key))
+    bytemuck::cast(key)
 }

@@ -57,6 +57,17 @@ fn gpu_ranks_load_through_rank_0_and_export() -> Result<()> {
 }
 
 #[test]
+fn a_gpu_draws_the_cpus_dropout_masks() -> Result<()> {
+    let masked = |_: &Mesh| {
+        candle_fsdp::RandomState::new(3).install();
+        // More than one piece of the CPU's kernel, and not whole ChaCha blocks.
+        Ok(values(&candle_fsdp::nn::ops::dropout(&noise(70_001, 0), 0.25)?))
+    };
+    assert!(on_gpus(1, 1, masked)? == on_mesh(1, 1, masked)?);
+    Ok(())
+}
+
+#[test]
 fn gpu_ranks_that_disagree_or_leave_get_an_error_not_a_hang() {
     let other_unit = on_gpus(2, 2, |mesh| {
         let model = seeded(mesh, ShardConfig::new(), linears(2))?;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::cpu::{self, Target, Values};
 use crate::gpu::{self, Span, SpanMut, fault};
-use crate::{AdamWStep, Attention, Fp8Run, Norm, Product, Rope, Rows};
+use crate::{AdamWStep, Attention, Dropout, Fp8Run, Norm, Product, Rope, Rows};
 
 /// What a kernel reads.
 #[derive(Clone, Copy)]
@@ -133,12 +133,18 @@ kernels! {
     pointwise::gated_add(rows: Rows; residual, x, gate; y);
     pointwise::gated_add_backward(rows: Rows; x, gate, dy; dx, d_gate);
 
+    dropout::dropout(mask: Dropout; x; y);
+
     /// `a · b + bias`. The bias is empty, or else the output is not one that is added to.
     matmul::matmul(product: Product; a, b, bias; out);
     /// The sum of the rows of `x`, which are as long as `out`.
     reduce::sum_rows(; x; out);
     /// Into one element.
     reduce::sum_of_squares(; x; out);
+
+    /// Adds [`cpu::digest_term`] of each element, as an f32 at its index from `first_index` on, to the
+    /// wrapping `u64` that the two f32 elements of `sum` hold.
+    digest::digest(first_index: u64; x; sum);
 
     /// The shift may be empty.
     norm::norm(settings: Norm; x, scale, shift; y);

@@ -17,7 +17,7 @@ mod settings;
 
 pub use dispatch::*;
 pub use fp8::{Fp8Format, Fp8Run};
-pub use settings::{AdamWStep, Attention, Float, Norm, Product, Rope, Rows};
+pub use settings::{AdamWStep, Attention, Dropout, Float, Norm, Product, Rope, Rows};
 
 #[cfg(test)]
 mod testing;

@@ -104,6 +104,15 @@ impl Attention {
     }
 }
 
+/// A dropout mask. Element `i` is kept if word `i` of the ChaCha8 stream of `key` is at least `threshold`.
+#[derive(Clone, Copy, Debug)]
+pub struct Dropout {
+    pub key: [u8; 32],
+    pub threshold: u32,
+    /// Multiplies the elements that are kept.
+    pub factor: f32,
+}
+
 /// The settings of one AdamW step.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamWStep {

@@ -2,10 +2,12 @@
 //!
 //! A digest is a sum over elements, so each rank adds up its own and every mesh gets the same.
 
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
+use candle_fsdp_kernels::cpu::digest_term;
 use serde::{Deserialize, Serialize};
 
 use super::bytes::with_bytes;
+use crate::memory::{digest, digest_of_runs};
 use crate::shard::Param;
 use crate::{Group, Result};
 
@@ -28,31 +30,9 @@ impl TryFrom<String> for Digest {
     }
 }
 
-/// Output number `index` of a SplitMix64 that is seeded with `bits`.
-fn term(index: usize, bits: u64) -> u64 {
-    let x = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(bits);
-    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ x >> 31
-}
-
-/// The sum over runs, each an offset in `tensor` and its indices in the whole. Values count as f32.
-fn of_runs(
-    tensor: &Tensor,
-    runs: impl Iterator<Item = (usize, std::ops::Range<usize>)>,
-) -> Result<u64> {
-    with_bytes(&tensor.detach().to_dtype(DType::F32)?, |bytes| {
-        let (bits, _) = bytes.as_chunks();
-        let terms = runs.flat_map(|(offset, indices)| indices.zip(&bits[offset..]));
-        terms.fold(0u64, |sum, (index, bits)| {
-            sum.wrapping_add(term(index, u32::from_le_bytes(*bits).into()))
-        })
-    })
-}
-
 /// That of a whole weight.
 pub(super) fn of_weight(weight: &Tensor) -> Result<Digest> {
-    of_runs(weight, [(0, 0..weight.elem_count())].into_iter()).map(Digest)
+    Ok(Digest(digest(weight)?))
 }
 
 /// The same for sharded weights, on every rank.
@@ -61,10 +41,10 @@ pub(super) fn of_weights(group: &Group, params: &[&Param]) -> Result<Vec<Digest>
         return Ok(Vec::new());
     }
     let own = params.iter().map(|param| match param.layout.is_first_replica() {
-        true => of_runs(&param.shard, param.layout.own_region().runs()),
+        true => digest_of_runs(&param.shard, param.layout.own_region().runs()),
         false => Ok(0),
     });
-    let own = own.collect::<Result<Vec<_>>>()?;
+    let own = own.collect::<candle_core::Result<Vec<_>>>()?;
     let all = group.all_gather_integers(format!("the digests of {} weights", own.len()), &own)?;
     let sum = |at: usize| all.iter().fold(0u64, |sum, words| sum.wrapping_add(words[at]));
     Ok((0..own.len()).map(sum).map(Digest).collect())
@@ -76,6 +56,6 @@ pub(super) fn of_bytes(tensor: &Tensor) -> Result<u64> {
         let (words, rest) = bytes.as_chunks();
         let words = words.iter().map(|word| u64::from_le_bytes(*word));
         let words = words.chain(rest.iter().map(|byte| u64::from(*byte)));
-        words.enumerate().fold(0u64, |sum, (index, bits)| sum.wrapping_add(term(index, bits)))
+        (0..).zip(words).fold(0u64, |sum, (index, bits)| sum.wrapping_add(digest_term(index, bits)))
     })
 }

@@ -3,6 +3,7 @@
 mod buffer;
 #[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 mod cuda;
+mod digest;
 mod emulated;
 mod host_copy;
 mod place;
@@ -11,6 +12,7 @@ mod tensor;
 pub(crate) use buffer::Buffer;
 use candle_core::{DType, Device, Result};
 pub(crate) use candle_fsdp_kernels::Float;
+pub(crate) use digest::{digest, digest_of_runs};
 pub(crate) use emulated::{beside, emulate};
 pub(crate) use host_copy::HostCopy;
 pub(crate) use place::Place;

@@ -1,13 +1,12 @@
 use candle_core::{ModuleT, Result, Tensor};
-use rand::RngCore;
-use rand_chacha::ChaCha8Rng;
-use rayon::prelude::*;
+use candle_fsdp_kernels::cpu::{Target, Values};
+use candle_fsdp_kernels::{self as kernels, Input, Output};
 
-use super::operand::{for_kernel, in_full_precision};
+use super::operand::{for_kernel, in_full_precision, output_like};
 use crate::autograd::record;
 use crate::error::refuse;
-use crate::memory::Buffer;
-use crate::random::next_generator;
+use crate::memory::read;
+use crate::random::next_key;
 
 /// [`dropout`] while training, and nothing otherwise.
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +35,7 @@ impl ModuleT for Dropout {
 /// Zeroes each element with probability `drop_p`, and divides the others by `1 - drop_p`.
 ///
 /// The mask comes from the thread's [`crate::RandomState`], so a checkpointed unit gets it again when
-/// it is recomputed. It is drawn on the host, and drawn again in backward, so nothing is kept.
+/// it is recomputed. It is the same on every device, and is drawn again in backward, so nothing is kept.
 pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
     if !(0. ..1.).contains(&drop_p) {
         refuse!("a dropout's probability must be at least 0 and less than 1, not {drop_p}");
@@ -44,35 +43,24 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
     if drop_p == 0. {
         return Ok(xs.clone());
     }
-    let mask = Mask { bits: next_generator(), drop_p: drop_p.into() };
-    // candle's ops return an empty tensor itself, whose memory must not be taken.
+    let (drop_p, key) = (f64::from(drop_p), next_key());
+    let (threshold, factor) = ((drop_p * 2f64.powi(32)) as u32, 1. / (1. - drop_p));
+    let mask = kernels::Dropout { key, threshold, factor: factor as f32 };
     if xs.elem_count() == 0 {
         return Ok(xs.clone());
     }
-    let Some([x]) = for_kernel([xs])? else { return mask.apply(xs) };
-    let (y, shape) = (Buffer::take_from(&mask.apply(&x.detach())?)?, x.shape().clone());
+    let Some([x]) = for_kernel([xs])? else { return plain(xs, mask, factor) };
+    let y = output_like(&x, |y| kernels::dropout(mask, read(&x)?.input(), y))?;
     record([&x], y, x.shape(), move |dy, sinks| {
-        sinks.add(0, Buffer::take_from(&mask.apply(&dy.into_tensor(shape))?)?)
+        kernels::dropout(mask, dy.input(), sinks.term(0)?.output())
     })
 }
 
-struct Mask {
-    bits: ChaCha8Rng,
-    drop_p: f64,
-}
-
-impl Mask {
-    /// Element `i` takes the `i`-th word of the generator, however many threads there are.
-    fn apply(&self, xs: &Tensor) -> Result<Tensor> {
-        const PIECE: usize = 1 << 16;
-        let threshold = (self.drop_p * 2f64.powi(32)) as u32;
-        let mut kept = vec![0u8; xs.elem_count()];
-        kept.par_chunks_mut(PIECE).enumerate().for_each(|(piece, kept)| {
-            let mut bits = self.bits.clone();
-            bits.set_word_pos((piece * PIECE) as u128);
-            kept.fill_with(|| (bits.next_u32() >= threshold).into());
-        });
-        let kept = Tensor::from_vec(kept, xs.shape(), xs.device())?;
-        in_full_precision([xs], |[x]| (&x * kept.to_dtype(x.dtype())?)? / (1. - self.drop_p))
-    }
+/// The host draws the mask, and candle's ops apply it.
+fn plain(xs: &Tensor, mask: kernels::Dropout, factor: f64) -> Result<Tensor> {
+    let (ones, mut kept) = (vec![1.; xs.elem_count()], vec![0.; xs.elem_count()]);
+    let (input, output) = (Input::Cpu(Values::F32(&ones)), Output::Cpu(Target::set(&mut kept)));
+    kernels::dropout(kernels::Dropout { factor: 1., ..mask }, input, output)?;
+    let kept = Tensor::from_vec(kept, xs.shape(), xs.device())?;
+    in_full_precision([xs], |[x]| (&x * kept.to_dtype(x.dtype())?)? * factor)
 }

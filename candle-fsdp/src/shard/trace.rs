@@ -13,7 +13,7 @@ use super::usage::Reach;
 use crate::accumulator::Accumulator;
 use crate::autograd::{Edge, Recipe, is_tracked};
 use crate::error::refuse;
-use crate::memory::{Buffer, float_of, to_bytes};
+use crate::memory::{Buffer, digest, float_of};
 
 pub(super) struct Trace {
     inputs: Vec<Option<Arc<Accumulator>>>,
@@ -128,18 +128,10 @@ impl Trace {
 }
 
 /// Tells whether two runs of a body gave the same floats.
-pub(super) fn fingerprint(outputs: &[Tensor]) -> Result<u64> {
+pub(super) fn fingerprint<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<u64> {
     if ledger::is_kept() {
         return Ok(0);
     }
-    let mut hash = 0u64;
-    for output in outputs.iter().filter(|output| float_of(output.dtype()).is_ok()) {
-        for block in to_bytes(output)?.chunks(256) {
-            let (words, rest) = block.as_chunks();
-            let sum =
-                words.iter().fold(0, |sum: u64, word| sum.wrapping_add(u64::from_ne_bytes(*word)));
-            hash = hash.wrapping_mul(31) ^ sum ^ crate::hash::stable_hash(rest.iter().copied());
-        }
-    }
-    Ok(hash)
+    let mut floats = tensors.into_iter().filter(|tensor| float_of(tensor.dtype()).is_ok());
+    floats.try_fold(0u64, |hash, tensor| Ok(hash.wrapping_mul(31) ^ digest(tensor)?))
 }

@@ -3,6 +3,8 @@
 
 pub(crate) mod adamw;
 pub(crate) mod attention;
+pub(crate) mod digest;
+pub(crate) mod dropout;
 pub(crate) mod fp8;
 pub(crate) mod lookup;
 pub(crate) mod matmul;
@@ -21,6 +23,7 @@ mod peak;
 mod stream;
 mod values;
 
+pub use digest::digest_term;
 pub use isa::Isa;
 pub use peak::multiply_adds;
 pub use reduce::sum_in_order;

@@ -16,6 +16,12 @@ impl Argument for usize {
     }
 }
 
+impl Argument for u64 {
+    fn push(&self, words: &mut Vec<u64>) {
+        words.push(*self);
+    }
+}
+
 impl Argument for bool {
     fn push(&self, words: &mut Vec<u64>) {
         words.push((*self).into());

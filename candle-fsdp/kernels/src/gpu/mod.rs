@@ -7,6 +7,8 @@
 
 pub(crate) mod adamw;
 pub(crate) mod attention;
+pub(crate) mod digest;
+pub(crate) mod dropout;
 pub(crate) mod fp8;
 pub(crate) mod lookup;
 pub(crate) mod matmul;
@@ -39,6 +41,8 @@ use crate::cpu::{Values, ValuesMut};
 /// The kernels, in CUDA C++ that needs no header.
 pub const SOURCE: &str = concat!(
     include_str!("source/common.cu"),
+    include_str!("source/digest.cu"),
+    include_str!("source/dropout.cu"),
     include_str!("source/fp8.cu"),
     include_str!("source/pointwise.cu"),
     include_str!("source/rows.cu"),

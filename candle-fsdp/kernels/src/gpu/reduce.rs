@@ -7,7 +7,7 @@ use crate::{Float, Rows};
 /// Rows that one thread adds up in the first stage of a column's sum.
 const RUN: usize = 64;
 /// Elements that one block adds up in the first stage of a whole sum.
-const PIECE: usize = 1 << 14;
+pub(super) const PIECE: usize = 1 << 14;
 
 /// What each term of a column's sum is multiplied by.
 pub(super) enum Factor<'a> {

@@ -67,14 +67,18 @@ __attribute__((noinline)) void start(unsigned thread) {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-float __shfl_xor_sync(unsigned, float value, int distance) {
-  static thread_local float offered[THREADS];
+template <typename T>
+T __shfl_xor_sync(unsigned, T value, int distance) {
+  static thread_local T offered[THREADS];
   offered[threadIdx.x] = value;
   __syncthreads();
   value = offered[threadIdx.x ^ distance];
   __syncthreads();
   return value;
 }
+
+// Only one thread of a grid runs at a time.
+void atomicAdd(unsigned long long* sum, unsigned long long term) { *sum += term; }
 
 template <typename To, typename From>
 To same_bits(From from) {
