@@ -160,7 +160,11 @@ pub fn check(world: &World) -> Result<()> {
 
     let adapted = ShardConfig::new().lora(Lora::new(2));
     let run = train(1, adapted.clone(), Manner::default())?;
-    run.compare(&on_one_cpu(adapted)?, "LoRA", EXACT, &mut tally);
+    let want = on_one_cpu(adapted.clone())?;
+    run.compare(&want, "LoRA", EXACT, &mut tally);
+    // A GPU multiplies the adapters in the compute dtype.
+    let in_bf16 = train(1, adapted.mixed_precision(MixedPrecision::bf16()), Manner::default())?;
+    in_bf16.compare(&want, "LoRA in bf16", [5e-3, 3e-2, 0.1], &mut tally);
     tally.expect(
         "the effect of LoRA",
         world.size() == 1 || share(ReduceScatter, &run, &plain[0]) < 0.7,

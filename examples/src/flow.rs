@@ -81,11 +81,13 @@ pub fn loss_sum(model: &Sharded<Wan>, clips: Noised) -> Result<Tensor> {
     let moved = |tensor: Tensor| tensor.to_device(&device);
     let (latents, timesteps) = (moved(clips.latents)?, moved(clips.timesteps)?);
     let (text, image) = (moved(clips.text)?, clips.image_embeds.map(moved).transpose()?);
+    // Before the model runs, since a large upload waits for the GPU.
+    let (flow, weights) = (moved(clips.flow)?, clips.weights.map(moved).transpose()?);
     let prediction =
         model.run(|wan| wan.forward_with_image(&latents, &timesteps, &text, image.as_ref()))?;
-    let mut errors = (prediction.to_dtype(DType::F32)? - moved(clips.flow)?)?.sqr()?;
-    if let Some(weights) = clips.weights {
-        errors = errors.broadcast_mul(&moved(weights)?)?;
+    let mut errors = (prediction.to_dtype(DType::F32)? - flow)?.sqr()?;
+    if let Some(weights) = weights {
+        errors = errors.broadcast_mul(&weights)?;
     }
     // candle adds one element at a time, which in f32 loses digits over a whole clip.
     errors.to_dtype(DType::F64)?.flatten_from(1)?.mean(1)?.sum_all()

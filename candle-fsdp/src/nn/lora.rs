@@ -1,20 +1,62 @@
 //! A linear layer's low-rank update. It is added straight into the layer's output, and its input gradient
 //! into the layer's, so nothing of the output's size is made twice.
+//!
+//! Adapters and their gradients are f32. A GPU multiplies in the dtype of the layer's input, since only
+//! 16-bit products run on its tensor cores; a CPU widens as it packs, so there f32 costs nothing more.
 
 use candle_core::{DType, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels, Input, Output, Product};
 
 use crate::autograd::{Saved, Sinks};
-use crate::memory::{Buffer, Float, Place, read};
+use crate::memory::{Buffer, Float, Place, float_of, read};
 use crate::shard::Adapter;
 
 /// What the backward pass of an update needs.
 pub(super) struct Update {
     adapter: Adapter,
+    products: Products,
     x: Saved,
     /// `scale · x · downᵀ`, in f32.
     narrow: Buffer,
     rows: usize,
+}
+
+/// Where an update's products run, and the dtype of their operands.
+struct Products {
+    place: Place,
+    float: Float,
+}
+
+impl Products {
+    fn of(x: &Tensor) -> Result<Self> {
+        let place = Place::of(x.device())?;
+        let float = if place.gpu().is_some() { float_of(x.dtype())? } else { Float::F32 };
+        Ok(Self { place, float })
+    }
+
+    /// `b` is f32. The kernel converts `a` to whichever dtype `b` then has.
+    fn multiply(&self, product: Product, a: Input, b: Input, out: Output) -> Result<()> {
+        let cast =
+            || Buffer::filled(&self.place, self.float, b.count(), |out| kernels::copy(b, out));
+        let cast = (self.float != Float::F32).then(cast).transpose()?;
+        kernels::matmul(product, a, cast.as_ref().map_or(b, Buffer::input), a.none_like(), out)
+    }
+
+    /// `scale` times a product of `[rows, rank]`.
+    fn scaled(
+        &self,
+        product: Product,
+        wide: Input,
+        matrix: &Tensor,
+        scale: &Tensor,
+    ) -> Result<Buffer> {
+        let [rows, _, rank] = product.sizes;
+        let mut narrow = Buffer::filled(&self.place, Float::F32, rows * rank, |narrow| {
+            self.multiply(product, wide, read(matrix)?.input(), narrow)
+        })?;
+        kernels::scale_in_place(read(scale)?.input(), narrow.output(false))?;
+        Ok(narrow)
+    }
 }
 
 impl Adapter {
@@ -27,35 +69,13 @@ impl Adapter {
     /// Adds the update of `x` to `y`.
     pub(super) fn add_to(&self, x: &Tensor, rows: usize, y: Output) -> Result<Update> {
         let ((rank, inputs), outputs) = (self.down.dims2()?, self.up.dim(0)?);
-        let narrow =
-            self.scaled(Product::forward(rows, inputs, rank), read(x)?.input(), &self.down, rows)?;
-        let none = narrow.input().none_like();
-        kernels::matmul(
-            Product::forward(rows, rank, outputs),
-            narrow.input(),
-            read(&self.up)?.input(),
-            none,
-            y,
-        )?;
+        let (products, down) = (Products::of(x)?, Product::forward(rows, inputs, rank));
+        let narrow = products.scaled(down, read(x)?.input(), &self.down, &self.scale)?;
+        let up = Product::forward(rows, rank, outputs);
+        products.multiply(up, narrow.input(), read(&self.up)?.input(), y)?;
         let adapter =
             Self { down: self.down.detach(), up: self.up.detach(), scale: self.scale.clone() };
-        Ok(Update { adapter, x: Saved::of(x), narrow, rows })
-    }
-
-    /// `scale` times a product of `[rows, rank]`.
-    fn scaled(
-        &self,
-        product: Product,
-        wide: Input,
-        matrix: &Tensor,
-        rows: usize,
-    ) -> Result<Buffer> {
-        let (place, len) = (Place::of(matrix.device())?, rows * self.down.dim(0)?);
-        let mut narrow = Buffer::filled(&place, Float::F32, len, |narrow| {
-            kernels::matmul(product, wide, read(matrix)?.input(), wide.none_like(), narrow)
-        })?;
-        kernels::scale_in_place(read(&self.scale)?.input(), narrow.output(false))?;
-        Ok(narrow)
+        Ok(Update { adapter, products, x: Saved::of(x), narrow, rows })
     }
 }
 
@@ -67,35 +87,26 @@ impl Update {
         sinks: &Sinks,
         [of_x, of_down, of_up]: [usize; 3],
     ) -> Result<()> {
-        let Self { adapter, x, narrow, rows } = self;
-        let ((rank, inputs), outputs, none) =
-            (adapter.down.dims2()?, adapter.up.dim(0)?, dy.none_like());
+        let Self { adapter: Adapter { down, up, scale }, products, x, narrow, rows } = self;
+        let ((rank, inputs), outputs) = (down.dims2()?, up.dim(0)?);
         if sinks.wants(of_up) {
-            kernels::matmul(
-                Product::weight_gradient(rows, rank, outputs),
-                dy,
-                narrow.input(),
-                none,
-                sinks.term(of_up)?.output(),
-            )?;
+            let product = Product::weight_gradient(rows, rank, outputs);
+            products.multiply(product, dy, narrow.input(), sinks.term(of_up)?.output())?;
         }
         let d_narrow =
-            adapter.scaled(Product::input_gradient(rows, rank, outputs), dy, &adapter.up, rows)?;
+            products.scaled(Product::input_gradient(rows, rank, outputs), dy, &up, &scale)?;
+        let d_narrow = d_narrow.input();
         if sinks.wants(of_down) {
-            kernels::matmul(
-                Product::weight_gradient(rows, inputs, rank),
-                d_narrow.input(),
-                read(&x.get()?)?.input(),
-                none,
-                sinks.term(of_down)?.output(),
-            )?;
+            let (product, x) = (Product::weight_gradient(rows, inputs, rank), x.get()?);
+            let (x, none) = (read(&x)?, dy.none_like());
+            kernels::matmul(product, d_narrow, x.input(), none, sinks.term(of_down)?.output())?;
         }
         if sinks.wants(of_x) {
-            kernels::matmul(
-                Product::input_gradient(rows, inputs, rank),
-                d_narrow.input(),
-                read(&adapter.down)?.input(),
-                none,
+            let product = Product::input_gradient(rows, inputs, rank);
+            products.multiply(
+                product,
+                d_narrow,
+                read(&down)?.input(),
                 sinks.term(of_x)?.output(),
             )?;
         }

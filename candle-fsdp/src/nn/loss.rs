@@ -17,6 +17,9 @@ pub const IGNORED: i64 = -100;
 /// The most logits that [`linear_cross_entropy_sum`] holds at once. Each batch of them reads the whole
 /// weight three times, so much smaller ones are slower.
 const LOGITS_AT_ONCE: usize = 32 << 20;
+/// A GPU holds this many rows of logits, if that is more. With fewer, rewriting the weight's gradient for
+/// each batch would take longer than the products.
+const ROWS_AT_ONCE_ON_A_GPU: usize = 2048;
 
 /// The mean, over the targets that are not [`IGNORED`], of the loss of logits `[..., classes]`
 /// against integer targets `[...]`. It is zero if there are none.
@@ -57,7 +60,8 @@ pub fn linear_cross_entropy_sum(
     let (place, float) = (Place::of(hidden.device())?, float_of(hidden.dtype())?);
     let is_all_bf16 = [hidden.dtype(), weight.dtype()] == [DType::BF16; 2];
     let counted: Vec<usize> = (0..targets.len()).filter(|row| targets[*row].is_some()).collect();
-    let batches = (counted.len() * count).div_ceil(LOGITS_AT_ONCE).max(1);
+    let at_once = LOGITS_AT_ONCE.max(place.gpu().map_or(0, |_| ROWS_AT_ONCE_ON_A_GPU * count));
+    let batches = (counted.len() * count).div_ceil(at_once).max(1);
     let wanted = |input, len| {
         node.sinks().wants(input).then(|| Buffer::unfilled(&place, Float::F32, len)).transpose()
     };

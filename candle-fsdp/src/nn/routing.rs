@@ -59,9 +59,8 @@ impl Routing {
         if normalize {
             weights = weights.broadcast_div(&weights.sum_keepdim(1)?)?;
         }
-        let weights =
-            weights.reshape(((), 1))?.index_select(&indices(&order, logits.device())?, 0)?;
-        let tokens = order.into_iter().map(|choice| choice / k).collect();
+        let tokens = order.iter().map(|choice| choice / k).collect();
+        let weights = take_rows(&weights, order.into(), 1)?;
         Ok(Self { outer: outer.into(), probabilities, tokens, weights, counts })
     }
 
@@ -76,16 +75,7 @@ impl Routing {
         else {
             refuse!("a routing of {:?} tokens cannot take {:?}", self.outer, xs.shape());
         };
-        let tokens = self.tokens.clone();
-        let Some([x]) = for_kernel([xs])? else {
-            return xs.reshape(((), width))?.index_select(&indices(&tokens, xs.device())?, 0);
-        };
-        let rows = Buffer::like(&x, tokens.len() * width, |rows| {
-            kernels::take_rows(&tokens, width, read(&x)?.input(), rows)
-        })?;
-        record([&x], rows, (tokens.len(), width), move |d_rows, sinks| {
-            kernels::spread_rows(&each(&tokens), width, d_rows.input(), sinks.term(0)?.output())
-        })
+        take_rows(xs, self.tokens.clone(), width)
     }
 
     /// From what the experts made of [`permute`](Self::permute)'s rows to `[..., width]`: each token's
@@ -138,6 +128,20 @@ pub fn load_balancing(loads: &[Tensor]) -> Result<Tensor> {
     let mean = Tensor::stack(loads, 0)?.mean(0)?;
     let (shares, probabilities) = (mean.get(0)?, mean.get(1)?);
     (shares * probabilities)?.sum_all()? * mean.dim(D::Minus1)? as f64
+}
+
+/// The `rows` of `xs`, which is taken as rows of `width`. The backward of candle's `index_select` has a GPU
+/// thread for each column, so for narrow rows it would be serial.
+fn take_rows(xs: &Tensor, rows: Arc<[usize]>, width: usize) -> Result<Tensor> {
+    let Some([x]) = for_kernel([xs])? else {
+        return xs.reshape(((), width))?.index_select(&indices(&rows, xs.device())?, 0);
+    };
+    let taken = Buffer::like(&x, rows.len() * width, |taken| {
+        kernels::take_rows(&rows, width, read(&x)?.input(), taken)
+    })?;
+    record([&x], taken, (rows.len(), width), move |d_taken, sinks| {
+        kernels::spread_rows(&each(&rows), width, d_taken.input(), sinks.term(0)?.output())
+    })
 }
 
 /// The columns of the `k` largest values of each row, row after row.

@@ -74,6 +74,8 @@ impl Decoder {
                 labels.shape()
             ));
         }
+        // The loss reads them on the host, and candle has no GPU kernel that casts i32.
+        let labels = labels.to_device(&candle_core::Device::Cpu)?;
         let padded = Tensor::cat(
             &[
                 labels.to_dtype(DType::I64)?,
