@@ -12,6 +12,10 @@ use super::spans::Recorder;
 use super::transport::{Alarm, Transport};
 use crate::{Error, Result};
 
+/// For each thread that calls NCCL. Its search of the topology recurses on the caller's stack, and it asks
+/// for this much, which is four times Rust's default.
+pub(super) const STACK: usize = 8 << 20;
+
 type Job = Box<dyn FnOnce(&mut Link, &dyn Alarm) + Send>;
 
 pub(super) struct Queue {
@@ -46,6 +50,7 @@ impl Queue {
         let (mut link, shared_alarm) = (Link::new(transport), alarm.clone());
         let thread = std::thread::Builder::new()
             .name("collectives".into())
+            .stack_size(STACK)
             .spawn(move || jobs.into_iter().for_each(|job| job(&mut link, &*shared_alarm)))
             .map_err(|cause| {
                 Error::Launch(format!("cannot start the communication thread: {cause}"))

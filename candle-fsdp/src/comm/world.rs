@@ -51,16 +51,21 @@ impl World {
     fn join_job(hardware: Hardware, timeout: Duration) -> Result<Self> {
         let (placement, timeout) = (Placement::from_env()?, environment::check_timeout(timeout)?);
         candle_fsdp_kernels::cpu::Isa::from_env().map_err(Error::Invalid)?;
-        if hardware == Hardware::Cuda {
-            return super::gpu::join(placement.as_ref(), timeout).map(Self);
-        }
-        let Some(placement) = placement else {
-            return Self::single();
+        let world = match (hardware, &placement) {
+            (Hardware::Cuda, _) => Self(super::gpu::join(placement.as_ref(), timeout)?),
+            (_, Some(placement)) => Self::join_cpus(placement, timeout)?,
+            (_, None) => Self::single()?,
         };
-        let world = match (placement.starter, placement.is_on_one_host()) {
-            (Starter::Mpirun, true) if mpi::IS_BUILT => Self(mpi::join(&placement, timeout)?),
-            (_, true) => Self::accept(shm::rendezvous(&placement, timeout)?, timeout)?,
-            (Starter::Mpirun | Starter::Srun, false) => Self(mpi::join(&placement, timeout)?),
+        // GPU ranks compute on the host too: they read data there, and take the steps of offloaded shards.
+        placement.iter().try_for_each(|placement| cores::take_share(&world, placement))?;
+        Ok(world)
+    }
+
+    fn join_cpus(placement: &Placement, timeout: Duration) -> Result<Self> {
+        Ok(match (placement.starter, placement.is_on_one_host()) {
+            (Starter::Mpirun, true) if mpi::IS_BUILT => Self(mpi::join(placement, timeout)?),
+            (_, true) => Self::accept(shm::rendezvous(placement, timeout)?, timeout)?,
+            (Starter::Mpirun | Starter::Srun, false) => Self(mpi::join(placement, timeout)?),
             (Starter::Torchrun, false) => {
                 return Err(Error::Launch(format!(
                     "only {} of this job's {} ranks are on this host; between hosts, CPU ranks need a \
@@ -68,9 +73,7 @@ impl World {
                     placement.local_size, placement.size
                 )));
             }
-        };
-        cores::take_share(&world, &placement)?;
-        Ok(world)
+        })
     }
 
     /// A world of one rank, whatever the environment says.

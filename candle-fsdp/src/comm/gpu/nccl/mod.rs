@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::{CudaContext, CudaStream};
-use candle_core::{CudaDevice, Device};
+use candle_core::{CudaDevice, DType, Device, Tensor};
 use candle_fsdp_kernels::gpu::Gpu;
 use candle_fsdp_kernels::gpu::cuda::Cuda;
 
@@ -67,6 +67,15 @@ fn open_device(local_rank: usize) -> Result<CudaDevice> {
     // SAFETY: nothing has been allocated yet, and `gpu::link` orders the two streams with events of its
     // own. cudarc's would add two to every allocation, and miss the side stream's uses all the same.
     unsafe { device.disable_event_tracking() };
+    // candle loads its kernels at their first use, which would otherwise come after the weights are read.
+    let on_gpu = Device::Cuda(device.clone());
+    Tensor::zeros(1, DType::F32, &on_gpu).and_then(|zero| zero.neg()).map_err(|cause| {
+        Error::Launch(format!(
+            "GPU {ordinal} cannot run candle's kernels: {cause}; build with CUDA_COMPUTE_CAP set to this \
+             GPU's compute capability (80 for an A100, 90 for an H100), and with a CUDA toolkit that is no \
+             newer than the driver"
+        ))
+    })?;
     Ok(device)
 }
 

@@ -60,6 +60,7 @@ impl Shared {
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     std::thread::Builder::new()
         .name(name.into())
+        .stack_size(crate::comm::queue::STACK)
         .spawn(work)
         .map_err(|cause| Error::Launch(format!("cannot start a thread for NCCL: {cause}")))
 }
