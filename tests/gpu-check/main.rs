@@ -34,6 +34,9 @@ struct Args {
     /// Run the GPU's kernels and scheduler on the host, which checks all but CUDA, cuBLAS and NCCL
     #[arg(long)]
     emulated: bool,
+    /// Pass even if NCCL will not run two ranks on this host
+    #[arg(long)]
+    allow_one_rank: bool,
     /// Be one rank of the first check
     #[arg(long, hide = true)]
     as_rank: bool,
@@ -64,14 +67,16 @@ impl Check {
 }
 
 fn main() -> ExitCode {
-    let Args { checks, emulated, as_rank } = Args::parse();
+    let Args { checks, emulated, allow_one_rank, as_rank } = Args::parse();
     match (as_rank, checks.first()) {
         (true, Some(check)) if emulated => candle_fsdp::run(1, Hardware::Cpu, |world| {
             on_emulated_gpus(world, |world| check.run(world, true))?
         }),
         (true, Some(check)) => candle_fsdp::run(1, Hardware::Cuda, |world| check.run(world, false)),
         _ => match emulated.then(tempfile::tempdir).transpose() {
-            Ok(folder) => check_all(&checks, folder.as_ref().map(|folder| folder.path())),
+            Ok(folder) => {
+                check_all(&checks, folder.as_ref().map(|folder| folder.path()), allow_one_rank)
+            }
             Err(cause) => {
                 eprintln!("error: cannot make a temporary folder: {cause}");
                 ExitCode::FAILURE
@@ -80,7 +85,7 @@ fn main() -> ExitCode {
     }
 }
 
-fn check_all(only: &[Check], emulator_folder: Option<&Path>) -> ExitCode {
+fn check_all(only: &[Check], emulator_folder: Option<&Path>, allow_one_rank: bool) -> ExitCode {
     let emulated = emulator_folder.is_some();
     let (start, mut outcomes) = (Instant::now(), Vec::new());
     let run = |check: Check, job: &Job| {
@@ -117,18 +122,27 @@ fn check_all(only: &[Check], emulator_folder: Option<&Path>) -> ExitCode {
         [2, 4].into_iter().filter(|ranks| *ranks <= gpus).map(Job::Apart).collect();
     if jobs.is_empty() {
         // Only NCCL's own refusal excuses a way of sharing. Any other failure shows in the checks.
-        let is_allowed = |job: &Job| !run(Check::Start, job).is_refused_by_nccl(job);
+        let is_allowed = |job: &Job| {
+            let outcome = run(Check::Start, job);
+            outcome.refusal_to_share().inspect(|line| println!("no   {job}: {line}")).is_none()
+        };
         jobs.extend([Job::SharingAsHosts, Job::Sharing].into_iter().find(is_allowed));
     }
     jobs.iter().for_each(|job| run_wanted(&[Check::Collectives, Check::Training], job));
     jobs.last().into_iter().for_each(|largest| run_wanted(&[Check::Options], largest));
 
-    let passed = outcomes.iter().filter(|passed| **passed).count();
-    if jobs.is_empty() {
+    let between_ranks = [Check::Collectives, Check::Training, Check::Options];
+    let needs_ranks = only.is_empty() || between_ranks.iter().any(|check| only.contains(check));
+    if jobs.is_empty() && needs_ranks {
         println!(
             "NCCL would not run two ranks on this one GPU, so nothing between ranks was checked"
         );
+        if !allow_one_rank {
+            println!("FAIL use a host with two GPUs, or accept this with --allow-one-rank");
+            outcomes.push(false);
+        }
     }
+    let passed = outcomes.iter().filter(|passed| **passed).count();
     println!(
         "{}: {passed} passed, {} failed",
         if emulated { "emulated" } else { "gpu" },

@@ -124,10 +124,8 @@ impl Outcome {
         self.passed
     }
 
-    /// Says so, if it is.
-    pub fn is_refused_by_nccl(&self, job: &Job) -> bool {
-        let refusal =
-            self.output.lines().find(|line| line.contains("NCCL failed in connecting the ranks"));
-        refusal.inspect(|line| println!("no   {job}: {line}")).is_some()
+    /// NCCL's refusal of two ranks on one GPU, which is no fault of ours. Any other failure to connect may be.
+    pub fn refusal_to_share(&self) -> Option<&str> {
+        self.output.lines().find(|line| line.contains("Duplicate GPU detected"))
     }
 }
