@@ -212,6 +212,12 @@ fn check_model<M: Model>(name: &str, world: &World, tally: &mut Tally) -> Result
             mixed(DType::BF16).activation_checkpointing(true),
             [5e-3, 3e-2, 0.1],
         ),
+        (
+            "f32, checkpointed but for attention",
+            world.size(),
+            ShardConfig::new().activation_checkpointing(true).keep_attention(true),
+            EXACT,
+        ),
         ("f16", world.size(), mixed(DType::F16), [1e-3, 5e-3, 2e-2]),
     ];
     runs.extend(

@@ -24,6 +24,7 @@ mod gpu;
 mod guards;
 mod hub;
 mod initial;
+mod kept_attention;
 mod layers;
 mod loading;
 mod lora;

@@ -13,13 +13,14 @@ const F32_LIMITS: [f64; 3] = [2e-6, 2e-5, 1e-3];
 const BF16_LIMITS: [f64; 3] = [2e-3, 1e-2, 0.2];
 const F16_LIMITS: [f64; 3] = [5e-4, 2e-3, 0.05];
 
-const RUNS: [&str; 11] = [
+const RUNS: [&str; 12] = [
     "--nproc 1",
     "--nproc 2 --micro-batch-size 2",
     "--nproc 3 --shared-disk",
     "--nproc 7 --reshard-after-forward no",
     "--nproc 4 --shard-size 2",
     "--nproc 2 --activation-checkpointing",
+    "--nproc 3 --activation-checkpointing --keep-attention",
     "--nproc 2 --sharding-strategy grad-op --no-sync --cpu-offload --activation-checkpointing-every 2",
     "--nproc 3 --sharding-strategy none --backward-prefetch off",
     "--nproc 4 --shard-size 2 --defer-all-reduce --gathered-budget 1 --forward-prefetch 2 --max-file-size 0.01",
@@ -149,6 +150,7 @@ const LORA: &str = "--lora-rank 3 --lora-alpha 5 --seed 4";
 fn lora_as_peft_trains_it() {
     let runs = [
         format!("{LORA} --nproc 3 --activation-checkpointing"),
+        format!("{LORA} --nproc 2 --activation-checkpointing --keep-attention"),
         format!("{LORA} --nproc 4 --shard-size 2 --no-sync --gathered-budget 1"),
     ];
     check_recipe("lora", "llama-indexed", &runs.each_ref().map(String::as_str));

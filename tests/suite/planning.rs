@@ -146,6 +146,23 @@ fn each_flag_moves_the_memory_that_it_should() {
 }
 
 #[test]
+fn kept_attention_is_an_output_and_a_log_sum_a_head() {
+    let activations = |layers, flags: &str| {
+        let flags = format!(
+            "--device cuda --clip-size 5x480x832 --batch-size 1 --activation-checkpointing {flags}"
+        );
+        let planned = plan(wan(layers).path(), &flags);
+        // Each of 40 heads has 128 outputs in bf16, and a log-sum in f32.
+        let of_a_call = number(&planned, "/tokens") * 40. * (128. * 2. + 4.);
+        number(&planned, "/highest/activations") / of_a_call
+    };
+    let kept = |layers| activations(layers, "--keep-attention") - activations(layers, "");
+    // A block attends to itself and to the text.
+    let per_block = (kept(6) - kept(4)) / 2.;
+    assert!((per_block - 2.).abs() < 0.01, "{per_block}");
+}
+
+#[test]
 fn every_kind_of_wan_is_planned_from_its_original_config() {
     let original = |kind: &str, inputs: usize, outputs: usize| {
         folder_of(json!({
@@ -202,6 +219,9 @@ fn the_advice_fits_and_gives_way_as_the_limit_falls() {
     };
     let tight = advice_in(1.01 * limit_for("--activation-checkpointing"));
     assert!(tight.contains("--activation-checkpointing") && !tight.contains("offload"), "{tight}");
+    assert!(!tight.contains("--keep-attention"), "{tight}");
+    let keeping = advice_in(1.01 * limit_for("--activation-checkpointing --keep-attention"));
+    assert_says(&keeping, &["--activation-checkpointing --keep-attention"]);
     let too_tight = advice_in(0.99 * limit_for("--activation-checkpointing --no-prefetch"));
     assert_says(&too_tight, &["--cpu-offload"]);
     let refusal = fails(&mut finetune(model.path(), &format!("{flags} --plan --memory-limit 0.1")));

@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use candle_core::{D, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels};
 
@@ -5,6 +7,7 @@ use super::operand::{check_same_shape, for_kernel, in_full_precision, output_lik
 use crate::autograd::{Node, Saved};
 use crate::error::refuse;
 use crate::memory::{Buffer, Float, Place, read};
+use crate::shard::Kept;
 
 /// `softmax(q · kᵀ · scale) · v` for each head, in memory that is linear in the number of tokens.
 ///
@@ -49,20 +52,13 @@ impl Attention {
         let Some([q, k, v]) = for_kernel([q, k, v])? else {
             return in_full_precision([q, k, v], |[q, k, v]| self.plain(&sizes, &q, &k, &v));
         };
-        let mut log_sums =
-            Buffer::unfilled(&Place::of(q.device())?, Float::F32, q.elem_count() / self.head_size)?;
-        let y = output_like(&q, |y| {
-            kernels::attention(
-                &sizes,
-                read(&q)?.input(),
-                read(&k)?.input(),
-                read(&v)?.input(),
-                y,
-                log_sums.output(false),
-            )
-        })?;
+        let (y, log_sums) = match Kept::reuse([&q, &k, &v])? {
+            Some(kept) => (Buffer::copy_of(&kept.output)?, kept.log_sums),
+            None => attend(&sizes, &q, &k, &v)?,
+        };
         let mut node = Node::new([&q, &k, &v], None)?;
         let y = node.output(y, q.shape())?;
+        Kept::offer([&q, &k, &v], &y, &log_sums)?;
         let saved = [&q, &k, &v, &y].map(Saved::of);
         node.on_gradient(move |dy, sinks| {
             let saved = saved.into_iter().map(Saved::get).collect::<Result<Vec<_>>>()?;
@@ -154,4 +150,20 @@ impl Attention {
             candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&by_head(v, keys, key_heads)?)?;
         y.transpose(1, 2)?.reshape(q.shape())
     }
+}
+
+/// The output, and the logarithm of each softmax's denominator, which the backward pass needs.
+fn attend(
+    sizes: &kernels::Attention,
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+) -> Result<(Buffer, Arc<Buffer>)> {
+    let rows = q.elem_count() / sizes.head_size;
+    let mut log_sums = Buffer::unfilled(&Place::of(q.device())?, Float::F32, rows)?;
+    let y = output_like(q, |y| {
+        let (q, k, v) = (read(q)?, read(k)?, read(v)?);
+        kernels::attention(sizes, q.input(), k.input(), v.input(), y, log_sums.output(false))
+    })?;
+    Ok((y, Arc::new(log_sums)))
 }

@@ -8,6 +8,7 @@ use candle_core::{Result, Tensor, Var};
 
 use super::call::Replay;
 use super::engine::Engine;
+use super::kept::{Kept, reusing};
 use super::prefetch::Pass;
 use super::residency::After;
 use super::scopes::Scopes;
@@ -33,7 +34,13 @@ pub(super) struct Recorded {
 
 pub(super) enum Saved {
     Graph(Trace),
-    Inputs { inputs: Vec<Tensor>, tracked: Vec<Tracked>, replay: Replay, first_run: Option<u64> },
+    Inputs {
+        inputs: Vec<Tensor>,
+        tracked: Vec<Tracked>,
+        replay: Replay,
+        first_run: Option<u64>,
+        attention: Option<Vec<Kept>>,
+    },
 }
 
 #[derive(Default)]
@@ -143,14 +150,15 @@ impl Engine {
     }
 
     fn graph_of(&self, unit: usize, saved: Saved) -> Result<Trace> {
-        let (inputs, tracked, replay, first_run) = match saved {
+        let (inputs, tracked, replay, first_run, attention) = match saved {
             Saved::Graph(trace) => return Ok(trace),
-            Saved::Inputs { inputs, tracked, replay, first_run } => {
-                (inputs, tracked, replay, first_run)
+            Saved::Inputs { inputs, tracked, replay, first_run, attention } => {
+                (inputs, tracked, replay, first_run, attention)
             }
         };
         let (_recording, _span) = (set_grad(true), self.span("recompute", unit));
-        let (outputs, trace) = self.trace(unit, inputs, &tracked, replay, true)?;
+        let (outputs, trace) =
+            reusing(attention, || self.trace(unit, inputs, &tracked, replay, true))?;
         if first_run.is_some() && Some(fingerprint(&outputs)?) != first_run {
             refuse!(
                 "checkpointed unit `{}` gave other outputs when it was run again, so its gradients would be \

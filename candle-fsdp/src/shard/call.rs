@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor};
+use candle_fsdp_kernels as kernels;
 
 use super::announce::Intent;
 use super::backward::{Recorded, Saved};
 use super::engine::Engine;
+use super::kept::keeping;
 use super::prefetch::Pass;
 use super::residency::After;
 use super::trace::{Tracked, fingerprint};
-use crate::autograd::{Node, grad_enabled, is_tracked, no_grad, set_grad};
+use crate::autograd::{Node, grad_enabled, is_tracked, no_grad, record, set_grad};
 use crate::error::refuse;
-use crate::memory::{Buffer, float_of};
+use crate::memory::{Buffer, Place, float_of};
 
 pub(super) type Body<'a> = Box<dyn FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>> + 'a>;
 /// A second run of a body, for the backward pass.
@@ -169,10 +171,14 @@ impl Engine {
                     // A frozen unit is traced all the same, to check that it captures nothing tracked.
                     let untracked = vec![Tracked::No; inputs.len()];
                     let (outputs, trace) = self.trace(unit, inputs, &untracked, body, false)?;
-if trace.uses_variables && self.gradients_wanted.is_on() {
-refuse!("{} is frozen, but uses a weight that trains, whose gradient would be lost; declare it with Sharder::tie", self.unit_name(unit));
-}
-outputs
+                    if trace.uses_variables && self.gradients_wanted.is_on() {
+                        refuse!(
+                            "{} is frozen, but uses a weight that trains, whose gradient would be \
+                             lost; declare it with Sharder::tie",
+                            self.unit_name(unit)
+                        );
+                    }
+                    outputs
                 } else {
                     self.evaluate(inputs, body)?
                 };
@@ -225,12 +231,18 @@ outputs
                     plan.name
                 );
             };
-            let outputs = self.evaluate(inputs.clone(), body)?;
             // It makes the host wait for a GPU, so there it is taken only until the unit's first backward.
             let is_checked = self.mesh.all().place().gpu().is_none()
                 || !self.usage.lock().has_run_backward(unit);
+            let run = || self.evaluate(inputs.clone(), body);
+            let (outputs, attention) = if plan.keeps_attention {
+                let (outputs, attention) = keeping(is_checked, run);
+                (outputs?, Some(attention))
+            } else {
+                (run()?, None)
+            };
             let first_run = is_checked.then(|| fingerprint(&outputs)).transpose()?;
-            (outputs, Saved::Inputs { inputs, tracked, replay, first_run })
+            (outputs, Saved::Inputs { inputs, tracked, replay, first_run, attention })
         } else {
             let (outputs, trace) = self.trace(unit, inputs, &tracked, body, replaying)?;
             (outputs, Saved::Graph(trace))
@@ -303,8 +315,16 @@ outputs
 
 fn cast(tensors: Vec<Tensor>, dtype: Option<DType>) -> Result<Vec<Tensor>> {
     let Some(dtype) = dtype else { return Ok(tensors) };
-    tensors
-        .into_iter()
-        .map(|tensor| if tensor.dtype().is_float() { tensor.to_dtype(dtype) } else { Ok(tensor) })
-        .collect()
+    let cast = |tensor: Tensor| match (float_of(tensor.dtype()), float_of(dtype)) {
+        // An expert may have no rows, and candle's cast would then launch a grid of no blocks, which CUDA refuses.
+        (Ok(from), Ok(to)) if tensor.elem_count() == 0 && from != to => {
+            let empty = Buffer::unfilled(&Place::of(tensor.device())?, to, 0)?;
+            record([&tensor], empty, tensor.shape(), |dy, sinks| {
+                kernels::copy(dy.input(), sinks.term(0)?.output())
+            })
+        }
+        _ if tensor.dtype().is_float() => tensor.to_dtype(dtype),
+        _ => Ok(tensor),
+    };
+    tensors.into_iter().map(cast).collect()
 }

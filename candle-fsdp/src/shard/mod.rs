@@ -13,6 +13,7 @@ mod config;
 mod engine;
 mod exchange;
 mod experts;
+mod kept;
 mod layer;
 mod layout;
 mod modules;
@@ -42,6 +43,7 @@ pub use config::{
 };
 pub use exchange::all_to_all;
 pub use experts::Experts;
+pub(crate) use kept::Kept;
 pub(crate) use layer::{Adapter, Layer};
 pub(crate) use layout::Layout;
 pub use layout::Placement;

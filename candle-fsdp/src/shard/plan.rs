@@ -30,6 +30,8 @@ pub(super) struct UnitPlan {
     /// Whether anything inside it is trainable.
     pub trains: bool,
     pub checkpointed: bool,
+    /// Whether its second run reuses the attention of its first.
+    pub keeps_attention: bool,
     pub may_ignore_inputs: bool,
     pub rules: Rules,
     /// Its module, if that is experts which are split over several ranks.
@@ -66,6 +68,7 @@ pub(super) fn plan_units(
                 units: units.len()..units.len(),
                 trains: false,
                 checkpointed: role.checkpointed,
+                keeps_attention: config.keeps_attention,
                 may_ignore_inputs: config.possibly_unused.matches(&module.name),
                 rules,
                 experts: module.experts.clone().filter(|_| split[at]),

@@ -34,6 +34,7 @@ pub struct ShardConfig {
     pub(super) placement: Option<Callback<PlacementOf>>,
     pub(super) parallel_plan: ParallelPlan,
     pub(super) recompute: Option<Recompute>,
+    pub(super) keeps_attention: bool,
     pub(super) unfused: bool,
     pub(super) gathered_budget: usize,
     pub(super) lora: Option<Lora>,
@@ -148,6 +149,12 @@ impl ShardConfig {
     pub fn activation_checkpointing_every(mut self, k: usize) -> Self {
         self.recompute.get_or_insert_default().every = k;
         self
+    }
+
+    /// Checkpointed units also keep the output and log-sums of each [`crate::nn::Attention`], and do not
+    /// compute those again. The results are the same to the bit.
+    pub fn keep_attention(self, enabled: bool) -> Self {
+        Self { keeps_attention: enabled, ..self }
     }
 
     /// Off, no unit is gathered before it is needed, in either pass. A [`Policy`] has finer settings.

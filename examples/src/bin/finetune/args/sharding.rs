@@ -9,11 +9,12 @@ use candle_fsdp::{
     Strategy,
 };
 use candle_fsdp_examples::Precision;
-use clap::{Args, Command, FromArgMatches, ValueEnum};
+use clap::{ArgGroup, Args, Command, FromArgMatches, ValueEnum};
 use serde::Serialize;
 
 #[derive(clap::Args, Debug)]
 #[command(next_help_heading = "Memory and traffic")]
+#[command(group = ArgGroup::new("recomputation").multiple(true))]
 pub struct ShardingArgs {
     /// What is sharded
     #[arg(long, value_enum, default_value_t)]
@@ -25,11 +26,14 @@ pub struct ShardingArgs {
     #[arg(long, value_name = "MIB", default_value_t = 0)]
     gathered_budget: usize,
     /// Keep only each block's inputs, and run it again in the backward pass
-    #[arg(long)]
+    #[arg(long, group = "recomputation")]
     activation_checkpointing: bool,
     /// Do that for the first block and each K-th after it
-    #[arg(long, value_name = "K")]
+    #[arg(long, value_name = "K", group = "recomputation")]
     activation_checkpointing_every: Option<NonZeroUsize>,
+    /// Those blocks also keep attention's output, and do not compute it again
+    #[arg(long, requires = "recomputation")]
+    keep_attention: bool,
     /// Keep shards, gradients and optimizer state in the host's memory, and step there
     #[arg(long)]
     cpu_offload: bool,
@@ -115,6 +119,7 @@ impl ShardingArgs {
                 MixedPrecision::new(compute).reduce_dtype(self.rounding.reduce_dtype.into()),
             )
             .activation_checkpointing(self.activation_checkpointing)
+            .keep_attention(self.keep_attention)
             .gathered_budget(self.gathered_budget.saturating_mul(1 << 20))
             .prefetch(!self.no_prefetch)
             .policy(self.policy());

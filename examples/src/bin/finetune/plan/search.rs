@@ -34,6 +34,7 @@ pub struct Advice {
 struct Settings {
     offload: &'static [&'static str],
     recomputation: &'static [&'static str],
+    attention: &'static [&'static str],
     strategy: &'static [&'static str],
     accumulation: &'static [&'static str],
     shard_size: Option<usize>,
@@ -42,7 +43,8 @@ struct Settings {
 
 impl Settings {
     fn sharding_flags(&self) -> Vec<&'static str> {
-        [self.offload, self.recomputation, self.strategy, self.accumulation].concat()
+        [self.offload, self.recomputation, self.attention, self.strategy, self.accumulation]
+            .concat()
     }
 }
 
@@ -129,6 +131,10 @@ impl<B: Blanks> Job<'_, B> {
                 Some(Err(error)) => return Err(error),
                 _ => break,
             }
+        }
+        if best.fits() && !best.settings.recomputation.is_empty() {
+            let keeping = Settings { attention: &["--keep-attention"], ..best.settings };
+            best = Some(self.try_out(keeping, limit)?).filter(Advice::fits).unwrap_or(best);
         }
         Ok(best)
     }
