@@ -2,12 +2,7 @@
 
 use anyhow::{Result, anyhow, ensure};
 use candle_core::{DType, Device, Tensor};
-
-/// Runs `work` on a thread of its own, where even an emulated GPU's tensors are the CPU's.
-pub fn on_cpu<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    std::thread::scope(|scope| scope.spawn(work).join())
-        .map_err(|_| anyhow!("the CPU's run panicked"))?
-}
+use candle_fsdp_kernels::gpu::attention_paths;
 
 /// The L2 distance, relative to `want`. It is infinite, not NaN, if either has a NaN.
 pub fn error(got: &Tensor, want: &Tensor) -> Result<f64> {
@@ -43,6 +38,16 @@ impl Tally {
 
     pub fn expect(&mut self, case: &str, holds: bool) {
         self.add(case, if holds { Ok(0.) } else { Err(anyhow!("it is not there")) }, 1.);
+    }
+
+    /// Every attention on a GPU since [`attention_paths`] gave `before` must have taken the one path.
+    pub fn expect_attention(&mut self, case: &str, before: [usize; 2], fused: bool) {
+        let now = attention_paths();
+        let path = if fused { "cuDNN's attention" } else { "tiled attention" };
+        self.expect(
+            &format!("{path} in {case}"),
+            [now[0] > before[0], now[1] > before[1]] == [fused, !fused],
+        );
     }
 
     pub fn finish(self) -> Result<()> {

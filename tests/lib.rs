@@ -3,6 +3,7 @@
 pub mod compare;
 pub mod conformance;
 pub mod full_disk;
+pub mod networks;
 pub mod options;
 pub mod rebuilding;
 pub mod training;

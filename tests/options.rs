@@ -10,7 +10,8 @@ use candle_fsdp::{
 };
 use candle_fsdp_models::llama::Llama;
 
-use crate::compare::{Tally, error, on_cpu};
+use crate::compare::{Tally, error};
+use crate::networks::Sizes;
 use crate::training::{EXACT, Manner, Recipe, Run, Sync};
 
 /// Of the losses, the gradient norms and the update. Rounding to e4m3 is off by up to 6%.
@@ -135,14 +136,14 @@ fn cases() -> Vec<Case> {
 /// Every rank must call it.
 pub fn check(world: &World) -> Result<()> {
     // Two micro-batches, in the second of which most ranks are idle.
-    let (recipe, mut tally) = (Recipe { steps: 2, batch: world.size() + 1 }, Tally::default());
+    let sizes = &Sizes::llama(6);
+    let (recipe, mut tally) =
+        (Recipe { sizes, steps: 2, batch: world.size() + 1 }, Tally::default());
     let train = |replicas: usize, config, manner| {
         recipe.train::<Llama>(&Mesh::hybrid(world, world.size() / replicas)?, config, manner)
     };
     let on_one_cpu = |config| {
-        on_cpu(|| {
-            recipe.train::<Llama>(&Mesh::sharded(&World::single()?)?, config, Manner::default())
-        })
+        recipe.train::<Llama>(&Mesh::sharded(&World::single()?)?, config, Manner::default())
     };
 
     let want = on_one_cpu(ShardConfig::new())?;

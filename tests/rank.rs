@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{Device, Module, Tensor};
 use candle_fsdp::{
-    FullyShard, Job, Mesh, ShardConfig, ShardedVarBuilder, Sharder, StopSignal, Unit, World,
+    FullyShard, Hardware, Job, Mesh, ShardConfig, ShardedVarBuilder, Sharder, StopSignal, Unit,
+    World,
 };
 use candle_fsdp_tests::{conformance, options};
 use rustix::process::{Signal, getpid, kill_process};
@@ -16,6 +17,7 @@ fn main() -> ExitCode {
     let nproc = std::env::args().nth(2).map_or(1, |nproc| nproc.parse().unwrap());
     let number = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().unwrap());
     Job::new(nproc)
+        .hardware(number("JOB_ON_GPUS").map_or(Hardware::Cpu, |_| Hardware::Cuda))
         .max_restarts(number("JOB_MAX_RESTARTS").unwrap_or(0) as usize)
         .timeout(number("JOB_TIMEOUT").map(Duration::from_secs))
         .run(|world| play(&scenario, world))
@@ -67,6 +69,15 @@ fn play(scenario: &str, world: &World) -> Result<()> {
         ("steps", _) => step_until_stopped(world, Duration::from_millis(10))?,
         ("slow-steps", _) => step_until_stopped(world, Duration::from_secs(60))?,
         ("slow-download", _) => download_slowly(world)?,
+        ("slow-download-in-pairs", rank) => {
+            let pair = world.subgroup(&[rank / 2 * 2, rank / 2 * 2 + 1])?;
+            // More than GPU ranks send over their sockets, so the pair's first call connects NCCL.
+            let shared = pair.share(|| {
+                std::thread::sleep(Duration::from_secs(5));
+                anyhow::Ok("x".repeat(3 << 20))
+            })?;
+            ensure!(shared.len() == 3 << 20, "{} bytes came", shared.len());
+        }
         ("linger", _) => {
             println!("{}", std::process::id());
             std::thread::sleep(Duration::from_secs(60));

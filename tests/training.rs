@@ -4,24 +4,24 @@ use anyhow::Result;
 use candle_core::{DType, Device, Tensor, Var};
 use candle_fsdp::optim::{AdamW, LossScaler};
 use candle_fsdp::{
-    FullyShard, Mesh, MixedPrecision, ShardConfig, Sharded, ShardedVarBuilder, Traffic, World,
-    defer_all_reduce, emulated_usage, no_grad, no_sync,
+    Mesh, MixedPrecision, ShardConfig, Sharded, ShardedVarBuilder, Traffic, World,
+    defer_all_reduce, no_grad, no_sync,
 };
-use candle_fsdp_models::llama::{Llama, LlamaConfig};
-use candle_fsdp_models::wan::{Wan, WanConfig};
+use candle_fsdp_kernels::gpu::attention_paths;
+use candle_fsdp_models::llama::Llama;
+use candle_fsdp_models::wan::Wan;
+use candle_nn::{Optimizer, ParamsAdamW};
 
-use candle_nn::{Optimizer, ParamsAdamW, VarBuilder};
-use serde_json::json;
-
-use crate::compare::{Tally, error, on_cpu};
-use crate::noise;
+use crate::compare::{Tally, error};
+use crate::networks::{Model, Sizes};
 
 /// The limits of the losses, the gradient norms and the update, in f32.
 pub(crate) const EXACT: [f64; 3] = [2e-5, 2e-4, 2e-3];
 const MAX_NORM: f64 = 0.5;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Recipe {
+pub(crate) struct Recipe<'a> {
+    pub sizes: &'a Sizes,
     pub steps: usize,
     pub batch: usize,
 }
@@ -66,48 +66,6 @@ impl Run {
     }
 }
 
-/// Its loss on a sample.
-pub(crate) trait Model: FullyShard + Sized {
-    fn build(vb: VarBuilder) -> candle_core::Result<Self>;
-    fn loss(&self, sample: u64, device: &Device) -> candle_core::Result<Tensor>;
-}
-
-impl Model for Wan {
-    fn build(vb: VarBuilder) -> candle_core::Result<Self> {
-        let config = json!({"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 12, "in_channels": 3,
-            "out_channels": 3, "text_dim": 7, "freq_dim": 8, "ffn_dim": 19});
-        Self::new(
-            &serde_json::from_value::<WanConfig>(config).map_err(candle_core::Error::wrap)?,
-            vb,
-        )
-    }
-
-    fn loss(&self, sample: u64, device: &Device) -> candle_core::Result<Tensor> {
-        let (latents, text) = (
-            noise((1, 3, 2, 4, 2), sample).to_device(device)?,
-            noise((1, 3, 7), sample).to_device(device)?,
-        );
-        let flow = self.forward(&latents, &Tensor::new(&[100. * sample as f32], device)?, &text)?;
-        (flow.to_dtype(DType::F32)? - latents)?.sqr()?.mean_all()
-    }
-}
-
-impl Model for Llama {
-    fn build(vb: VarBuilder) -> candle_core::Result<Self> {
-        let config = json!({"vocab_size": 23, "hidden_size": 18, "intermediate_size": 25, "num_hidden_layers": 2,
-            "num_attention_heads": 3, "num_key_value_heads": 1, "tie_word_embeddings": true, "initializer_range": 0.2});
-        Self::new(
-            &serde_json::from_value::<LlamaConfig>(config).map_err(candle_core::Error::wrap)?,
-            vb,
-        )
-    }
-
-    fn loss(&self, sample: u64, _: &Device) -> candle_core::Result<Tensor> {
-        let ids = (noise((1, 6), sample).abs()? * 22.)?.to_dtype(DType::U32)?;
-        self.loss_sum(&ids, &ids)? / 5.
-    }
-}
-
 fn weights<M>(model: &Sharded<M>) -> Result<Tensor> {
     let mut names: Vec<String> = model.var_map().data().lock().unwrap().keys().cloned().collect();
     names.sort();
@@ -117,22 +75,19 @@ fn weights<M>(model: &Sharded<M>) -> Result<Tensor> {
     Ok(Tensor::cat(&wholes.collect::<Result<Vec<_>>>()?, 0)?)
 }
 
-/// `None` unless the GPU is emulated.
-fn adamw_launches() -> Option<usize> {
-    emulated_usage().map(|[compute, _]| compute.launches.get("adamw").copied().unwrap_or(0))
-}
-
-impl Recipe {
+impl Recipe<'_> {
     pub fn train<M: Model>(self, mesh: &Mesh, config: ShardConfig, manner: Manner) -> Result<Run> {
-        let (ranks, model) =
-            (mesh.all(), ShardedVarBuilder::from_seed(3, mesh, config).build(M::build)?);
+        let (ranks, model) = (
+            mesh.all(),
+            ShardedVarBuilder::from_seed(3, mesh, config).build(|vb| M::build(self.sizes, vb))?,
+        );
         let shards = model.vars();
         let mut optimizer =
             AdamW::new(shards.clone(), ParamsAdamW { lr: 2e-3, eps: 1e-3, ..Default::default() })?;
         let mut scaler = manner.loss_scale.map(LossScaler::starting_at).transpose()?;
         let (before, mut losses, mut norms, mut overflows) =
             (weights(&model)?, Vec::new(), Vec::new(), 0);
-        let (sent_before, launches_before) = (ranks.total_traffic()?, adamw_launches());
+        let sent_before = ranks.total_traffic()?;
         while norms.len() < self.steps {
             let scale = scaler.as_ref().map_or(1., LossScaler::factor);
             let loss = self.accumulate(&model, norms.len(), manner.sync, scale)?;
@@ -149,14 +104,11 @@ impl Recipe {
             }
         }
         let sent = ranks.total_traffic()? - sent_before;
-        let stepped_on_host = match adamw_launches().zip(launches_before) {
-            Some((now, before)) => shards.len() - (now - before) / self.steps,
-            None => shards.iter().filter(|shard| shard.device().is_cpu()).count(),
-        };
+        let stepped_on_host = shards.iter().filter(|shard| shard.device().is_cpu()).count();
         // The first of these leaves a prefetch behind, which is dropped unused.
         let _evaluating = no_grad();
         model.run(|_| Ok(()))?;
-        losses.push(model.run(|model| model.loss(0, &ranks.device()))?.to_scalar()?);
+        losses.push(model.run(|model| model.loss(self.sizes, 0, &ranks.device()))?.to_scalar()?);
         let results = [
             Tensor::new(losses, &Device::Cpu)?,
             Tensor::new(norms, &Device::Cpu)?,
@@ -184,8 +136,9 @@ impl Recipe {
             };
             let sample = first + ranks.rank();
             let loss = if sample < self.batch {
-                model
-                    .run(|model| model.loss((step * self.batch + sample) as u64, &ranks.device()))?
+                model.run(|model| {
+                    model.loss(self.sizes, (step * self.batch + sample) as u64, &ranks.device())
+                })?
             } else {
                 model.skip()?
             };
@@ -196,12 +149,17 @@ impl Recipe {
     }
 }
 
-fn check_model<M: Model>(name: &str, world: &World, tally: &mut Tally) -> Result<()> {
+fn check_model<M: Model>(
+    name: &str,
+    sizes: &Sizes,
+    world: &World,
+    tally: &mut Tally,
+) -> Result<()> {
     // The batch is odd, so that some rank has no sample for its last micro-batch.
     let train = |mesh: Mesh, config| {
-        Recipe { steps: 3, batch: 3 }.train::<M>(&mesh, config, Manner::default())
+        Recipe { sizes, steps: 3, batch: 3 }.train::<M>(&mesh, config, Manner::default())
     };
-    let want = on_cpu(|| train(Mesh::sharded(&World::single()?)?, ShardConfig::new()))?;
+    let want = train(Mesh::sharded(&World::single()?)?, ShardConfig::new())?;
     let mixed =
         |dtype| ShardConfig::new().mixed_precision(MixedPrecision::new(dtype).reduce_dtype(dtype));
     let mut runs = vec![
@@ -225,19 +183,17 @@ fn check_model<M: Model>(name: &str, world: &World, tally: &mut Tally) -> Result
             .then(|| ("f32, with two replicas", world.size() / 2, ShardConfig::new(), EXACT)),
     );
     for (settings, shard_size, config, limits) in runs {
-        train(Mesh::hybrid(world, shard_size)?, config)?.compare(
-            &want,
-            &format!("{name} in {settings}"),
-            limits,
-            tally,
-        );
+        let (case, before) = (format!("{name} in {settings}"), attention_paths());
+        train(Mesh::hybrid(world, shard_size)?, config)?.compare(&want, &case, limits, tally);
+        tally.expect_attention(&case, before, sizes.has_heads_for_cudnn() && limits != EXACT);
     }
     Ok(())
 }
 
 pub fn check(world: &World) -> Result<()> {
     let mut tally = Tally::default();
-    check_model::<Wan>("Wan", world, &mut tally)?;
-    check_model::<Llama>("Llama", world, &mut tally)?;
+    check_model::<Wan>("Wan", &Sizes::wan(128), world, &mut tally)?;
+    check_model::<Llama>("Llama", &Sizes::llama(64), world, &mut tally)?;
+    check_model::<Llama>("Llama with heads of 6", &Sizes::llama(6), world, &mut tally)?;
     tally.finish()
 }

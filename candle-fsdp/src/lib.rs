@@ -38,14 +38,12 @@ pub use comm::{
     Collective, CpuOffload, Fp8, Group, Hardware, Job, Launcher, Sent, Span, StopSignal, Timeline,
     Traffic, World, run,
 };
-#[cfg(feature = "emulation")]
-#[doc(hidden)]
-pub use comm::{emulated_usage, on_emulated_gpus};
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use load::read_header;
 pub use load::{Initial, ModelFiles, Renaming, ShardedVarBuilder, Source, Strictness};
 pub use mesh::Mesh;
+pub use nn::attention::use_deterministic_algorithms;
 pub use random::RandomState;
 pub use shard::{
     AutoWrap, BackwardPrefetch, Experts, FullyShard, GradientScope, LoadReport, Lora,

@@ -77,11 +77,9 @@ impl Noised {
 
 /// The sum over the clips of each one's mean squared error.
 pub fn loss_sum(model: &Sharded<Wan>, clips: Noised) -> Result<Tensor> {
-    let device = model.mesh().all().device();
-    let moved = |tensor: Tensor| tensor.to_device(&device);
+    let moved = |tensor: Tensor| model.mesh().all().upload(&tensor);
     let (latents, timesteps) = (moved(clips.latents)?, moved(clips.timesteps)?);
     let (text, image) = (moved(clips.text)?, clips.image_embeds.map(moved).transpose()?);
-    // Before the model runs, since a large upload waits for the GPU.
     let (flow, weights) = (moved(clips.flow)?, clips.weights.map(moved).transpose()?);
     let prediction =
         model.run(|wan| wan.forward_with_image(&latents, &timesteps, &text, image.as_ref()))?;

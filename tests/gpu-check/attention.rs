@@ -5,13 +5,13 @@ use candle_core::{DType, Device, Tensor, Var};
 use candle_fsdp::nn::Attention;
 use candle_fsdp_tests::noise;
 
-use candle_fsdp_tests::compare::{Tally, error, on_cpu};
+use candle_fsdp_tests::compare::{Tally, error};
 
 /// The CPU works out this many queries, from the end, of the last head.
 const SAMPLED: usize = 24;
 
-pub fn check(device: &Device, emulated: bool) -> Result<()> {
-    let (tokens, heads, size) = if emulated { (150, 2, 8) } else { (32_760, 12, 128) };
+pub fn check(device: &Device, small: bool) -> Result<()> {
+    let (tokens, heads, size) = if small { (150, 2, 8) } else { (32_760, 12, 128) };
     let sampled = |tensor: &Tensor, rows| {
         tensor.narrow(1, tokens - rows, rows)?.narrow(2, (heads - 1) * size, size)?.contiguous()
     };
@@ -34,12 +34,10 @@ pub fn check(device: &Device, emulated: bool) -> Result<()> {
         [Ok(y)].into_iter().chain(of_inputs).collect()
     };
     let got = run([q.to_device(device)?, k.to_device(device)?, v.to_device(device)?], &sampled)?;
-    let want = on_cpu(|| {
-        run([sampled(&q, SAMPLED)?, sampled(&k, tokens)?, sampled(&v, tokens)?], &|tensor, _| {
-            Ok(tensor.clone())
-        })
-    })?;
+    let of_last_head = [sampled(&q, SAMPLED)?, sampled(&k, tokens)?, sampled(&v, tokens)?];
+    let want = run(of_last_head, &|tensor, _| Ok(tensor.clone()))?;
     let mut tally = Tally::default();
+    tally.expect_attention("a whole clip", [0; 2], true);
     for ((got, want), name) in got.iter().zip(&want).zip(["the output", "dq", "dk", "dv"]) {
         tally.add(name, error(got, want), 2e-2);
     }

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Module, Tensor, Var};
 use candle_fsdp::nn::{self, loss, ops, rotary_emb};
+use candle_fsdp_kernels::gpu::attention_paths;
+use candle_fsdp_tests::compare::{Tally, error};
 use candle_fsdp_tests::noise;
-
-use candle_fsdp_tests::compare::{Tally, error, on_cpu};
 
 /// Attention's weights and the logits' gradients may be rounded to a narrow dtype too.
 const DTYPES: [(DType, f64); 3] = [(DType::F32, 1e-5), (DType::BF16, 1.5e-2), (DType::F16, 2e-3)];
@@ -47,8 +47,10 @@ fn cases(batch: usize, tokens: usize, width: usize) -> Vec<Case> {
         move |t: &[Tensor]| nn::Attention::new(size).causal(causal).forward(&t[0], &t[1], &t[2])
     };
     let (text, grouped) = (&[batch, 19, 48][..], &[batch, tokens + 3, 14][..]);
+    let (pairs, outputs) = if width.is_multiple_of(8) { (16, 40) } else { (5, 37) };
+    let heads = &[batch, tokens, 6 * pairs][..];
     vec![
-        case("linear", &[x, &[37, width], &[37]], linear),
+        case("linear", &[x, &[outputs, width], &[outputs]], linear),
         case("linear without a bias", &[x, &[1, width]], linear),
         case("linear twice", &[x, &[width, width]], |t| ops::add(&linear(t)?, &linear(t)?)),
         case("linear with an f32 weight", &[x, &[5, width]], |t| {
@@ -83,16 +85,27 @@ fn cases(batch: usize, tokens: usize, width: usize) -> Vec<Case> {
         case("softmax", &[x], |t| ops::softmax_last_dim(&t[0])),
         case(
             "rope",
-            &[&[batch, 3, tokens, 10]],
-            rope(rotary_emb::rope, vec![batch, tokens + 1, 5]),
+            &[&[batch, 3, tokens, 2 * pairs]],
+            rope(rotary_emb::rope, vec![batch, tokens + 1, pairs]),
         ),
-        case("rope_thd", &[&[batch, tokens, 30]], rope(rotary_emb::rope_thd, vec![tokens, 5])),
-        case("rope_i_thd", &[&[batch, tokens, 30]], rope(rotary_emb::rope_i_thd, vec![tokens, 5])),
+        case("rope_thd", &[heads], rope(rotary_emb::rope_thd, vec![tokens, pairs])),
+        case("rope_i_thd", &[heads], rope(rotary_emb::rope_i_thd, vec![tokens, pairs])),
         case("cross attention", &[&[batch, tokens, 48], text, text], attention(16, false)),
         case(
             "causal grouped attention",
             &[&[batch, tokens, 42], grouped, grouped],
             attention(7, true),
+        ),
+        case(
+            "causal attention to padded keys",
+            &[&[batch, tokens, 42], grouped, grouped],
+            move |t| {
+                let lengths =
+                    Vec::from_iter((0..batch).map(|sample| 1 + (tokens + 2) / (1 + sample)));
+                nn::Attention::new(7)
+                    .causal(true)
+                    .forward_with_key_lengths(&t[0], &t[1], &t[2], &lengths)
+            },
         ),
         case("attention to itself", &[&[batch, 9, 24]], |t| {
             nn::Attention::new(4).causal(true).forward(&t[0], &t[0], &t[0])
@@ -135,22 +148,62 @@ fn results((_, shapes, layer): &Case, dtype: DType, device: &Device) -> Result<V
     [Ok(output)].into_iter().chain(of_inputs).collect()
 }
 
-pub fn check(device: &Device, emulated: bool) -> Result<()> {
-    // Each is wider than a block has threads, and has more rows than one stage of a column's sum takes.
-    let large = if emulated { (2, 67, 71) } else { (3, 1031, 523) };
+fn compare(case: &Case, (dtype, limit): (DType, f64), device: &Device, tally: &mut Tally) {
+    let worst = || {
+        let (got, want) = (results(case, dtype, device)?, results(case, dtype, &Device::Cpu)?);
+        got.iter().zip(&want).try_fold(0., |worst, (got, want)| Ok(error(got, want)?.max(worst)))
+    };
+    tally.add(&format!("{} of {:?} in {dtype:?}", case.0, case.1[0]), worst(), limit);
+}
+
+pub fn check(device: &Device, small: bool) -> Result<()> {
+    // An odd width takes an element at a time, and the next multiple of 8 whole vectors. Both have more
+    // rows than one stage of a column's sum takes.
+    let (batch, tokens, odd) = if small { (2, 67, 71) } else { (3, 1031, 523) };
     let mut tally = Tally::default();
-    for (batch, tokens, width) in [(1, 2, 3), large] {
-        for (case, (dtype, limit)) in
-            cases(batch, tokens, width).iter().flat_map(|case| DTYPES.map(|dtype| (case, dtype)))
-        {
-            let worst = || {
-                let (got, want) =
-                    (results(case, dtype, device)?, on_cpu(|| results(case, dtype, &Device::Cpu))?);
-                got.iter()
-                    .zip(&want)
-                    .try_fold(0., |worst, (got, want)| Ok(error(got, want)?.max(worst)))
-            };
-            tally.add(&format!("{} of {:?} in {dtype:?}", case.0, case.1[0]), worst(), limit);
+    for (batch, tokens, width) in
+        [(1, 2, 3), (batch, tokens, odd), (batch, tokens, odd + 8 - odd % 8)]
+    {
+        for case in cases(batch, tokens, width) {
+            DTYPES.into_iter().for_each(|dtype| compare(&case, dtype, device, &mut tally));
+        }
+    }
+    tally.finish()
+}
+
+/// Each form of graph that cuDNN is given.
+pub fn check_fused_attention(device: &Device) -> Result<()> {
+    let attention = |name,
+                     size: usize,
+                     [queries, keys, key_heads]: [usize; 3],
+                     causal,
+                     lengths: &'static [usize]| {
+        let (q, kv) = (&[2, queries, 4 * size][..], &[2, keys, key_heads * size][..]);
+        let layer = nn::Attention::new(size).causal(causal);
+        case(name, &[q, kv, kv], move |t| match lengths {
+            [] => layer.forward(&t[0], &t[1], &t[2]),
+            _ => layer.forward_with_key_lengths(&t[0], &t[1], &t[2], lengths),
+        })
+    };
+    let mut cases = vec![
+        attention("self-attention", 128, [75, 75, 4], false, &[]),
+        attention("cross attention", 128, [75, 19, 4], false, &[]),
+        attention("causal attention", 64, [128, 128, 4], true, &[]),
+        attention("causal grouped attention, padded", 64, [45, 45, 2], true, &[]),
+        attention("causal attention to more keys", 64, [21, 45, 1], true, &[]),
+        attention("cross attention to padded keys", 128, [75, 19, 2], false, &[19, 2]),
+        attention("causal attention to padded keys", 64, [45, 45, 4], true, &[7, 45]),
+    ];
+    cases.push(case("attention to itself", &[&[1, 9, 128]], |t| {
+        nn::Attention::new(64).forward(&t[0], &t[0], &t[0])
+    }));
+    let mut tally = Tally::default();
+    for (dtype, deterministic) in [(DTYPES[1], false), (DTYPES[1], true), (DTYPES[2], false)] {
+        candle_fsdp::use_deterministic_algorithms(deterministic);
+        for case in &cases {
+            let before = attention_paths();
+            compare(case, dtype, device, &mut tally);
+            tally.expect_attention(case.0, before, true);
         }
     }
     tally.finish()

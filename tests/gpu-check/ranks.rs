@@ -2,15 +2,16 @@
 
 use std::io::{Read, Seek};
 use std::net::TcpListener;
-use std::path::Path;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use candle_fsdp_kernels::gpu::emulator::SHARED_FOLDER;
 use clap::ValueEnum;
 
 use crate::Check;
+
+/// How NCCL refuses two ranks on one GPU, before 2.30 and since.
+const REFUSALS: [&str; 2] = ["Duplicate GPU detected", "Multiple Ranks are using the same GPU"];
 
 pub enum Job {
     /// This many ranks, with a GPU each.
@@ -28,8 +29,7 @@ pub struct Outcome {
 }
 
 impl Job {
-    /// Emulated ranks keep their kernels in the folder.
-    pub fn run(&self, check: Check, emulated: Option<&Path>, limit: Duration) -> Outcome {
+    pub fn run(&self, check: Check, small: bool, limit: Duration) -> Outcome {
         let (start, mut ranks, mut output) = (Instant::now(), Vec::new(), String::new());
         let mut attempt = || {
             let mut log = tempfile::tempfile()?;
@@ -39,8 +39,7 @@ impl Job {
                 command
                     .arg("--as-rank")
                     .args(check.to_possible_value().map(|name| name.get_name().to_owned()))
-                    .args(emulated.map(|_| "--emulated"))
-                    .envs(emulated.map(|folder| (SHARED_FOLDER, folder)));
+                    .args(small.then_some("--small"));
                 ranks.push(command.stdout(log.try_clone()?).stderr(log.try_clone()?).spawn()?);
             }
             let ended = wait(&mut ranks, limit);
@@ -112,7 +111,7 @@ impl std::fmt::Display for Job {
 }
 
 impl Outcome {
-    pub fn of(start: Instant, result: Result<()>, mut output: String) -> Self {
+    fn of(start: Instant, result: Result<()>, mut output: String) -> Self {
         output.extend(result.as_ref().err().map(|error| format!("{error:#}")));
         Self { passed: result.is_ok(), output, seconds: start.elapsed().as_secs_f64() }
     }
@@ -126,6 +125,6 @@ impl Outcome {
 
     /// NCCL's refusal of two ranks on one GPU, which is no fault of ours. Any other failure to connect may be.
     pub fn refusal_to_share(&self) -> Option<&str> {
-        self.output.lines().find(|line| line.contains("Duplicate GPU detected"))
+        self.output.lines().find(|line| REFUSALS.iter().any(|refusal| line.contains(refusal)))
     }
 }

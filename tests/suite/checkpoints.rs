@@ -9,7 +9,6 @@ use candle_core::{DType, Device, Module, Shape, Tensor, Var};
 use candle_fsdp::checkpoint::{Checkpoints, Loader, Saver, State};
 use candle_fsdp::{
     Mesh, Placement, Policy, RandomState, ShardConfig, ShardedVarBuilder, Strategy, World,
-    on_emulated_gpus,
 };
 
 use candle_fsdp_tests::full_disk::Filler;
@@ -112,20 +111,24 @@ fn every_placement_and_strategy_resumes_from_every_other() -> Result<()> {
     Ok(())
 }
 
+#[cfg(feature = "cuda")]
 #[test]
-fn gpu_ranks_save_and_resume() -> Result<()> {
+fn gpu_ranks_save_and_resume_and_cpu_ranks_go_on_from_there() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    World::threads(2, |world| {
-        on_emulated_gpus(world, |world| {
-            let mesh = Mesh::sharded(world)?;
-            let (mut first, mut second) = (Run::new(&mesh)?, Run::new(&mesh)?);
-            let mut checkpoints = Checkpoints::create(folder.path(), world)?.asynchronous(true);
-            first.train_to(2)?.save(&mut checkpoints)?;
-            first.train_to(4)?;
-            checkpoints.resume(&mut second.states())?;
-            assert_eq!(second.train_to(4)?.everything()?, first.everything()?);
-            anyhow::Ok(())
-        })?
+    let at_4 = on_gpus(2, 2, |mesh| {
+        let (mut first, mut second) = (Run::new(mesh)?, Run::new(mesh)?);
+        let mut checkpoints = Checkpoints::create(folder.path(), mesh.all())?.asynchronous(true);
+        first.train_to(2)?.save(&mut checkpoints)?;
+        first.train_to(4)?;
+        checkpoints.resume(&mut second.states())?;
+        assert_eq!(second.train_to(4)?.everything()?, first.everything()?);
+        first.weights()
+    })?;
+    on_mesh(3, 3, |mesh| {
+        let mut run = Run::new(mesh)?;
+        assert_eq!(run.resume(folder.path())?.unwrap().step, 2);
+        assert_near(&run.train_to(4)?.weights()?, &at_4[0]);
+        Ok(())
     })?;
     Ok(())
 }

@@ -145,6 +145,13 @@ fn a_download_does_not_trip_the_timeout() {
     succeeds(rank("slow-download", 2).env("CANDLE_FSDP_TIMEOUT", "2"));
 }
 
+#[cfg(feature = "cuda")]
+#[test]
+fn a_download_does_not_trip_the_timeout_of_gpus_that_have_yet_to_connect() {
+    let mut job = rank("slow-download-in-pairs", 4);
+    succeeds(job.env("CANDLE_FSDP_TIMEOUT", "3").env("JOB_ON_GPUS", "1"));
+}
+
 #[test]
 fn killing_the_launcher_kills_the_ranks() {
     let job = Running::start(&mut rank("linger", 2), 2);

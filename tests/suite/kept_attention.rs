@@ -3,10 +3,7 @@
 use anyhow::Result;
 use candle_core::{Module, Tensor};
 use candle_fsdp::nn::{self, Attention, Linear, ops};
-use candle_fsdp::{
-    FullyShard, Mesh, RandomState, ShardConfig, Sharder, Unit, World, emulated_usage,
-    on_emulated_gpus,
-};
+use candle_fsdp::{FullyShard, Mesh, RandomState, ShardConfig, Sharder, Unit};
 use candle_nn::VarBuilder;
 
 use crate::support::*;
@@ -46,7 +43,8 @@ fn train(mesh: &Mesh, config: ShardConfig) -> Result<Vec<Vec<f64>>> {
     let model = seeded(mesh, config, |vb| Chain::new(2, vb, outer).map(Nested))?;
     RandomState::new(5).install();
     let loss = |tokens: usize| {
-        model.run(|model| model.0.forward(&noise((2, tokens, 8), tokens as u64)))?.sqr()?.sum_all()
+        let x = mesh.all().upload(&noise((2, tokens, 8), tokens as u64))?;
+        model.run(|model| model.0.forward(&x))?.sqr()?.sum_all()
     };
     let mut all = Vec::new();
     for tokens in [3, 5] {
@@ -60,35 +58,24 @@ fn checkpointed() -> ShardConfig {
     ShardConfig::new().activation_checkpointing(true)
 }
 
-#[test]
-fn nested_units_called_twice_get_the_same_gradients() -> Result<()> {
-    on_mesh(2, 2, |mesh| {
-        let plain = train(mesh, ShardConfig::new())?;
-        for every in [1, 2, 3] {
-            let config = checkpointed().activation_checkpointing_every(every).keep_attention(true);
-            assert_eq!(train(mesh, config)?, plain);
-        }
-        Ok(())
-    })?;
+fn has_the_same_gradients(mesh: &Mesh) -> Result<()> {
+    let plain = train(mesh, ShardConfig::new())?;
+    for every in [1, 2, 3] {
+        let config = checkpointed().activation_checkpointing_every(every).keep_attention(true);
+        assert_eq!(train(mesh, config)?, plain);
+    }
     Ok(())
 }
 
 #[test]
-fn each_attention_is_computed_once() -> Result<()> {
-    let run = |config: ShardConfig| -> Result<_> {
-        let mut outcomes = World::threads(1, |world| {
-            on_emulated_gpus(world, |world| -> Result<_> {
-                let gradients = train(&Mesh::sharded(world)?, config.clone())?;
-                let [compute, _] = emulated_usage().unwrap();
-                Ok((gradients, compute.launches["attention_weights"]))
-            })?
-        })?;
-        Ok(outcomes.remove(0))
-    };
-    let (plain, recomputed) = (run(ShardConfig::new())?, run(checkpointed())?);
-    assert!(recomputed.1 > plain.1);
-    assert_eq!(run(checkpointed().keep_attention(true))?, plain);
-    Ok(())
+fn nested_units_called_twice_get_the_same_gradients() -> Result<()> {
+    on_mesh(2, 2, has_the_same_gradients).map(drop)
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn nested_units_called_twice_get_the_same_gradients_on_gpus() -> Result<()> {
+    on_gpus(2, 2, has_the_same_gradients).map(drop)
 }
 
 /// Its random numbers reach its output only through attention.

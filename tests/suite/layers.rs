@@ -179,6 +179,29 @@ fn attention() -> Result<()> {
 }
 
 #[test]
+fn attention_to_padded_keys_is_that_of_each_sample_without_its_padding() -> Result<()> {
+    const LENGTHS: [usize; 4] = [1, 277, 130, 16];
+    let (q, kv) = ([4, 70, 4 * 6], [4, 277, 2 * 6]);
+    let layer = nn::Attention::new(6);
+    let apart = |[q, k, v]: &[Tensor; 3]| {
+        let sample = |(at, len): (usize, usize)| {
+            let unpadded = |tensor: &Tensor| tensor.narrow(0, at, 1)?.narrow(1, 0, len);
+            layer.forward(&q.narrow(0, at, 1)?, &unpadded(k)?, &unpadded(v)?)
+        };
+        Tensor::cat(&LENGTHS.into_iter().enumerate().map(sample).collect::<Result<Vec<_>, _>>()?, 0)
+    };
+    check([&q, &kv, &kv], |[q, k, v]| layer.forward_with_key_lengths(q, k, v, &LENGTHS), apart)?;
+    let x = noise((2, 5, 6), 0);
+    for lengths in [&[5][..], &[0, 5], &[5, 6]] {
+        assert_fails(
+            layer.forward_with_key_lengths(&x, &x, &x, lengths),
+            &["2 length(s) from 1 to 5"],
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn norms() -> Result<()> {
     for x in [&[7, 15][..], &[3, 901, 67]] {
         let width = &x[x.len() - 1..];

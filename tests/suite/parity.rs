@@ -38,7 +38,11 @@ pub fn check_runs(case: &str, runs: &[&str], finetune: impl Fn() -> Command) {
 
 /// A model trained with the further flags of a folder of `fixtures/record_recipes.py`.
 fn check_recipe(recipe: &str, case: &str, runs: &[&str]) {
-    compare(&fixture(case), &fixture("recipes").join(recipe), runs, || program("finetune"));
+    check_recipe_with(recipe, case, runs, || program("finetune"));
+}
+
+pub fn check_recipe_with(recipe: &str, case: &str, runs: &[&str], finetune: impl Fn() -> Command) {
+    compare(&fixture(case), &fixture("recipes").join(recipe), runs, finetune);
 }
 
 /// In a run, " then " starts another job, which resumes the one before it.

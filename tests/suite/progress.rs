@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use candle_core::{DType, Device, Module, Tensor};
-use candle_fsdp::{Mesh, ShardConfig, Timeline, World, on_emulated_gpus};
+use candle_fsdp::{Timeline, World};
 use serde_json::Value;
 
 use crate::run::Run;
@@ -131,17 +130,18 @@ fn a_timeline_has_each_ranks_passes_and_all_that_it_sent() {
     }
 }
 
+#[cfg(feature = "cuda")]
 #[test]
 fn a_timeline_shows_the_collectives_of_gpus() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let record = |world: &World| -> anyhow::Result<()> {
-        let model = seeded(&Mesh::sharded(world)?, ShardConfig::new(), linears(2))?;
-        let mut timeline = Timeline::create(file.path(), world)?;
+    let record = |mesh: &candle_fsdp::Mesh| {
+        let model = seeded(mesh, Default::default(), linears(2))?;
+        let mut timeline = Timeline::create(file.path(), mesh.all())?;
         timeline.start()?;
-        model.forward(&Tensor::ones((1, 4), DType::F32, &Device::Cpu)?)?.sum_all()?.backward()?;
+        mesh.all().upload(&noise((1, 4), 0))?.apply(&model)?.sum_all()?.backward()?;
         Ok(timeline.write()?)
     };
-    World::threads(2, |world| on_emulated_gpus(world, record)?).unwrap();
+    on_gpus(2, 2, record).unwrap();
     let collectives = &tracks(file.path())["rank 1 collectives"];
     assert!(!named(collectives, "the all-gather of unit").is_empty());
     assert_eq!(named(collectives, "the reduce-scatter of unit").len(), 2);

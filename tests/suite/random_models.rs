@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Module, Shape, Tensor, Var};
 use candle_fsdp::{
-    AutoWrap, BackwardPrefetch, CpuOffload, FullyShard, Mesh, Placement, Policy, Reshard,
-    ShardConfig, Sharder, Strategy, Unit, World, defer_all_reduce, no_sync, on_emulated_gpus,
+    AutoWrap, BackwardPrefetch, CpuOffload, FullyShard, Hardware, Mesh, Placement, Policy, Reshard,
+    ShardConfig, Sharder, Strategy, Unit, World, defer_all_reduce, no_sync,
 };
 use candle_nn::{Init, Optimizer, SGD, VarBuilder, VarMap};
 use rand::{Rng, SeedableRng};
@@ -181,16 +181,18 @@ impl FullyShard for Tree {
 fn loss(
     forward: impl FnOnce((Tensor, Tensor), u64) -> candle_core::Result<(Tensor, Tensor)>,
     key: [usize; 4],
+    device: &Device,
 ) -> Result<Option<Tensor>> {
     let luck = key.iter().fold(0, |luck, part| luck * 100 + *part as u64);
     if ChaCha8Rng::seed_from_u64(!luck).random_bool(0.25) {
         return Ok(None);
     }
-    let (a, b) = forward((noise((2, WIDTH), luck), noise((2, WIDTH), luck + 1)), luck)?;
+    let input = |seed| noise((2, WIDTH), seed).to_device(device);
+    let (a, b) = forward((input(luck)?, input(luck + 1)?), luck)?;
     Ok(Some((a.sqr()? + b.sin()?)?.mean_all()?))
 }
 
-fn check(seed: usize) -> Result<()> {
+fn check(seed: usize, hardware: Hardware) -> Result<()> {
     let mut random = ChaCha8Rng::seed_from_u64(seed as u64);
     let (ranks, shard_size) =
         [(1, 1), (2, 2), (2, 1), (3, 3), (4, 2), (5, 5), (4, 4), (6, 3)][seed % 8];
@@ -223,10 +225,10 @@ fn check(seed: usize) -> Result<()> {
         let model = seeded(mesh, config.clone(), |vb| Ok(Tree(build(true, vb)?, wraps_layers)))?;
         let vars = VarMap::new();
         for name in &names {
-            vars.data()
-                .lock()
-                .unwrap()
-                .insert(name.clone(), Var::from_tensor(&model.full_tensor(name)?)?);
+            vars.data().lock().unwrap().insert(
+                name.clone(),
+                Var::from_tensor(&model.full_tensor(name)?.to_device(&Device::Cpu)?)?,
+            );
         }
         let plain = build(false, VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu))?;
         let vars = vars.data().lock().unwrap();
@@ -241,16 +243,20 @@ fn check(seed: usize) -> Result<()> {
             for (micro, rank) in
                 (0..MICRO_BATCHES).flat_map(|micro| (0..ranks).map(move |rank| (micro, rank)))
             {
-                total = loss(|pair, luck| plain.forward(pair, luck), [seed, step, micro, rank])?
-                    .iter()
-                    .try_fold(total, |sum, loss| sum + loss)?;
+                total = loss(
+                    |pair, luck| plain.forward(pair, luck),
+                    [seed, step, micro, rank],
+                    &Device::Cpu,
+                )?
+                .iter()
+                .try_fold(total, |sum, loss| sum + loss)?;
             }
             let want = (total / ranks as f64)?.backward()?;
 
             let own_loss = |micro| {
                 let forward =
                     |pair, luck| model.call(pair, |tree, pair| tree.0.forward(pair, luck));
-                loss(forward, [seed, step, micro, mesh.all().rank()])?
+                loss(forward, [seed, step, micro, mesh.all().rank()], &world.device())?
                     .map_or_else(|| anyhow::Ok(model.skip()?), Ok)
             };
             let deferred = || match deferral {
@@ -321,17 +327,23 @@ fn check(seed: usize) -> Result<()> {
         }
         anyhow::Ok(())
     };
-    let on_gpus = seed % 9 == 1;
-    World::threads(
-        ranks,
-        |world| if on_gpus { on_emulated_gpus(world, train)? } else { train(world) },
-    )?;
+    World::threads_on(hardware, ranks, train)?;
     Ok(())
 }
 
-/// `SEEDS` asks for more.
+/// `SEEDS` asks for another number.
+fn check_seeds(count: usize, hardware: Hardware) -> Result<()> {
+    (0..std::env::var("SEEDS").map_or(Ok(count), |seeds| seeds.parse())?)
+        .try_for_each(|seed| check(seed, hardware).with_context(|| format!("seed {seed}")))
+}
+
 #[test]
 fn sharded_training_equals_unsharded_training() -> Result<()> {
-    (0..std::env::var("SEEDS").map_or(Ok(48), |seeds| seeds.parse())?)
-        .try_for_each(|seed| check(seed).with_context(|| format!("seed {seed}")))
+    check_seeds(48, Hardware::Cpu)
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn sharded_training_on_gpus_equals_unsharded_training() -> Result<()> {
+    check_seeds(12, Hardware::Cuda)
 }

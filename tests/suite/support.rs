@@ -15,6 +15,7 @@ use candle_nn::VarBuilder;
 use serde_json::{Value, json};
 
 pub fn values(tensor: &Tensor) -> Vec<f64> {
+    let tensor = tensor.to_device(&Device::Cpu).unwrap();
     tensor.flatten_all().unwrap().to_dtype(DType::F64).unwrap().to_vec1().unwrap()
 }
 
@@ -52,6 +53,17 @@ pub fn on_mesh<T: Send>(
     body: impl Fn(&Mesh) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
     World::threads(ranks, |world| body(&Mesh::hybrid(world, shard_size)?))
+}
+
+/// [`on_mesh`], with a GPU for each rank. `.ci/cuda` runs the tests that have `gpu` in their names.
+#[cfg(feature = "cuda")]
+pub fn on_gpus<T: Send>(
+    ranks: usize,
+    shard_size: usize,
+    body: impl Fn(&Mesh) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let hardware = candle_fsdp::Hardware::Cuda;
+    World::threads_on(hardware, ranks, |world| body(&Mesh::hybrid(world, shard_size)?))
 }
 
 pub fn seeded<M: FullyShard>(

@@ -137,7 +137,8 @@ impl Run {
         let all = self.model.mesh().all().clone();
         while self.position.0 < step {
             let rows = 12 / all.size();
-            let x = noise((12, 5), self.position.0).narrow(0, all.rank() * rows, rows)?;
+            let x =
+                all.upload(&noise((12, 5), self.position.0).narrow(0, all.rank() * rows, rows)?)?;
             self.optimizer.step(&self.model.run(|toy| toy.loss(&x))?.backward()?)?;
             self.position.0 += 1;
         }

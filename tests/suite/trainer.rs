@@ -4,14 +4,10 @@ use std::num::NonZeroUsize;
 
 use anyhow::Result;
 use candle_core::{DType, Module, Tensor, Var};
-use candle_fsdp::checkpoint::Checkpoints;
 use candle_fsdp::data::{DataLoader, Dataset, Draw, LastBatch, Sampler};
 use candle_fsdp::optim::{LossScaler, Schedule};
 use candle_fsdp::train::{Accumulation, Backend, Booster, Capabilities, Outcome, Step, Trainer};
-use candle_fsdp::{
-    CpuOffload, Hardware, Mesh, MixedPrecision, Policy, ShardConfig, Sharded, World,
-    on_emulated_gpus,
-};
+use candle_fsdp::{Hardware, Mesh, MixedPrecision, ShardConfig, Sharded, World};
 use candle_nn::{Linear, Optimizer, ParamsAdamW};
 
 use crate::support::*;
@@ -59,7 +55,7 @@ fn loader(mesh: &Mesh, rows: Rows) -> Result<DataLoader<Rows>> {
 }
 
 fn squares(model: &Model, x: Tensor) -> candle_core::Result<Tensor> {
-    model.forward(&x)?.sqr()?.sum_all()
+    model.forward(&model.mesh().all().upload(&x)?)?.sqr()?.sum_all()
 }
 
 fn boosted(mesh: &Mesh, booster: Booster, rows: Rows) -> Result<Trainer<Chain<Linear>, Rows>> {
@@ -238,10 +234,14 @@ fn the_average_follows_the_steps_that_were_applied() -> Result<()> {
     Ok(())
 }
 
+#[cfg(feature = "cuda")]
 #[test]
-fn offloaded_from_emulated_gpus_it_scales_averages_and_resumes_as_on_the_cpu() -> Result<()> {
-    let train = |world: &World, steps: &[usize]| {
-        let (mesh, folder) = (Mesh::sharded(world)?, tempfile::tempdir()?);
+fn offloaded_from_gpus_it_scales_averages_and_resumes_as_on_the_cpu() -> Result<()> {
+    use candle_fsdp::checkpoint::Checkpoints;
+    use candle_fsdp::{CpuOffload, Policy};
+
+    let train = |mesh: &Mesh, steps: &[usize]| {
+        let (world, folder) = (mesh.all(), tempfile::tempdir()?);
         let path = world.share(|| anyhow::Ok(folder.path().to_owned()))?;
         let mut averages = Vec::new();
         for steps in steps {
@@ -252,8 +252,8 @@ fn offloaded_from_emulated_gpus_it_scales_averages_and_resumes_as_on_the_cpu() -
             let booster =
                 Booster::new(PARAMS).loss_scaler(LossScaler::starting_at(2f64.powi(20))?).ema(0.5);
             let mut trainer = booster.boost(
-                seeded(&mesh, config, linears(2))?,
-                loader(&mesh, Rows::default())?,
+                seeded(mesh, config, linears(2))?,
+                loader(mesh, Rows::default())?,
                 squares,
             )?;
             let mut checkpoints = Checkpoints::open(&path, world)?;
@@ -263,17 +263,17 @@ fn offloaded_from_emulated_gpus_it_scales_averages_and_resumes_as_on_the_cpu() -
             trainer.check_weights()?;
             checkpoints.save(trainer.steps(), &[("trainer", &trainer)])?;
             averages = trainer.with_average(|averaged| {
-                NAMES.iter().map(|name| averaged.model().full_tensor(name)).collect()
+                let on_cpu = |name| {
+                    Ok(averaged.model().full_tensor(name)?.to_device(&candle_core::Device::Cpu)?)
+                };
+                NAMES.into_iter().map(on_cpu).collect()
             })?;
         }
         anyhow::Ok(averages)
     };
-    World::threads(2, |world| {
-        let (want, got) =
-            (train(world, &[14])?, on_emulated_gpus(world, |world| train(world, &[12, 2]))??);
-        want.iter().zip(got).for_each(|(want, got)| assert_close(&got, want, 1e-4, "an average"));
-        anyhow::Ok(())
-    })?;
+    let want = on_mesh(2, 2, |mesh| train(mesh, &[14]))?.remove(0);
+    let got = on_gpus(2, 2, |mesh| train(mesh, &[12, 2]))?.remove(0);
+    want.iter().zip(got).for_each(|(want, got)| assert_close(&got, want, 1e-4, "an average"));
     Ok(())
 }
 

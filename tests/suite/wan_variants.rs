@@ -4,12 +4,10 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use candle_core::{DType, Device, Tensor};
+use candle_core::{Device, Tensor};
 use candle_fsdp::{
-    Mesh, MixedPrecision, ModelFiles, ShardConfig, Sharded, ShardedVarBuilder, Source, Strictness,
-    World, on_emulated_gpus,
+    Mesh, ModelFiles, ShardConfig, Sharded, ShardedVarBuilder, Source, Strictness, World,
 };
-use candle_fsdp_examples::flow::{self, Example, Noised};
 use candle_fsdp_models::wan::{self, Expert, Wan, WanConfig};
 use serde_json::json;
 
@@ -51,9 +49,12 @@ pub fn build(
 }
 
 pub fn predict(model: &Sharded<Wan>, run: &Tensors) -> candle_core::Result<Tensor> {
-    let text = run["text"].repeat((1, 512 / run["text"].dim(1)?, 1))?;
+    let device = model.mesh().all().device();
+    let input = |name: &str| run[name].to_device(&device);
+    let text = input("text")?.repeat((1, 512 / run["text"].dim(1)?, 1))?;
+    let image = run.contains_key("image").then(|| input("image")).transpose()?;
     model.run(|wan| {
-        wan.forward_with_image(&run["latents"], &run["timestep"], &text, run.get("image"))
+        wan.forward_with_image(&input("latents")?, &input("timestep")?, &text, image.as_ref())
     })
 }
 
@@ -68,7 +69,7 @@ fn check_parity(
     let (model, run) = (build(&opened, mesh, sharding)?, recorded(case, expert));
     let (prediction, what) = (predict(&model, &run)?, format!("{case}, {layout}, {expert:?}"));
     assert_close(&prediction, &run["prediction"], 1e-5, &what);
-    let gradients = (prediction * &run["direction"])?.sum_all()?.backward()?;
+    let gradients = (prediction * mesh.all().upload(&run["direction"])?)?.sum_all()?.backward()?;
     let mut names: Vec<_> = run.keys().filter_map(|key| key.strip_prefix("gradient.")).collect();
     names.sort();
     assert_eq!(names.len(), model.vars().len());
@@ -97,32 +98,34 @@ fn every_variant_has_diffusers_predictions_and_gradients_in_both_layouts() -> Re
     Ok(())
 }
 
+#[cfg(feature = "cuda")]
 #[test]
-fn images_and_timesteps_per_token_work_on_emulated_gpus_and_in_bf16() -> Result<()> {
-    World::threads(2, |world| {
-        on_emulated_gpus(world, |world| {
-            let mesh = Mesh::sharded(world)?;
-            for case in ["i2v", "ti2v"] {
-                check_parity(case, "original", None, &mesh, ShardConfig::new())?;
-                let opened = wan::open(Source::new(variant(case).join("original")), None, world)?;
-                let half = ShardConfig::new().mixed_precision(MixedPrecision::new(DType::BF16));
-                let run = recorded(case, None);
-                let model = build(&opened, &mesh, half)?;
-                let prediction = predict(&model, &run)?;
-                assert_close(&prediction, &run["prediction"], 2e-2, case);
-                prediction.to_dtype(DType::F32)?.sum_all()?.backward()?;
-            }
-            anyhow::Ok(())
-        })?
+fn images_and_timesteps_per_token_work_on_gpus_and_in_bf16() -> Result<()> {
+    on_gpus(2, 2, |mesh| {
+        for case in ["i2v", "ti2v"] {
+            check_parity(case, "original", None, mesh, ShardConfig::new())?;
+            let opened = wan::open(Source::new(variant(case).join("original")), None, mesh.all())?;
+            let half = ShardConfig::new().mixed_precision(candle_fsdp::MixedPrecision::bf16());
+            let run = recorded(case, None);
+            let model = build(&opened, mesh, half)?;
+            let prediction = predict(&model, &run)?;
+            assert_close(&prediction, &run["prediction"], 2e-2, case);
+            prediction.to_dtype(candle_core::DType::F32)?.sum_all()?.backward()?;
+        }
+        Ok(())
     })?;
     Ok(())
 }
 
+#[cfg(feature = "cuda")]
 #[test]
-fn flow_matching_has_the_same_loss_and_gradient_on_emulated_gpus() -> Result<()> {
-    fn run(world: &World) -> Result<[Tensor; 2]> {
+fn flow_matching_has_the_same_loss_and_gradient_on_gpus() -> Result<()> {
+    use candle_fsdp_examples::flow::{self, Example, Noised};
+
+    fn run(mesh: &Mesh) -> Result<[Tensor; 2]> {
+        let world = mesh.all();
         let opened = wan::open(Source::new(variant("i2v/original")), None, world)?;
-        let model = build(&opened, &Mesh::sharded(world)?, ShardConfig::new())?;
+        let model = build(&opened, mesh, ShardConfig::new())?;
         let clip = Example {
             latents: noise((16, 2, 2, 4), world.rank() as u64),
             noise: noise((16, 2, 2, 4), 2),
@@ -134,10 +137,10 @@ fn flow_matching_has_the_same_loss_and_gradient_on_emulated_gpus() -> Result<()>
         };
         let loss = flow::loss_sum(&model, Noised::new(&[clip])?)?;
         let gradient = whole_gradient(&model, &loss.backward()?, "patch_embedding.weight")?;
-        Ok([loss.detach(), gradient.unwrap()])
+        Ok([loss.detach().to_device(&Device::Cpu)?, gradient.unwrap().to_device(&Device::Cpu)?])
     }
-    let want = World::threads(2, run)?.remove(0);
-    let got = World::threads(2, |world| on_emulated_gpus(world, run)?)?.remove(0);
+    let want = on_mesh(2, 2, run)?.remove(0);
+    let got = on_gpus(2, 2, run)?.remove(0);
     assert_close(&got[0], &want[0], 1e-5, "the loss");
     assert_close(&got[1], &want[1], 1e-4, "the gradient");
     Ok(())

@@ -34,19 +34,20 @@ fn attention(c: &mut Criterion, name: &str, float: Float, sizes: [usize; 3], cau
         head_size,
         scale: (head_size as f32).powf(-0.5),
         causal,
+        ..Attention::default()
     };
     let (x, logs) = (array(float, tokens * heads * head_size), f32s(tokens * heads));
     let product = tokens * tokens * heads * head_size / if causal { 2 } else { 1 };
     benchmark(c, name, &sizes).multiply_adds(2 * product).kernel(
         [x; 3],
         [x, logs],
-        |[q, k, v], [y, logs]| kernels::attention(&attention, q, k, v, y, logs),
+        |[q, k, v], [y, logs]| kernels::attention(&attention, &[], q, k, v, y, logs),
     );
     benchmark(c, &format!("{name}_backward"), &sizes).multiply_adds(5 * product).kernel(
         [x, x, x, x, logs, x],
         [x; 3],
         |[q, k, v, y, logs, dy], [dq, dk, dv]| {
-            kernels::attention_backward(&attention, q, k, v, y, logs, dy, dq, dk, dv)
+            kernels::attention_backward(&attention, &[], q, k, v, y, logs, dy, dq, dk, dv)
         },
     );
 }

@@ -148,6 +148,7 @@ kernels! {
 
     /// The shift may be empty.
     norm::norm(settings: Norm; x, scale, shift; y);
+    /// The gradients of the scale and of the shift may be empty, if they are not wanted.
     norm::norm_backward(settings: Norm; x, scale, dy; dx, d_scale, d_shift);
     rope::rope(settings: Rope; x, cos, sin; y);
     softmax::softmax(width: usize; x; y);
@@ -162,9 +163,10 @@ kernels! {
     lookup::spread_rows(rows: &[Option<usize>], width: usize; source; table);
 
     /// `log_sums` gets the log of each softmax's denominator, as f32 `[batch, heads, queries]`. That
-    /// is all that the backward pass keeps of the scores.
-    attention::attention(sizes: &Attention; q, k, v; y, log_sums);
-    attention::attention_backward(sizes: &Attention; q, k, v, y, log_sums, dy; dq, dk, dv);
+    /// is all that the backward pass keeps of the scores. `key_lengths` is empty, or has for each sample the
+    /// number of keys that are not padding, which is at least one.
+    attention::attention(sizes: &Attention, key_lengths: &[usize]; q, k, v; y, log_sums);
+    attention::attention_backward(sizes: &Attention, key_lengths: &[usize]; q, k, v, y, log_sums, dy; dq, dk, dv);
 
     /// Cuts `x`, which ends in zeros if it is short, into as many runs as `words` has room for. The run
     /// that is to be `unread` may be left out.

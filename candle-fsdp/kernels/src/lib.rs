@@ -2,7 +2,8 @@
 //!
 //! The functions at the top of this crate take an [`Input`] or [`Output`] in either kind of memory, and
 //! run the kernel of [`cpu`] or [`gpu`]. Every kernel reads f32, bf16 or f16, computes in f32, and sets
-//! or adds to its output. Sums are taken in a fixed order, so results repeat bit for bit.
+//! or adds to its output. Sums are taken in a fixed order, so results repeat bit for bit. The one exception
+//! is the backward pass of cuDNN's attention, unless it is asked to be deterministic.
 //!
 //! This crate is an implementation detail of `candle-fsdp`, which checks shapes before calling it.
 //! A kernel panics on lengths that contradict each other.

@@ -1,7 +1,7 @@
 //! The sizes and options that the CPU's and the GPU's kernels share.
 
 /// The types that kernels read and write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Float {
     F32,
     Bf16,
@@ -81,7 +81,7 @@ pub struct Rope {
 }
 
 /// Attention on `[batch, tokens, heads, head size]`, as the projections leave it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Attention {
     pub batch: usize,
     pub queries: usize,
@@ -94,13 +94,23 @@ pub struct Attention {
     pub scale: f32,
     /// The last query sees every key, and each earlier query one key fewer.
     pub causal: bool,
+    /// How many keys at the end no query sees. Callers leave it zero, and kernels set it for each sample.
+    pub padding: usize,
+    /// Whether the backward pass must repeat bit for bit, even if that is slower.
+    pub deterministic: bool,
 }
 
 impl Attention {
+    /// Itself, with the padding of one sample.
+    pub(crate) fn for_sample(&self, sample: usize, key_lengths: &[usize]) -> Self {
+        Self { padding: key_lengths.get(sample).map_or(0, |len| self.keys - len), ..*self }
+    }
+
     /// How many keys a query sees.
     #[inline(always)]
     pub(crate) fn seen_by(&self, query: usize) -> usize {
-        if self.causal { query + 1 + self.keys - self.queries } else { self.keys }
+        let unmasked = if self.causal { query + 1 + self.keys - self.queries } else { self.keys };
+        unmasked.min(self.keys - self.padding)
     }
 }
 

@@ -51,13 +51,19 @@ pub(super) fn hang(
     argument.apply_op1(Given { result, backward })
 }
 
-fn zero_beside(tensor: &Tensor) -> Result<Buffer> {
-    Buffer::zeros(&Place::of(tensor.device())?, 1)
+/// A core has no elements, so candle launches no kernel for it or for its gradient.
+fn nothing_beside(tensor: &Tensor) -> Result<Buffer> {
+    Buffer::zeros(&Place::of(tensor.device())?, 0)
 }
 
 /// A core that depends on nothing.
 pub(crate) fn fresh_core(place: &Place) -> Result<Tensor> {
-    Ok(leaf(Buffer::zeros(place, 1)?.into_storage(), 1, true))
+    Ok(leaf(Buffer::zeros(place, 0)?.into_storage(), 0, true))
+}
+
+/// A scalar zero that depends on `core`. Backward cannot start from an empty tensor on a GPU.
+pub(crate) fn zero_after(core: &Tensor) -> Result<Tensor> {
+    hang(core, Buffer::zeros(&Place::of(core.device())?, 1)?, ().into(), |_, _| Ok(None))
 }
 
 /// A core whose `backward` runs before that of each of `cores`, of which there is at least one.
@@ -66,7 +72,7 @@ pub(crate) fn core_after(
     backward: impl Fn() -> Result<()> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let joined = Tensor::cat(cores, 0)?;
-    hang(&joined, zero_beside(&joined)?, 1.into(), move |_, _| backward().map(|()| None))
+    hang(&joined, nothing_beside(&joined)?, 0.into(), move |_, _| backward().map(|()| None))
 }
 
 /// A core that depends on `tensor`, and gives it the gradient that `gradient` returns.
@@ -74,7 +80,7 @@ pub(crate) fn tap(
     tensor: &Tensor,
     gradient: impl Fn() -> Result<Option<Buffer>> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    hang(tensor, zero_beside(tensor)?, 1.into(), move |tensor, _| {
+    hang(tensor, nothing_beside(tensor)?, 0.into(), move |tensor, _| {
         Ok(gradient()?.map(|buffer| buffer.into_tensor(tensor.shape())))
     })
 }

@@ -7,7 +7,7 @@ use candle_fsdp_kernels::cpu::digest_term;
 use serde::{Deserialize, Serialize};
 
 use super::bytes::with_bytes;
-use crate::memory::{digest, digest_of_runs};
+use crate::memory::{finish_digests, start_digest, start_digest_of_runs};
 use crate::shard::Param;
 use crate::{Group, Result};
 
@@ -32,7 +32,7 @@ impl TryFrom<String> for Digest {
 
 /// That of a whole weight.
 pub(super) fn of_weight(weight: &Tensor) -> Result<Digest> {
-    Ok(Digest(digest(weight)?))
+    Ok(Digest(finish_digests(&[start_digest(weight)?])?[0]))
 }
 
 /// The same for sharded weights, on every rank.
@@ -40,11 +40,14 @@ pub(super) fn of_weights(group: &Group, params: &[&Param]) -> Result<Vec<Digest>
     if params.is_empty() {
         return Ok(Vec::new());
     }
-    let own = params.iter().map(|param| match param.layout.is_first_replica() {
-        true => digest_of_runs(&param.shard, param.layout.own_region().runs()),
-        false => Ok(0),
+    let own = params.iter().map(|param| {
+        let region = param.layout.own_region();
+        start_digest_of_runs(
+            &param.shard,
+            region.runs().filter(|_| param.layout.is_first_replica()),
+        )
     });
-    let own = own.collect::<candle_core::Result<Vec<_>>>()?;
+    let own = finish_digests(&own.collect::<candle_core::Result<Vec<_>>>()?)?;
     let all = group.all_gather_integers(format!("the digests of {} weights", own.len()), &own)?;
     let sum = |at: usize| all.iter().fold(0u64, |sum, words| sum.wrapping_add(words[at]));
     Ok((0..own.len()).map(sum).map(Digest).collect())

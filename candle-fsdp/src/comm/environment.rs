@@ -49,7 +49,6 @@ impl Placement {
     }
 
     /// The place of a process that no launcher started.
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub fn alone() -> Self {
         Self::new(Starter::Torchrun, [0, 1, 0, 1], String::new())
     }

@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::environment::DEFAULT_TIMEOUT;
+use super::gpu::Reductions;
 use super::link::{Link, Members, Route};
 use super::queue::{Pending, Queue};
 use super::shards::Summand;
@@ -61,6 +62,17 @@ impl Group {
     /// The device that this rank computes on, and that its sharded models live on.
     pub fn device(&self) -> Device {
         self.place.device()
+    }
+
+    /// A tensor of the CPU's on this rank's device. Unlike `to_device`, it does not wait for a GPU to finish
+    /// its earlier work, so a batch that is moved this way leaves no gap between micro-batches.
+    pub fn upload(&self, tensor: &Tensor) -> candle_core::Result<Tensor> {
+        let is_plain = float_of(tensor.dtype()).is_ok() && !tensor.track_op();
+        if !is_plain || !tensor.device().is_cpu() || self.device().is_cpu() {
+            return tensor.to_device(&self.device());
+        }
+        Ok(Buffer::upload(&self.place, read(&tensor.contiguous()?)?.input().on_cpu()?)?
+            .into_tensor(tensor.shape()))
     }
 
     pub(crate) fn place(&self) -> &Place {
@@ -371,18 +383,25 @@ impl Group {
         self.alarm().raise(&format!("{cause:#}"));
     }
 
-    /// Waits for all that this rank has queued. A GPU's collective can fail after its result was handed on.
+    /// Waits for all that this rank has queued, on a GPU too, where a collective can fail after its result
+    /// was handed on.
     pub(crate) fn flush(&self) -> Result<()> {
+        self.reductions().finish()?;
+        self.start(|link, _| link.transport.on_gpu().map_or(Ok(()), |gpu| gpu.finish())).wait()
+    }
+
+    /// Puts whatever this rank computes next behind its reductions. The host does not wait for a GPU.
+    pub(crate) fn finish_reductions(&self) -> Result<()> {
+        self.reductions().finish()?;
         self.start(|_, _| Ok(())).wait()
+    }
+
+    pub(super) fn reductions(&self) -> &Reductions {
+        &self.queue.reductions
     }
 
     pub(crate) fn check_not_failed(&self) -> Result<()> {
         self.alarm().check()
-    }
-
-    #[cfg(feature = "emulation")]
-    pub(super) fn shared_alarm(&self) -> Arc<dyn Alarm> {
-        self.queue.alarm.clone()
     }
 
     pub(super) fn recorder(&self) -> &Arc<Recorder> {

@@ -64,7 +64,7 @@ pub(crate) fn as_first_rank<T>(
         return body(&World::of(ranks(None)));
     }
     let members = Members { ranks: (0..size).collect(), me: 0 };
-    let (transport, gpu) = (GpuTransport::idle(members, alarm.clone())?, Arc::new(Idle::default()));
+    let (transport, gpu) = (GpuTransport::idle(members, alarm.clone()), Arc::new(Idle));
     emulate(gpu.clone(), || body(&World::of(ranks(Some(transport)).at(Place::Emulated(gpu)))))
 }
 

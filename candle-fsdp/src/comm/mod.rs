@@ -33,8 +33,6 @@ mod world;
 
 pub(crate) use all_to_all::{Routes, check_counts};
 pub(crate) use gather::{Gathering, Weight};
-#[cfg(feature = "emulation")]
-pub use gpu::emulation::{emulated_usage, on_emulated_gpus};
 pub use group::Group;
 pub use launch::{Job, Launcher, StopSignal, run};
 pub(crate) use link::Members;

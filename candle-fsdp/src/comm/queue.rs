@@ -7,6 +7,7 @@ use std::thread::JoinHandle;
 use candle_fsdp_kernels::memory::ledger::Scope;
 use parking_lot::Mutex;
 
+use super::gpu::Reductions;
 use super::link::Link;
 use super::spans::Recorder;
 use super::transport::{Alarm, Transport};
@@ -24,6 +25,7 @@ pub(super) struct Queue {
     at_once: Option<Mutex<Link>>,
     pub alarm: Arc<dyn Alarm>,
     pub recorder: Arc<Recorder>,
+    pub reductions: Reductions,
 }
 
 /// The result of a job that has been queued. Dropping it does not cancel the job, and hides no
@@ -55,12 +57,24 @@ impl Queue {
             .map_err(|cause| {
                 Error::Launch(format!("cannot start the communication thread: {cause}"))
             })?;
-        Ok(Self { running: Some((sender, thread)), at_once: None, alarm, recorder: Arc::default() })
+        Ok(Self {
+            running: Some((sender, thread)),
+            at_once: None,
+            alarm,
+            recorder: Arc::default(),
+            reductions: Reductions::default(),
+        })
     }
 
     pub fn at_once(transport: Box<dyn Transport>, alarm: Arc<dyn Alarm>) -> Self {
         let at_once = Some(Mutex::new(Link::new(transport)));
-        Self { running: None, at_once, alarm, recorder: Arc::default() }
+        Self {
+            running: None,
+            at_once,
+            alarm,
+            recorder: Arc::default(),
+            reductions: Reductions::default(),
+        }
     }
 
     /// `job` must not own a handle to this queue: dropping the last one waits for the queue's thread.

@@ -1,6 +1,7 @@
 //! What a back end must do: move streams of bytes between ranks, and spread the news of a failure.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use super::Members;
 use crate::hash::stable_hash;
@@ -78,22 +79,24 @@ impl<'a> Call<'a> {
         header.starts_with(&self.signature().to_le_bytes())
     }
 
-    /// Fails unless every member's header, in order, is this call's.
-    pub fn check(&self, headers: &[Header]) -> Result<()> {
-        let (ranks, signature) = (&self.members.ranks, self.signature().to_le_bytes());
-        let Some((peer, header)) =
-            ranks.iter().zip(headers).find(|(_, header)| !header.starts_with(&signature))
-        else {
-            return Ok(());
-        };
+    /// The error for a `peer` that is at the call with this header.
+    pub fn mismatch(&self, peer: usize, header: &Header) -> Error {
         let theirs =
             String::from_utf8_lossy(&header[size_of::<u64>()..]).trim_end_matches('\0').into();
-        Err(Error::Mismatch {
-            rank: ranks[self.members.me],
-            ours: self.description.clone(),
-            peer: *peer,
-            theirs,
-        })
+        let rank = self.members.ranks[self.members.me];
+        Error::Mismatch { rank, ours: self.description.clone(), peer, theirs }
+    }
+
+    /// The error for a wait in which it is not known which of the others is late.
+    pub fn timed_out(&self, timeout: Duration) -> Error {
+        let rank = self.members.ranks[self.members.me];
+        let peers = self.members.ranks.iter().copied().filter(|peer| *peer != rank).collect();
+        Error::Timeout {
+            rank,
+            peers,
+            seconds: timeout.as_secs_f64(),
+            call: self.description.clone(),
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::environment::{self, Placement, Starter};
 use super::queue::Queue;
 use super::shm::{self, Invitation};
-use super::{Group, cores, mpi};
+use super::{Group, cores, gpu, mpi, rendezvous};
 use crate::{Error, Result};
 
 /// What ranks compute on.
@@ -52,7 +52,10 @@ impl World {
         let (placement, timeout) = (Placement::from_env()?, environment::check_timeout(timeout)?);
         candle_fsdp_kernels::cpu::Isa::from_env().map_err(Error::Invalid)?;
         let world = match (hardware, &placement) {
-            (Hardware::Cuda, _) => Self(super::gpu::join(placement.as_ref(), timeout)?),
+            (Hardware::Cuda, _) => {
+                let placement = placement.clone().unwrap_or_else(Placement::alone);
+                Self(gpu::join(&placement, timeout, || rendezvous::meet(&placement, timeout))?)
+            }
             (_, Some(placement)) => Self::join_cpus(placement, timeout)?,
             (_, None) => Self::single()?,
         };
@@ -93,25 +96,50 @@ impl World {
         T: Send,
         E: From<Error> + std::fmt::Display + Send,
     {
+        Self::threads_on(Hardware::Cpu, size, body)
+    }
+
+    /// [`threads`](Self::threads) for ranks that compute on `hardware`. GPU ranks need a GPU each, and
+    /// must return no tensor that is on it: another thread lacks the context in which to free it.
+    pub fn threads_on<T, E>(
+        hardware: Hardware,
+        size: usize,
+        body: impl Fn(&World) -> std::result::Result<T, E> + Sync,
+    ) -> std::result::Result<Vec<T>, E>
+    where
+        T: Send,
+        E: From<Error> + std::fmt::Display + Send,
+    {
+        type Join = Box<dyn FnOnce() -> Result<World> + Send>;
         /// As much as a main thread has: walking and dropping candle's graph both recurse.
         const STACK: usize = 8 << 20;
         environment::check_size(size)?;
         let timeout = environment::timeout()?;
-        let rank = |invitation| -> std::result::Result<T, (bool, E)> {
-            let world = Self::accept(invitation, timeout).map_err(|error| (false, error.into()))?;
+        let joins: Vec<Join> =
+            match hardware {
+                Hardware::Cpu => Vec::from_iter(Invitation::for_all(size)?.into_iter().map(
+                    |invitation| -> Join { Box::new(move || Self::accept(invitation, timeout)) },
+                )),
+                Hardware::Cuda => Vec::from_iter(rendezvous::among_threads(size)?.into_iter().map(
+                    |(placement, hosts)| -> Join {
+                        Box::new(move || {
+                            Ok(Self(gpu::join(&placement, timeout, || Ok(hosts))?).timed(timeout))
+                        })
+                    },
+                )),
+            };
+        let rank = |join: Join| -> std::result::Result<T, (bool, E)> {
+            let world = join().map_err(|error| (false, error.into()))?;
             body(&world).map_err(|error| {
                 world.abort(&error);
                 (world.alarm().raised().is_some_and(|(first, _)| first != world.rank()), error)
             })
         };
         let outcomes = std::thread::scope(|scope| -> Result<Vec<_>> {
-            let start = |invitation| {
-                std::thread::Builder::new()
-                    .stack_size(STACK)
-                    .spawn_scoped(scope, || rank(invitation))
+            let start = |join| {
+                std::thread::Builder::new().stack_size(STACK).spawn_scoped(scope, || rank(join))
             };
-            let threads: std::io::Result<Vec<_>> =
-                Invitation::for_all(size)?.into_iter().map(start).collect();
+            let threads: std::io::Result<Vec<_>> = joins.into_iter().map(start).collect();
             let threads = threads
                 .map_err(|cause| Error::Launch(format!("cannot start a rank's thread: {cause}")))?;
             Ok(threads

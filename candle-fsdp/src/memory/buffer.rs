@@ -1,6 +1,7 @@
 //! Floats that nothing else refers to, so they can be written in place and become a tensor.
 
 use candle_core::{Result, Shape, Storage, Tensor};
+use candle_fsdp_kernels::cpu::Values;
 use candle_fsdp_kernels::{self as kernels, Input, Output};
 
 use super::place::StorageMut;
@@ -60,12 +61,17 @@ impl Buffer {
         Ok(Self { storage: swap_storage(tensor, place.hollow()?)?, place, float, len })
     }
 
+    /// `place` is a GPU.
+    pub fn upload(place: &Place, values: Values) -> Result<Self> {
+        Self::filled(place, values.float(), values.len(), |out| {
+            kernels::gpu::upload(values, out.on_gpu()?)
+        })
+    }
+
     /// Itself, unless it is the CPU's and `place` is a GPU.
     pub fn uploaded_to(self, place: &Place) -> Result<Self> {
         match (self.input(), place.gpu()) {
-            (Input::Cpu(values), Some(_)) => Self::filled(place, self.float, self.len, |out| {
-                kernels::gpu::upload(values, out.on_gpu()?)
-            }),
+            (Input::Cpu(values), Some(_)) => Self::upload(place, values),
             _ => Ok(self),
         }
     }

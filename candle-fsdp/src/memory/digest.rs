@@ -7,16 +7,16 @@ use candle_fsdp_kernels as kernels;
 
 use super::{Buffer, Place, float_of, read, to_bytes};
 
-/// Values count as f32. On a GPU this waits for them.
-pub(crate) fn digest(tensor: &Tensor) -> Result<u64> {
-    digest_of_runs(tensor, [(0, 0..tensor.elem_count())].into_iter())
+/// Values count as f32. The result is the bits of the digest, as two f32 on the tensor's device.
+pub(crate) fn start_digest(tensor: &Tensor) -> Result<Tensor> {
+    start_digest_of_runs(tensor, [(0, 0..tensor.elem_count())].into_iter())
 }
 
 /// A shard's term in the digest of its whole. Each run is an offset in `tensor` and its indices in the whole.
-pub(crate) fn digest_of_runs(
+pub(crate) fn start_digest_of_runs(
     tensor: &Tensor,
     runs: impl Iterator<Item = (usize, Range<usize>)>,
-) -> Result<u64> {
+) -> Result<Tensor> {
     let dtype = float_of(tensor.dtype()).map_or(DType::F32, |_| tensor.dtype());
     let tensor = tensor.detach().to_dtype(dtype)?.contiguous()?;
     let (values, mut sum) = (read(&tensor)?, Buffer::zeros(&Place::holding(&tensor)?, 2)?);
@@ -24,7 +24,22 @@ pub(crate) fn digest_of_runs(
         let run = values.input().slice(offset..offset + indices.len());
         kernels::digest(indices.start as u64, run, sum.output(true))?;
     }
-    Ok(bytemuck::pod_read_unaligned(&to_bytes(&sum.into_tensor(2))?))
+    Ok(sum.into_tensor(2))
+}
+
+/// Reads digests, with one wait for all that are on a GPU.
+pub(crate) fn finish_digests(started: &[Tensor]) -> Result<Vec<u64>> {
+    let mut digests = vec![0; started.len()];
+    for on_cpu in [true, false] {
+        let (places, tensors): (Vec<_>, Vec<_>) =
+            started.iter().enumerate().filter(|(_, sum)| sum.device().is_cpu() == on_cpu).unzip();
+        if !tensors.is_empty() {
+            let words: Vec<u64> =
+                bytemuck::pod_collect_to_vec(&to_bytes(&Tensor::cat(&tensors, 0)?)?);
+            places.into_iter().zip(words).for_each(|(at, word)| digests[at] = word);
+        }
+    }
+    Ok(digests)
 }
 
 #[cfg(test)]
@@ -34,27 +49,30 @@ mod tests {
     use super::*;
 
     /// Checkpoints store digests, so the sum is one that Python computed from docs/checkpoint-format.md.
-    fn check() -> Result<()> {
-        let whole = Tensor::from_iter((0..70_001).map(|at| (at % 251 - 125) as f32), &Device::Cpu)?;
+    fn check(device: &Device) -> Result<()> {
+        let whole = Tensor::from_iter((0..70_001).map(|at| (at % 251 - 125) as f32), device)?;
         for dtype in [DType::F32, DType::BF16, DType::F16, DType::F64] {
             let whole = whole.to_dtype(dtype)?;
-            assert_eq!(digest(&whole)?, 0x2aed_dec1_e71c_85a6);
-            let front = digest(&whole.narrow(0, 0, 3)?)?;
             let runs = [(0, 3..20), (17, 20..20), (17, 20..70_001)];
-            let rest = digest_of_runs(&whole.narrow(0, 3, 69_998)?, runs.into_iter())?;
-            assert_eq!(front.wrapping_add(rest), digest(&whole)?);
+            let digests = finish_digests(&[
+                start_digest(&whole)?,
+                start_digest(&whole.narrow(0, 0, 3)?.to_device(&Device::Cpu)?)?,
+                start_digest_of_runs(&whole.narrow(0, 3, 69_998)?, runs.into_iter())?,
+            ])?;
+            assert_eq!(digests[0], 0x2aed_dec1_e71c_85a6);
+            assert_eq!(digests[1].wrapping_add(digests[2]), digests[0]);
         }
         Ok(())
     }
 
     #[test]
     fn parts_add_up_to_the_documented_sum() -> Result<()> {
-        check()
+        check(&Device::Cpu)
     }
 
-    #[cfg(feature = "emulation")]
+    #[cfg(feature = "cuda")]
     #[test]
-    fn a_gpu_gets_the_same() -> crate::Result<()> {
-        Ok(crate::on_emulated_gpus(&crate::World::single()?, |_| check())??)
+    fn a_gpu_gets_the_same() -> Result<()> {
+        check(&Device::new_cuda_with_stream(0)?)
     }
 }

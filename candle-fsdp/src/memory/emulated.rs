@@ -1,4 +1,4 @@
-//! Which of the CPU's tensors a thread takes for a GPU's. Outside rehearsals and this project's tests, none.
+//! Which of the CPU's tensors a thread takes for a GPU's. Outside rehearsals, none.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

@@ -12,7 +12,7 @@ mod tensor;
 pub(crate) use buffer::Buffer;
 use candle_core::{DType, Device, Result};
 pub(crate) use candle_fsdp_kernels::Float;
-pub(crate) use digest::{digest, digest_of_runs};
+pub(crate) use digest::{finish_digests, start_digest, start_digest_of_runs};
 pub(crate) use emulated::{beside, emulate};
 pub(crate) use host_copy::HostCopy;
 pub(crate) use place::Place;

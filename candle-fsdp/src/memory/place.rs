@@ -16,7 +16,7 @@ use crate::error::refuse;
 #[derive(Clone)]
 pub(crate) enum Place {
     Cpu,
-    /// The CPU's tensors, treated as a GPU's.
+    /// The CPU's tensors, which a rehearsal treats as a GPU's.
     Emulated(Arc<dyn Gpu>),
     Cuda(Arc<Stream>),
 }

@@ -102,13 +102,14 @@ pub(crate) fn update(tensor: &Tensor, change: impl FnOnce(Output) -> Result<()>)
 
 /// The elements of a tensor of any dtype, in order. On a GPU this waits for them.
 pub(crate) fn to_bytes(tensor: &Tensor) -> Result<Vec<u8>> {
+    let tensor = tensor.detach().to_device(&Device::Cpu)?;
     // candle writes them one at a time.
-    if let Ok(floats) = read(tensor)
+    if let Ok(floats) = read(&tensor)
         && let Input::Cpu(values) = floats.input()
     {
         return Ok(values.bytes().to_vec());
     }
     let mut bytes = Vec::with_capacity(tensor.elem_count() * tensor.dtype().size_in_bytes());
-    tensor.detach().to_device(&Device::Cpu)?.write_bytes(&mut bytes)?;
+    tensor.write_bytes(&mut bytes)?;
     Ok(bytes)
 }

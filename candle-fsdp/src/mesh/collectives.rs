@@ -13,9 +13,8 @@ impl Mesh {
 
     /// Adds this rank's shard of the sum over all ranks, divided by `divisor`, to each gradient's accumulator.
     ///
-    /// Nothing needs to wait for it by name: it ends before any later collective starts, frees the
-    /// whole gradients as it does, and makes that collective fail if it has. A rank that is alone has no
-    /// later collective, and must flush its group.
+    /// Nothing needs to wait for it by name: if it fails, so does every later collective. The sums may be
+    /// read after `Group::finish_reductions`.
     pub(crate) fn start_reduce(
         &self,
         name: &str,

@@ -2,7 +2,7 @@
 
 mod collectives;
 mod experts;
-#[cfg(all(test, feature = "emulation"))]
+#[cfg(test)]
 mod tests;
 
 use crate::{Error, Group, Result};

@@ -1,4 +1,4 @@
-//! Weights and gradients in each of their forms, on CPUs and on emulated GPUs.
+//! Weights and gradients in each of their forms, on CPUs and, in a `cuda` build, on GPUs.
 
 use std::sync::Arc;
 
@@ -9,19 +9,17 @@ use rand_chacha::ChaCha8Rng;
 use crate::accumulator::Accumulator;
 use crate::comm::{Gradient, Transit, Weight};
 use crate::memory::{Buffer, Float, HostCopy, read, to_bytes, update};
-use crate::{
-    Collective, CpuOffload, Fp8, Fp8Format, Mesh, Result, World, emulated_usage, on_emulated_gpus,
-};
+use crate::{Collective, CpuOffload, Fp8, Fp8Format, Hardware, Mesh, Result, World};
 
-/// What each rank returns: on CPUs, and on GPUs.
-fn on_both<T: Send>(
+/// What each rank returns: on CPUs, and then on GPUs if the build has them.
+fn on_each<T: Send>(
     ranks: usize,
     shard_size: usize,
     body: impl Fn(&Mesh) -> Result<T> + Sync,
-) -> [Vec<T>; 2] {
+) -> Vec<Vec<T>> {
     let run = |world: &World| body(&Mesh::hybrid(world, shard_size)?);
-    [World::threads(ranks, run), World::threads(ranks, |world| on_emulated_gpus(world, run)?)]
-        .map(Result::unwrap)
+    let all = [Hardware::Cpu].into_iter().chain(cfg!(feature = "cuda").then_some(Hardware::Cuda));
+    all.map(|hardware| World::threads_on(hardware, ranks, run).unwrap()).collect()
 }
 
 fn noise(len: usize, seed: usize) -> Vec<f32> {
@@ -48,10 +46,8 @@ fn gather(
         let len = whole.len().div_ceil(group.size());
         let own =
             whole.iter().copied().chain(std::iter::repeat(0.)).skip(group.rank() * len).take(len);
-        let (own, shard) = (
-            Tensor::from_iter(own, &Device::Cpu)?,
-            transit.home(group.place()).zeros(len, DType::F32)?,
-        );
+        let shard = transit.home(group.place()).zeros(len, DType::F32)?;
+        let own = Tensor::from_iter(own, shard.device())?;
         update(&shard, |shard| candle_fsdp_kernels::copy(read(&own)?.input(), shard))?;
         weights.push(Weight { shard: shard.as_tensor().clone(), len: whole.len(), float, transit });
     }
@@ -75,7 +71,8 @@ fn reduce(
         len.div_ceil(group.size()),
     ));
     for _ in 0..times {
-        let whole = own.map(|own| Buffer::copy_of(&Tensor::new(own, &Device::Cpu)?)).transpose()?;
+        let whole =
+            own.map(|own| Buffer::copy_of(&Tensor::new(own, &group.device())?)).transpose()?;
         let gradient = Gradient { whole, shard: shard.clone(), transit };
         mesh.start_reduce("a gradient", wire, mesh.all().size() as f64, vec![gradient])?;
     }
@@ -102,7 +99,7 @@ fn every_rank_gets_the_weights_that_candles_e4m3_would_give() -> Result<()> {
     }
     for offload in [None, Some(CpuOffload::new())] {
         let transit = Transit { offload, ..in_fp8(Fp8::new().block_size(32)) };
-        for ranks in on_both(3, 3, |mesh| gather(mesh, &wholes, Float::F32, transit)) {
+        for ranks in on_each(3, 3, |mesh| gather(mesh, &wholes, Float::F32, transit)) {
             assert!(ranks.iter().all(|got| *got == want));
         }
     }
@@ -122,12 +119,13 @@ fn blocks_keep_small_values_that_one_scale_loses_in_a_quarter_of_the_bytes() {
         (Fp8::new().format(Fp8Format::E5m2).one_scale(), 0.9..1.1, LEN / 2 + 4),
         (Fp8::new().gathers(false), 0.0..1e-9, 4 * LEN / 2),
     ] {
-        let [cpu, gpu] = on_both(2, 2, |mesh| {
+        let all = on_each(2, 2, |mesh| {
             let got =
                 gather(mesh, std::slice::from_ref(&whole), Float::F32, in_fp8(fp8))?.remove(0);
             Ok((got, mesh.shard_group().traffic()?.of(Collective::AllGather).bytes as usize))
         });
-        assert!(cpu == gpu && cpu[0] == cpu[1], "{fp8:?}");
+        let cpu = &all[0];
+        assert!(all.iter().flatten().all(|rank| *rank == cpu[0]), "{fp8:?}");
         let error = error(&cpu[0].0[small.clone()], &whole[small.clone()]);
         assert!(errors.contains(&error) && cpu[0].1 == bytes, "{fp8:?}: {error}, {}", cpu[0].1);
     }
@@ -144,7 +142,7 @@ fn gradients_in_fp8_are_near_the_mean_and_the_same_on_every_replica() {
         let twice_the_mean =
             |at: usize| 2. * terms.iter().map(|term| term[at]).sum::<f32>() / ranks as f32;
         let want: Vec<f32> = (0..LEN).map(twice_the_mean).collect();
-        let [cpu, gpu] = on_both(ranks, shard_size, |mesh| {
+        let all = on_each(ranks, shard_size, |mesh| {
             let (own, mut bytes) = (term(mesh.all().rank()), vec![[0; 2]]);
             let mut sum = Vec::new();
             for transit in [Transit::default(), Transit { offload, ..in_fp8(Fp8::new()) }] {
@@ -159,8 +157,8 @@ fn gradients_in_fp8_are_near_the_mean_and_the_same_on_every_replica() {
             }
             Ok(sum)
         });
-        assert!(cpu == gpu && cpu.iter().all(|sum| *sum == cpu[0]));
-        let error = error(&cpu[0], &want);
+        assert!(all.iter().flatten().all(|sum| *sum == all[0][0]));
+        let error = error(&all[0][0], &want);
         assert!((0.005..0.05).contains(&error), "{ranks} ranks in groups of {shard_size}: {error}");
     }
 }
@@ -174,7 +172,7 @@ fn what_is_not_finite_survives_fp8_and_spares_its_neighbours() {
     values[428..556].fill(1e-42);
     for format in [Fp8Format::E4m3, Fp8Format::E5m2] {
         let transit = in_fp8(Fp8::new().format(format));
-        let results = on_both(4, 2, |mesh| {
+        let results = on_each(4, 2, |mesh| {
             let own = (mesh.all().rank() == 3).then_some(&values[..]);
             let weight =
                 gather(mesh, std::slice::from_ref(&values), Float::Bf16, transit)?.remove(0);
@@ -201,7 +199,7 @@ fn what_is_not_finite_survives_fp8_and_spares_its_neighbours() {
 fn f16_gradients_are_divided_partly_before_their_sum_and_partly_after() {
     let values = [30_000., 2f32.powi(-23)].repeat(4);
     for shard_size in [4, 2, 1] {
-        let means = on_both(4, shard_size, |mesh| {
+        let means = on_each(4, shard_size, |mesh| {
             reduce(mesh, Some(&values), 8, Float::F16, Transit::default(), 1)
         });
         assert!(means.iter().flatten().all(|mean| *mean == values), "{means:?}");
@@ -209,11 +207,11 @@ fn f16_gradients_are_divided_partly_before_their_sum_and_partly_after() {
 }
 
 #[test]
-fn offloaded_shards_cross_on_the_side_stream_through_memory_that_is_kept() {
+fn offloaded_shards_give_what_resident_ones_do() {
     const LEN: usize = 1200;
     let wholes = [noise(LEN / 3, 1), noise(LEN - LEN / 3, 2)];
     for (ranks, shard_size, pinned) in [(1, 1, true), (2, 2, false), (4, 2, true)] {
-        on_both(ranks, shard_size, |mesh| {
+        on_each(ranks, shard_size, |mesh| {
             let own = noise(LEN / 2, mesh.all().rank());
             let step = |offload| {
                 let transit = Transit { fp8: None, offload };
@@ -222,19 +220,9 @@ fn offloaded_shards_cross_on_the_side_stream_through_memory_that_is_kept() {
                     reduce(mesh, Some(&own), LEN / 2, Float::F32, transit, 2)?,
                 ))
             };
-            let (resident, mut ever_pinned) = (step(None)?, None);
-            for steps in 1..4 {
+            let resident = step(None)?;
+            for _ in 0..3 {
                 assert_eq!(step(Some(CpuOffload::new().pin_memory(pinned)))?, resident);
-                let Some([compute, side]) = emulated_usage() else { continue };
-                assert_eq!((compute.uploaded, compute.downloaded), (0, 0));
-                assert_eq!(
-                    [side.uploaded, side.downloaded],
-                    [2, 4].map(|size| steps * size * LEN / shard_size)
-                );
-                assert_eq!(
-                    (side.pinned > 0, side.pinned),
-                    (pinned, *ever_pinned.get_or_insert(side.pinned))
-                );
             }
             Ok(())
         });
@@ -242,10 +230,10 @@ fn offloaded_shards_cross_on_the_side_stream_through_memory_that_is_kept() {
 }
 
 #[test]
-fn a_host_copy_has_the_values_of_its_start_and_keeps_its_memory() {
-    on_both(1, 1, |_| {
+fn a_host_copy_has_the_values_of_its_start() {
+    on_each(1, 1, |mesh| {
         let (values, mut copy) =
-            (Tensor::from_vec(noise(12, 0), (3, 4), &Device::Cpu)?, HostCopy::default());
+            (Tensor::from_vec(noise(12, 0), (3, 4), &mesh.all().device())?, HostCopy::default());
         for tensor in [
             values.copy()?.t()?,
             values.to_dtype(DType::BF16)?,
@@ -257,7 +245,6 @@ fn a_host_copy_has_the_values_of_its_start_and_keeps_its_memory() {
             tensor.zero_set()?;
             assert_eq!(copy.bytes()?, want);
         }
-        assert!(emulated_usage().is_none_or(|[compute, _]| compute.pinned == 48));
         Ok(())
     });
 }

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::{D, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels};
@@ -8,6 +9,16 @@ use crate::autograd::{Node, Saved};
 use crate::error::refuse;
 use crate::memory::{Buffer, Float, Place, read};
 use crate::shard::Kept;
+
+static DETERMINISTIC: AtomicBool = AtomicBool::new(false);
+
+/// Makes every later backward pass of this process repeat bit for bit, as a CPU's always does.
+///
+/// On a GPU, attention's fastest backward adds in any order. The deterministic one is slower, and needs
+/// two bytes for each score of a key head.
+pub fn use_deterministic_algorithms(enabled: bool) {
+    DETERMINISTIC.store(enabled, Ordering::Relaxed);
+}
 
 /// `softmax(q · kᵀ · scale) · v` for each head, in memory that is linear in the number of tokens.
 ///
@@ -48,18 +59,49 @@ impl Attention {
 
     /// The result has the shape of `q`.
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-        let sizes = self.sizes(q, k, v)?;
-        let Some([q, k, v]) = for_kernel([q, k, v])? else {
-            return in_full_precision([q, k, v], |[q, k, v]| self.plain(&sizes, &q, &k, &v));
+        self.compute([q, k, v], self.sizes(q, k, v)?, &[])
+    }
+
+    /// [`forward`](Self::forward) on a padded batch. No query of sample `i` sees more than its first
+    /// `key_lengths[i]` keys. The padding must be finite, and gets gradients of zero.
+    pub fn forward_with_key_lengths(
+        &self,
+        q: &Tensor,
+        k: &Tensor,
+        v: &Tensor,
+        key_lengths: &[usize],
+    ) -> Result<Tensor> {
+        let sizes @ kernels::Attention { batch, keys, .. } = self.sizes(q, k, v)?;
+        if key_lengths.len() != batch || !key_lengths.iter().all(|len| (1..=keys).contains(len)) {
+            refuse!(
+                "keys of {:?} need {batch} length(s) from 1 to {keys}, not {key_lengths:?}",
+                k.shape()
+            );
+        }
+        self.compute([q, k, v], sizes, key_lengths)
+    }
+
+    fn compute(
+        &self,
+        operands: [&Tensor; 3],
+        sizes: kernels::Attention,
+        key_lengths: &[usize],
+    ) -> Result<Tensor> {
+        let Some(operands) = for_kernel(operands)? else {
+            return in_full_precision(operands, |operands| {
+                self.plain(&sizes, key_lengths, operands)
+            });
         };
-        let (y, log_sums) = match Kept::reuse([&q, &k, &v])? {
-            Some(kept) => (Buffer::copy_of(&kept.output)?, kept.log_sums),
-            None => attend(&sizes, &q, &k, &v)?,
+        let operands @ [q, k, v] = operands.each_ref();
+        let ((y, log_sums), fingerprint) = match Kept::reuse(operands)? {
+            Some(kept) => ((Buffer::copy_of(&kept.output)?, kept.log_sums), Some(kept.operands)),
+            None => (attend(&sizes, key_lengths, operands)?, None),
         };
-        let mut node = Node::new([&q, &k, &v], None)?;
+        let mut node = Node::new(operands, None)?;
         let y = node.output(y, q.shape())?;
-        Kept::offer([&q, &k, &v], &y, &log_sums)?;
-        let saved = [&q, &k, &v, &y].map(Saved::of);
+        Kept::offer(operands, fingerprint, &y, &log_sums)?;
+        let key_lengths = key_lengths.to_vec();
+        let saved = [q, k, v, &y].map(Saved::of);
         node.on_gradient(move |dy, sinks| {
             let saved = saved.into_iter().map(Saved::get).collect::<Result<Vec<_>>>()?;
             let (q, k, v, y) =
@@ -68,6 +110,7 @@ impl Attention {
             let (mut dq, mut dk, mut dv) = (sinks.term(0)?, sinks.term(1)?, sinks.term(2)?);
             kernels::attention_backward(
                 &sizes,
+                &key_lengths,
                 q,
                 k,
                 v,
@@ -111,6 +154,8 @@ impl Attention {
                     head_size,
                     scale,
                     causal,
+                    padding: 0,
+                    deterministic: DETERMINISTIC.load(Ordering::Relaxed),
                 })
             }
             _ => refuse!(
@@ -125,9 +170,8 @@ impl Attention {
     fn plain(
         &self,
         sizes: &kernels::Attention,
-        q: &Tensor,
-        k: &Tensor,
-        v: &Tensor,
+        key_lengths: &[usize],
+        [q, k, v]: [Tensor; 3],
     ) -> Result<Tensor> {
         let &kernels::Attention { batch, queries, keys, heads, key_heads, head_size, .. } = sizes;
         let by_head = |tensor: &Tensor, tokens, own_heads| {
@@ -136,8 +180,9 @@ impl Attention {
                 shared.broadcast_as((batch, tokens, own_heads, heads / own_heads, head_size))?;
             repeated.reshape((batch, tokens, heads, head_size))?.transpose(1, 2)?.contiguous()
         };
-        let mut scores =
-            (by_head(q, queries, heads)?.matmul(&by_head(k, keys, key_heads)?.t()?)? * self.scale)?;
+        let mut scores = (by_head(&q, queries, heads)?
+            .matmul(&by_head(&k, keys, key_heads)?.t()?)?
+            * self.scale)?;
         if self.causal {
             let mask = |at: usize| {
                 if at % keys > at / keys + keys - queries { f32::NEG_INFINITY } else { 0. }
@@ -146,8 +191,15 @@ impl Attention {
                 .reshape((queries, keys))?;
             scores = scores.broadcast_add(&mask.to_dtype(q.dtype())?)?;
         }
+        if !key_lengths.is_empty() {
+            let mask =
+                |at: usize| if at % keys < key_lengths[at / keys] { 0. } else { f32::NEG_INFINITY };
+            let mask = Tensor::from_iter((0..batch * keys).map(mask), q.device())?;
+            scores =
+                scores.broadcast_add(&mask.reshape((batch, 1, 1, keys))?.to_dtype(q.dtype())?)?;
+        }
         let y =
-            candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&by_head(v, keys, key_heads)?)?;
+            candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&by_head(&v, keys, key_heads)?)?;
         y.transpose(1, 2)?.reshape(q.shape())
     }
 }
@@ -155,15 +207,22 @@ impl Attention {
 /// The output, and the logarithm of each softmax's denominator, which the backward pass needs.
 fn attend(
     sizes: &kernels::Attention,
-    q: &Tensor,
-    k: &Tensor,
-    v: &Tensor,
+    key_lengths: &[usize],
+    [q, k, v]: [&Tensor; 3],
 ) -> Result<(Buffer, Arc<Buffer>)> {
     let rows = q.elem_count() / sizes.head_size;
     let mut log_sums = Buffer::unfilled(&Place::of(q.device())?, Float::F32, rows)?;
     let y = output_like(q, |y| {
         let (q, k, v) = (read(q)?, read(k)?, read(v)?);
-        kernels::attention(sizes, q.input(), k.input(), v.input(), y, log_sums.output(false))
+        kernels::attention(
+            sizes,
+            key_lengths,
+            q.input(),
+            k.input(),
+            v.input(),
+            y,
+            log_sums.output(false),
+        )
     })?;
     Ok((y, Arc::new(log_sums)))
 }

@@ -46,9 +46,6 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
     let (drop_p, key) = (f64::from(drop_p), next_key());
     let (threshold, factor) = ((drop_p * 2f64.powi(32)) as u32, 1. / (1. - drop_p));
     let mask = kernels::Dropout { key, threshold, factor: factor as f32 };
-    if xs.elem_count() == 0 {
-        return Ok(xs.clone());
-    }
     let Some([x]) = for_kernel([xs])? else { return plain(xs, mask, factor) };
     let y = output_like(&x, |y| kernels::dropout(mask, read(&x)?.input(), y))?;
     record([&x], y, x.shape(), move |dy, sinks| {
@@ -58,6 +55,10 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
 
 /// The host draws the mask, and candle's ops apply it.
 fn plain(xs: &Tensor, mask: kernels::Dropout, factor: f64) -> Result<Tensor> {
+    // candle's CUDA kernels fail on an empty tensor.
+    if xs.elem_count() == 0 {
+        return Ok(xs.clone());
+    }
     let (ones, mut kept) = (vec![1.; xs.elem_count()], vec![0.; xs.elem_count()]);
     let (input, output) = (Input::Cpu(Values::F32(&ones)), Output::Cpu(Target::set(&mut kept)));
     kernels::dropout(kernels::Dropout { factor: 1., ..mask }, input, output)?;

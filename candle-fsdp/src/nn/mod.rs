@@ -9,7 +9,7 @@
 //! Backward frees what a layer saved as it passes, so a second backward through it is an error.
 
 mod activation;
-mod attention;
+pub(crate) mod attention;
 mod dropout;
 mod embedding;
 mod grouped;

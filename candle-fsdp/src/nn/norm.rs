@@ -171,14 +171,15 @@ fn normalize(
     record_remade(&[&x, &scale, &shift.unwrap_or(scale.detach())], write, move |dy, sinks| {
         let (x, scale) = (read(&saved.0)?, read(&saved.1)?);
         let (mut dx, mut d_scale, mut d_shift) = (sinks.term(0)?, sinks.term(1)?, sinks.term(2)?);
+        let wanted = |input| if sinks.wants(input) { 0..saved.1.elem_count() } else { 0..0 };
         kernels::norm_backward(
             norm,
             x.input(),
             scale.input(),
             dy.input(),
             dx.output(),
-            d_scale.output(),
-            d_shift.output(),
+            d_scale.output().narrow(wanted(1)),
+            d_shift.output().narrow(wanted(2)),
         )
     })
 }

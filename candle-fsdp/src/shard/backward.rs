@@ -8,15 +8,18 @@ use candle_core::{Result, Tensor, Var};
 
 use super::call::Replay;
 use super::engine::Engine;
-use super::kept::{Kept, reusing};
+use super::fingerprint::{Comparison, Fingerprint, first_difference};
+use super::kept::{CURE, Kept, OTHER_INPUTS, reusing};
 use super::prefetch::Pass;
 use super::residency::After;
 use super::scopes::Scopes;
-use super::trace::{Trace, Tracked, fingerprint};
+use super::trace::{Trace, Tracked};
 use crate::autograd::{self, Sinks, set_grad};
-
+use crate::comm::Pending;
 use crate::error::refuse;
 use crate::memory::Buffer;
+
+const OTHER_OUTPUTS: &str = "the second run gave other outputs than the first";
 
 /// A call that waits for its backward.
 pub(super) struct Recorded {
@@ -38,7 +41,7 @@ pub(super) enum Saved {
         inputs: Vec<Tensor>,
         tracked: Vec<Tracked>,
         replay: Replay,
-        first_run: Option<u64>,
+        first_run: Fingerprint,
         attention: Option<Vec<Kept>>,
     },
 }
@@ -59,6 +62,8 @@ pub(super) struct Progress {
     pub reductions: usize,
     /// Backward passes that have come to the anchor.
     pub finished: usize,
+    /// Of the units that the running backward has recomputed, each with what it would mean if it failed.
+    comparisons: Vec<((usize, &'static str), Comparison)>,
 }
 
 /// How far a backward pass reduces.
@@ -131,7 +136,10 @@ impl Engine {
                 self.collect(store)?;
             }
             self.reshard(unit, After::Backward)?;
-            if trains { self.reduce(unit) } else { Ok(()) }
+            if trains {
+                self.reduce(unit)?;
+            }
+            if outermost { self.compare_runs() } else { Ok(()) }
         };
         self.ending_job_on_error(|| {
             self.in_pass(outermost.then_some(Pass::Backward(unit)), trains, work)
@@ -157,17 +165,28 @@ impl Engine {
             }
         };
         let (_recording, _span) = (set_grad(true), self.span("recompute", unit));
-        let (outputs, trace) =
-            reusing(attention, || self.trace(unit, inputs, &tracked, replay, true))?;
-        if first_run.is_some() && Some(fingerprint(&outputs)?) != first_run {
-            refuse!(
-                "checkpointed unit `{}` gave other outputs when it was run again, so its gradients would be \
-                 wrong; it must draw no random numbers but those of candle_fsdp::nn::Dropout, and nothing that \
-                 it reads may change between forward and backward",
-                self.units[unit].name
-            );
+        let (traced, of_attention) =
+            reusing(attention, || self.trace(unit, inputs, &tracked, replay, true));
+        let (outputs, trace) = traced?;
+        let Some(of_outputs) = first_run.against(&outputs)? else {
+            return self.refuse_second_run(unit, OTHER_OUTPUTS);
+        };
+        let comparisons = &mut self.progress.lock().comparisons;
+        for (what, more) in [(OTHER_INPUTS, of_attention), (OTHER_OUTPUTS, of_outputs)] {
+            comparisons.extend(more.into_iter().map(|comparison| ((unit, what), comparison)));
         }
         Ok(trace)
+    }
+
+    /// It comes before the anchor's backward, so no gradient of a wrong second run is handed out.
+    fn compare_runs(&self) -> Result<()> {
+        let comparisons = std::mem::take(&mut self.progress.lock().comparisons);
+        first_difference(comparisons)?
+            .map_or(Ok(()), |(unit, what)| self.refuse_second_run(unit, what))
+    }
+
+    fn refuse_second_run<T>(&self, unit: usize, what: &str) -> Result<T> {
+        refuse!("in checkpointed unit `{}`, {what}, {CURE}", self.units[unit].name);
     }
 
     /// Adds the weight gradients of candle's own ops to those that ours wrote directly.
@@ -226,13 +245,13 @@ impl Engine {
             },
             self.fingerprint
         );
-        // It is queued behind the reductions, so they have ended when it has.
-        let reports = match self.mesh.all() {
-            alone if alone.size() == 1 => alone.flush().map(|()| own)?,
-            all => all
-                .start(move |link, members| link.all_gather_bytes(members, description, &own))
-                .wait()?,
+        let all = self.mesh.all();
+        let reports = match all.size() {
+            1 => Pending::ready(own),
+            _ => all.start(move |link, members| link.all_gather_bytes(members, description, &own)),
         };
+        let reports = reports.wait()?;
+        all.finish_reductions()?;
         {
             let progress = &mut *self.progress.lock();
             (progress.unfinished, progress.finished) = (false, progress.finished + 1);
@@ -254,7 +273,7 @@ impl Engine {
     pub fn finish_accumulating(&self) -> Result<()> {
         self.progress.lock().check_not_broken_off()?;
         if self.ending_job_on_error(|| self.reduce_deferred())? {
-            self.mesh.all().flush()?;
+            self.mesh.all().finish_reductions()?;
         }
         self.progress.lock().holds_gradients = false;
         self.free_after_backward()

@@ -8,11 +8,12 @@ use candle_fsdp_kernels as kernels;
 use super::announce::Intent;
 use super::backward::{Recorded, Saved};
 use super::engine::Engine;
+use super::fingerprint::Fingerprint;
 use super::kept::keeping;
 use super::prefetch::Pass;
 use super::residency::After;
-use super::trace::{Tracked, fingerprint};
-use crate::autograd::{Node, grad_enabled, is_tracked, no_grad, record, set_grad};
+use super::trace::Tracked;
+use crate::autograd::{Node, grad_enabled, is_tracked, no_grad, record, set_grad, zero_after};
 use crate::error::refuse;
 use crate::memory::{Buffer, Place, float_of};
 
@@ -98,7 +99,7 @@ impl Engine {
             match core.or_else(|| {
                 self.anchor.get().filter(|_| grad && outermost && self.trains(0)).cloned()
             }) {
-                Some(core) => core.sum_all(),
+                Some(core) => zero_after(&core),
                 None => Tensor::zeros((), DType::F32, &self.mesh.all().device()),
             }
         })
@@ -231,7 +232,7 @@ impl Engine {
                     plan.name
                 );
             };
-            // It makes the host wait for a GPU, so there it is taken only until the unit's first backward.
+            // Comparing values makes the host wait for a GPU, so there it ends with the unit's first backward.
             let is_checked = self.mesh.all().place().gpu().is_none()
                 || !self.usage.lock().has_run_backward(unit);
             let run = || self.evaluate(inputs.clone(), body);
@@ -241,7 +242,7 @@ impl Engine {
             } else {
                 (run()?, None)
             };
-            let first_run = is_checked.then(|| fingerprint(&outputs)).transpose()?;
+            let first_run = Fingerprint::of(&outputs, is_checked)?;
             (outputs, Saved::Inputs { inputs, tracked, replay, first_run, attention })
         } else {
             let (outputs, trace) = self.trace(unit, inputs, &tracked, body, replaying)?;

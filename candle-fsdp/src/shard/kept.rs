@@ -6,20 +6,24 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::vec::IntoIter;
 
-use candle_core::{DType, Result, Shape, Tensor};
+use candle_core::{Result, Tensor};
 
-use super::trace::fingerprint;
+use super::fingerprint::{Comparison, Fingerprint};
 use crate::error::refuse;
 use crate::memory::Buffer;
+
+pub(super) const OTHER_INPUTS: &str =
+    "attention got other inputs in the second run than in the first";
+pub(super) const CURE: &str = "so the gradients would be wrong; the unit must draw no random numbers but \
+    those of candle_fsdp::nn::Dropout, and nothing that it reads may change between forward and backward";
 
 /// What one call of attention gave.
 #[derive(Clone)]
 pub(crate) struct Kept {
     pub output: Tensor,
     pub log_sums: Arc<Buffer>,
-    operands: [(Shape, DType); 3],
     /// A reused output would hide changed operands from the comparison of the unit's outputs.
-    fingerprint: Option<u64>,
+    pub operands: Fingerprint,
 }
 
 /// Both parts are in use when a checkpointed unit first runs inside another's second run.
@@ -27,6 +31,7 @@ pub(crate) struct Kept {
 struct Running {
     keeping: Option<Keeping>,
     reusing: Option<IntoIter<Kept>>,
+    comparisons: Vec<Comparison>,
 }
 
 struct Keeping {
@@ -38,9 +43,20 @@ thread_local! {
     static RUNNING: RefCell<Running> = RefCell::default();
 }
 
+/// Forgets what the thread was running if a body panics, since the thread may go on to other work.
+struct ClearOnPanic;
+
+impl Drop for ClearOnPanic {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            RUNNING.take();
+        }
+    }
+}
+
 /// Runs a body for the first time, and returns its results of attention too.
 pub(super) fn keeping<T>(is_checked: bool, body: impl FnOnce() -> T) -> (T, Vec<Kept>) {
-    let own = Keeping { results: Vec::new(), is_checked };
+    let (own, _clear) = (Keeping { results: Vec::new(), is_checked }, ClearOnPanic);
     let outer = RUNNING.with_borrow_mut(|running| running.keeping.replace(own));
     let value = body();
     RUNNING.with_borrow_mut(|running| {
@@ -54,50 +70,49 @@ pub(super) fn keeping<T>(is_checked: bool, body: impl FnOnce() -> T) -> (T, Vec<
     })
 }
 
-/// Runs a body for the second time, with what its first run kept, if that kept anything.
-pub(super) fn reusing<T>(kept: Option<Vec<Kept>>, body: impl FnOnce() -> T) -> T {
-    let outer = RUNNING.replace(Running { keeping: None, reusing: kept.map(Vec::into_iter) });
+/// Runs a body for the second time, with what its first run kept, if that kept anything. Also returns the
+/// comparisons of attention's operands.
+pub(super) fn reusing<T>(
+    kept: Option<Vec<Kept>>,
+    body: impl FnOnce() -> T,
+) -> (T, Vec<Comparison>) {
+    let own = Running { reusing: kept.map(Vec::into_iter), ..Running::default() };
+    let (outer, _clear) = (RUNNING.replace(own), ClearOnPanic);
     let value = body();
-    RUNNING.set(outer);
-    value
+    (value, RUNNING.replace(outer).comparisons)
 }
 
 impl Kept {
     /// In a second run, the result that the same call had in the first.
     pub fn reuse(operands: [&Tensor; 3]) -> Result<Option<Self>> {
-        let next = RUNNING.with_borrow_mut(|running| running.reusing.as_mut().map(Iterator::next));
-        match next {
-            None => Ok(None),
-            Some(Some(kept)) if kept.is_of(operands)? => Ok(Some(kept)),
-            Some(_) => refuse!(
-                "attention got other inputs when its checkpointed unit was run again, so the gradients \
-                 would be wrong; the unit must draw no random numbers but those of \
-                 candle_fsdp::nn::Dropout, and nothing that it reads may change between forward and backward"
-            ),
-        }
+        RUNNING.with_borrow_mut(|running| {
+            let Some(kept) = running.reusing.as_mut().map(Iterator::next) else { return Ok(None) };
+            let comparisons = kept.as_ref().map(|kept| kept.operands.against(operands));
+            let Some(comparisons) = comparisons.transpose()?.flatten() else {
+                refuse!("{OTHER_INPUTS}, {CURE}");
+            };
+            running.comparisons.extend(comparisons);
+            Ok(kept)
+        })
     }
 
-    /// Keeps a result, if this is a first run that wants it.
-    pub fn offer(operands: [&Tensor; 3], output: &Tensor, log_sums: &Arc<Buffer>) -> Result<()> {
+    /// Keeps a result, if this is a first run that wants it. One that was reused has its fingerprint already.
+    pub fn offer(
+        operands: [&Tensor; 3],
+        known: Option<Fingerprint>,
+        output: &Tensor,
+        log_sums: &Arc<Buffer>,
+    ) -> Result<()> {
         RUNNING.with_borrow_mut(|running| {
             if let Some(Keeping { results, is_checked }) = &mut running.keeping {
+                let operands = known.map_or_else(|| Fingerprint::of(operands, *is_checked), Ok)?;
                 results.push(Self {
                     output: output.detach(),
                     log_sums: log_sums.clone(),
-                    operands: operands.map(outline),
-                    fingerprint: is_checked.then(|| fingerprint(operands)).transpose()?,
+                    operands,
                 });
             }
             Ok(())
         })
     }
-
-    fn is_of(&self, operands: [&Tensor; 3]) -> Result<bool> {
-        Ok(self.operands == operands.map(outline)
-            && (self.fingerprint.is_none() || self.fingerprint == Some(fingerprint(operands)?)))
-    }
-}
-
-fn outline(tensor: &Tensor) -> (Shape, DType) {
-    (tensor.shape().clone(), tensor.dtype())
 }

@@ -13,6 +13,7 @@ mod config;
 mod engine;
 mod exchange;
 mod experts;
+mod fingerprint;
 mod kept;
 mod layer;
 mod layout;

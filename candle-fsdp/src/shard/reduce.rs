@@ -73,7 +73,7 @@ impl Engine {
             )?;
             self.progress.lock().reductions += usize::from(mesh.all().size() > 1);
             if self.unfused {
-                mesh.all().flush()?;
+                mesh.all().finish_reductions()?;
             }
         }
         Ok(())

@@ -5,15 +5,14 @@ use std::sync::Arc;
 
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId};
-use candle_fsdp_kernels::memory::ledger;
 
 use super::call::{Body, Scope};
 use super::engine::Engine;
 use super::usage::Reach;
 use crate::accumulator::Accumulator;
-use crate::autograd::{Edge, Recipe, is_tracked};
+use crate::autograd::{Edge, Recipe, is_tracked, zero_after};
 use crate::error::refuse;
-use crate::memory::{Buffer, digest, float_of};
+use crate::memory::Buffer;
 
 pub(super) struct Trace {
     inputs: Vec<Option<Arc<Accumulator>>>,
@@ -116,7 +115,7 @@ impl Trace {
                 seeded.push(edge);
             }
         }
-        let store = join(seeded.iter(), &self.last_call)?.backward()?;
+        let store = zero_after(&join(seeded.iter(), &self.last_call)?)?.backward()?;
         Ok((
             self.inputs
                 .iter()
@@ -125,13 +124,4 @@ impl Trace {
             store,
         ))
     }
-}
-
-/// Tells whether two runs of a body gave the same floats.
-pub(super) fn fingerprint<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<u64> {
-    if ledger::is_kept() {
-        return Ok(0);
-    }
-    let mut floats = tensors.into_iter().filter(|tensor| float_of(tensor.dtype()).is_ok());
-    floats.try_fold(0u64, |hash, tensor| Ok(hash.wrapping_mul(31) ^ digest(tensor)?))
 }

@@ -55,8 +55,11 @@ impl Rows {
         map(pieces, |(out, rows)| work(rows, out))
     }
 
-    /// Adds up one row of partial sums a piece into one row a group.
+    /// Adds up one row of partial sums a piece into one row a group. An empty `out` is not wanted.
     pub(crate) fn total<'a>(self, partials: impl Iterator<Item = &'a Vec<f32>>, mut out: Target) {
+        if out.is_empty() {
+            return;
+        }
         let mut totals = vec![0.; self.groups * self.width];
         for (rows, partial) in self.pieces().zip(partials) {
             let start = self.group_of(rows.start) * self.width;

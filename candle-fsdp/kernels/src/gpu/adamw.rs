@@ -16,5 +16,5 @@ pub fn adamw(
     arguments.extend(states.iter().map(|state| state as &dyn Argument));
     arguments.extend(coefficients.iter().map(|x| x as &dyn Argument));
     // SAFETY: each span has an element for each of the grid's.
-    unsafe { launch(gradient.gpu, "adamw", Grid::Elements(gradient.len), &arguments) }
+    unsafe { launch(gradient.gpu, "adamw", Grid::Elements(gradient.len), &[], &arguments) }
 }

@@ -85,6 +85,12 @@ impl HostMemory {
         Ok(())
     }
 
+    /// Whether an access would not wait.
+    #[cfg(feature = "cuda")]
+    pub(super) fn is_idle(&self) -> Result<bool> {
+        self.copied.as_ref().map_or(Ok(true), |copied| copied.is_done())
+    }
+
     fn settle(&mut self) -> Result {
         self.copied.take().map_or(Ok(()), |copied| copied.wait())
     }
@@ -96,7 +102,7 @@ impl Drop for HostMemory {
     }
 }
 
-/// Overwrites `out` with `values` of the same type, for a copy too rare to keep memory for.
+/// Overwrites `out` with `values` of the same type.
 pub fn upload(values: Values, out: SpanMut) -> Result {
     assert!(values.float() == out.span.float && values.len() == out.span.len);
     // SAFETY: the span is a live borrow on that stream, and as long as the values.

@@ -1,19 +1,15 @@
 //! A GPU for rehearsals. It takes the memory that a real one would, and runs nothing.
 
 use std::any::Any;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use super::host::pageable;
-use super::{Direction, Event, Gemm, Gpu, Result, SCORES_AT_ONCE, Span, SpanMut, Words};
+use super::{AttentionGraph, Direction, Event, Gemm, Gpu, Launch, Result, Role, Span, SpanMut};
 use crate::cpu::{Values, ValuesMut};
 use crate::memory::ledger::Scope;
 
-/// More than the header of a collective.
-const REMEMBERED: usize = 1 << 10;
-
-/// A download repeats the start of the last upload, so every rank seems to have sent this one's header.
-#[derive(Default)]
-pub struct Idle(Mutex<Vec<u8>>);
+/// It stands for a Hopper GPU that has cuDNN.
+pub struct Idle;
 
 struct Done;
 
@@ -38,7 +34,7 @@ impl Gpu for Idle {
         Ok(pageable(bytes))
     }
 
-    unsafe fn launch(&self, _: &'static str, _: usize, _: Words) -> Result {
+    unsafe fn launch(&self, _: Launch) -> Result {
         Ok(())
     }
 
@@ -46,15 +42,15 @@ impl Gpu for Idle {
         Ok(())
     }
 
-    unsafe fn upload(&self, bytes: &[u8], _: u64) -> Result {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) =
-            bytes[..bytes.len().min(REMEMBERED)].into();
+    unsafe fn gemm_with_bias(&self, _: Gemm, _: u64) -> Result<bool> {
+        Ok(true)
+    }
+
+    unsafe fn upload(&self, _: &[u8], _: u64) -> Result {
         Ok(())
     }
 
-    unsafe fn download(&self, _: u64, bytes: &mut [u8]) -> Result {
-        let uploaded = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        bytes.iter_mut().zip(uploaded.iter().cycle()).for_each(|(to, from)| *to = *from);
+    unsafe fn download(&self, _: u64, _: &mut [u8]) -> Result {
         Ok(())
     }
 
@@ -70,8 +66,18 @@ impl Gpu for Idle {
         Ok(())
     }
 
-    fn scores_at_once(&self) -> usize {
-        SCORES_AT_ONCE
+    fn plan_attention(&self, graph: &AttentionGraph) -> std::result::Result<usize, String> {
+        graph.admit(90).map(|()| graph.expected_workspace())
+    }
+
+    unsafe fn run_attention(
+        &self,
+        _: &AttentionGraph,
+        _: f32,
+        _: &[(Role, u64)],
+        _: u64,
+    ) -> Result {
+        Ok(())
     }
 
     fn adopt<'a>(&'a self, values: Values<'a>) -> Option<Span<'a>> {

@@ -12,8 +12,9 @@ pub fn take_rows(rows: &[usize], width: usize, table: Span, out: SpanMut) -> Res
         launch(
             table.gpu,
             "take_rows",
-            Grid::Rows(rows.len()),
-            &[&width, &indices.input(), &table, &out],
+            Grid::Rows { count: rows.len(), width },
+            &[],
+            &[&width, &indices.input().address, &table, &out],
         )
     }
 }
@@ -41,8 +42,9 @@ pub fn spread_rows(
         launch(
             source.gpu,
             "spread_rows",
-            Grid::Rows(moves.len()),
-            &[&width, &indices.input(), &source, &table],
+            Grid::Rows { count: moves.len(), width },
+            &[],
+            &[&width, &indices.input().address, &source, &table],
         )
     }
 }

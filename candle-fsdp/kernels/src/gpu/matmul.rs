@@ -54,58 +54,67 @@ impl<'a> Matrices<'a> {
     }
 }
 
-/// `c` must come from a [`SpanMut`].
-pub(super) fn gemm(
+/// Checks that each operand lies within its span.
+fn checked(
     batch: usize,
     sizes: [usize; 3],
     alpha: f32,
     [a, b, c]: [Matrices; 3],
     add: bool,
-) -> Result {
+) -> Gemm {
     let [m, k, n] = sizes;
     assert!(a.span.float == b.span.float && [a.span.float, Float::F32].contains(&c.span.float));
     let operands = [a.checked(batch, m, k), b.checked(batch, k, n), c.checked(batch, m, n)];
-    // SAFETY: each operand has been checked to lie within a span that is borrowed on this stream.
-    unsafe { c.span.gpu.gemm(Gemm { batch, sizes, alpha, add, operands }) }
+    Gemm { batch, sizes, alpha, add, operands }
+}
+
+/// `c` must come from a [`SpanMut`].
+pub(super) fn gemm(
+    batch: usize,
+    sizes: [usize; 3],
+    alpha: f32,
+    matrices @ [.., c]: [Matrices; 3],
+    add: bool,
+) -> Result {
+    // SAFETY: each operand is checked to lie within a span that is borrowed on this stream.
+    unsafe { c.span.gpu.gemm(checked(batch, sizes, alpha, matrices, add)) }
 }
 
 /// `a` is converted to the type of `b`, which is a layer's weight or its input.
 pub fn matmul(product: Product, a: Span, b: Span, bias: Span, mut out: SpanMut) -> Result {
     let Product { sizes: sizes @ [m, k, n], transposed } = product;
-    assert!(out.span.len == m * n && !(out.add && bias.len > 0));
+    assert!(out.span.len == m * n && (bias.len == 0 || bias.len == n && !out.add));
     if ![b.float, Float::F32].contains(&out.span.float) {
         let mut sums = Scratch::new(b.gpu, Float::F32, m * n)?;
         matmul(product, a, b, bias, sums.output(false))?;
         return pointwise::copy(sums.input(), out);
-    }
-    if bias.len > 0 {
-        let none = bias.slice(0..0);
-        pointwise::gated_add(
-            Rows { count: m, width: n, groups: 1 },
-            none,
-            none,
-            bias,
-            out.slice(0..m * n),
-        )?;
-        out.add = true;
-    }
-    if sizes.contains(&0) {
-        return pointwise::clear(out);
     }
     let a = Scratch::converted(a, b.float)?;
     let stored = |span, rows, columns, transposed| match transposed {
         true => Matrices::new(span, rows, 0).t(),
         false => Matrices::new(span, columns, 0),
     };
-    gemm(
-        1,
-        sizes,
-        1.,
-        [
-            stored(a.input(), m, k, transposed[0]),
-            stored(b, k, n, transposed[1]),
-            stored(out.span, m, n, false),
-        ],
-        out.add,
-    )
+    let matrices = [
+        stored(a.input(), m, k, transposed[0]),
+        stored(b, k, n, transposed[1]),
+        stored(out.span, m, n, false),
+    ];
+    if bias.len > 0 {
+        // cuBLASLt's epilogue is dependable only with one dtype throughout, and for matrices, not vectors.
+        if b.float == out.span.float && m > 0 && k.min(n) > 1 {
+            let (bias, gemm) =
+                (Scratch::converted(bias, b.float)?, checked(1, sizes, 1., matrices, false));
+            // SAFETY: the operands are checked, and the bias has an element for each column.
+            if unsafe { b.gpu.gemm_with_bias(gemm, bias.input().address)? } {
+                return Ok(());
+            }
+        }
+        let (rows, none) = (Rows { count: m, width: n, groups: 1 }, bias.slice(0..0));
+        pointwise::gated_add(rows, none, none, bias, out.slice(0..m * n))?;
+        out.add = true;
+    }
+    if sizes.contains(&0) {
+        return pointwise::clear(out);
+    }
+    gemm(1, sizes, 1., matrices, out.add)
 }

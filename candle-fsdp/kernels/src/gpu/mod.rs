@@ -1,8 +1,7 @@
 //! Kernels for a GPU.
 //!
 //! Everything here is written against the [`Gpu`] trait. With the `cuda` feature that is a CUDA stream.
-//! With `emulation` it is also the host, running the same kernel source, so that all but a thin layer
-//! is tested on machines that have no GPU.
+//! In a rehearsal it is [`Idle`], which takes the same memory and runs nothing.
 #![allow(unsafe_code)]
 
 pub(crate) mod adamw;
@@ -20,8 +19,6 @@ pub(crate) mod softmax;
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
-#[cfg(feature = "emulation")]
-pub mod emulator;
 
 mod host;
 mod idle;
@@ -31,6 +28,7 @@ mod span;
 use std::any::Any;
 use std::sync::Arc;
 
+pub use attention::{AttentionGraph, Pass, Role, attention_paths, silence_attention_paths};
 pub use host::{Direction, HostMemory, upload};
 pub use idle::Idle;
 pub use matmul::{Gemm, Operand};
@@ -38,22 +36,32 @@ pub use span::{Scratch, Span, SpanMut};
 
 use crate::cpu::{Values, ValuesMut};
 
-/// The kernels, in CUDA C++ that needs no header.
+/// The kernels, as templates in CUDA C++ that needs no header.
 pub const SOURCE: &str = concat!(
     include_str!("source/common.cu"),
-    include_str!("source/digest.cu"),
     include_str!("source/dropout.cu"),
     include_str!("source/fp8.cu"),
+    include_str!("source/norm.cu"),
     include_str!("source/pointwise.cu"),
+    include_str!("source/reduce.cu"),
     include_str!("source/rows.cu"),
     include_str!("source/softmax.cu"),
 );
 
-/// Of attention. With their gradients and narrow copies, 768 MiB in bf16.
-const SCORES_AT_ONCE: usize = 1 << 26;
-
 /// The one parameter of every kernel: its arguments, in order, as `Arguments` in `common.cu` reads them.
 pub type Words = [u64; 24];
+
+/// One run of a kernel of [`SOURCE`].
+pub struct Launch {
+    /// The symbol of one instantiation: `kernel__gelu__8__Bf16__F32` runs `gelu<8, Bf16, F32>`.
+    pub entry: String,
+    pub blocks: u32,
+    /// In each block.
+    pub threads: u32,
+    pub arguments: Words,
+    /// Of its operands, for a profile. One that it adds to counts twice.
+    pub bytes: usize,
+}
 
 pub type Result<T = ()> = candle_core::Result<T>;
 
@@ -71,18 +79,23 @@ pub trait Gpu: Send + Sync {
     /// The address of `bytes` of pinned host memory, and its owner.
     fn allocate_pinned(&self, bytes: usize) -> Result<(u64, Box<dyn Any + Send>)>;
 
-    /// Runs a kernel of [`SOURCE`]. Each loops over its work, so `blocks` is only the most that help.
-    ///
     /// # Safety
     /// What the kernel touches, given these arguments, must be memory of this GPU that nothing else
     /// writes, or reads if the kernel writes it, until it has run.
-    unsafe fn launch(&self, kernel: &'static str, blocks: usize, arguments: Words) -> Result;
+    unsafe fn launch(&self, launch: Launch) -> Result;
 
     /// # Safety
     /// As for [`Self::launch`], of the three operands.
     unsafe fn gemm(&self, gemm: Gemm) -> Result;
 
-    /// `bytes` may be dropped on return.
+    /// One product, with a row of the operands' dtype added to each of its rows before they are stored.
+    /// It returns false, having done nothing, if the library has no kernel for that.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], of the three operands and that row.
+    unsafe fn gemm_with_bias(&self, gemm: Gemm, bias: u64) -> Result<bool>;
+
+    /// Queues a copy without waiting for the stream. `bytes` may be dropped on return.
     ///
     /// # Safety
     /// As for [`Self::launch`], of that many bytes at `to`.
@@ -107,10 +120,22 @@ pub trait Gpu: Send + Sync {
     /// Holds back later work, but not the host, until an event of another stream of this GPU is done.
     fn wait(&self, event: &Arc<dyn Event>) -> Result;
 
-    /// How many of attention's scores exist at a time.
-    fn scores_at_once(&self) -> usize;
+    /// The bytes of workspace that cuDNN needs for a graph, or why it cannot run it.
+    fn plan_attention(&self, graph: &AttentionGraph) -> std::result::Result<usize, String>;
 
-    /// Host memory as this GPU's own, which only an emulated one can do.
+    /// Runs a graph that has been planned. `tensors` has the address of each that it uses.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], of those tensors and the workspace.
+    unsafe fn run_attention(
+        &self,
+        graph: &AttentionGraph,
+        scale: f32,
+        tensors: &[(Role, u64)],
+        workspace: u64,
+    ) -> Result;
+
+    /// Host memory as this GPU's own, which only an [`Idle`] one can do.
     fn adopt<'a>(&'a self, _: Values<'a>) -> Option<Span<'a>> {
         None
     }

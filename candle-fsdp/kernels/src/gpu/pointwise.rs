@@ -1,4 +1,4 @@
-use super::launch::{Argument, Grid, launch};
+use super::launch::{Argument, Grid, Scalars, launch};
 use super::reduce::{Factor, sum_columns};
 use super::{Result, Span, SpanMut};
 use crate::Rows;
@@ -13,7 +13,7 @@ fn zip(kernel: &'static str, inputs: &[Span], out: SpanMut, rest: &[&dyn Argumen
         .chain(rest.iter().copied())
         .collect();
     // SAFETY: each span has an element for each of the grid's.
-    unsafe { launch(out.span.gpu, kernel, Grid::Elements(out.span.len), &arguments) }
+    unsafe { launch(out.span.gpu, kernel, Grid::Elements(out.span.len), &[], &arguments) }
 }
 
 pub fn scale(factor: f32, x: Span, out: SpanMut) -> Result {
@@ -30,7 +30,7 @@ pub fn clear(out: SpanMut) -> Result {
 
 pub fn scale_in_place(factor: Span, values: SpanMut) -> Result {
     assert_eq!(factor.len, 1);
-    zip("scale_in_place", &[], SpanMut { add: false, ..values }, &[&factor])
+    zip("scale_in_place", &[], SpanMut { add: false, ..values }, &[&Scalars(factor)])
 }
 
 pub fn add(a: Span, b: Span, out: SpanMut) -> Result {
@@ -59,12 +59,7 @@ pub fn gated_add(rows: Rows, residual: Span, x: Span, gate: Span, y: SpanMut) ->
     assert!(y.span.len == rows.count * rows.width && gate.len == rows.groups * rows.width);
     // SAFETY: the assertions give every span its rows.
     unsafe {
-        launch(
-            gate.gpu,
-            "gated_add",
-            Grid::Rows(rows.count),
-            &[&rows.width, &rows.per_group(), &residual, &x, &gate, &y],
-        )
+        launch(gate.gpu, "gated_add", Grid::of(rows), &[], &[&rows, &residual, &x, &gate, &y])
     }
 }
 

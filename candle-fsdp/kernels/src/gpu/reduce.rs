@@ -1,12 +1,12 @@
-//! Sums in two stages, since atomic additions would land in a different order each run.
+//! Sums in stages, since atomic additions would land in a different order each run.
 
-use super::launch::{Grid, launch};
+use super::launch::{Argument, Grid, Scalars, launch};
 use super::{Result, Scratch, Span, SpanMut};
 use crate::{Float, Rows};
 
-/// Rows that one thread adds up in the first stage of a column's sum.
+/// Rows that one thread adds up in a stage of a column's sum.
 const RUN: usize = 64;
-/// Elements that one block adds up in the first stage of a whole sum.
+/// Elements that one block takes in a stage of a reduction to one number.
 pub(super) const PIECE: usize = 1 << 14;
 
 /// What each term of a column's sum is multiplied by.
@@ -17,8 +17,11 @@ pub(super) enum Factor<'a> {
     Normalized(Span<'a>, Span<'a>),
 }
 
-/// For each group, the sum of its rows of `terms * factor`.
+/// For each group, the sum of its rows of `terms * factor`. An empty `out` is not wanted.
 pub(super) fn sum_columns(rows: Rows, terms: Span, factor: Factor, out: SpanMut) -> Result {
+    if out.span.len == 0 {
+        return Ok(());
+    }
     let (none, per_group) = (terms.slice(0..0), rows.per_group());
     let (factors, statistics) = match factor {
         Factor::One => (none, none),
@@ -30,17 +33,12 @@ pub(super) fn sum_columns(rows: Rows, terms: Span, factor: Factor, out: SpanMut)
         out.span.len == rows.groups * rows.width && [0, 2 * rows.count].contains(&statistics.len)
     );
     let stage = |runs: usize, out: SpanMut| {
-        let sizes = [rows.width, per_group, per_group.div_ceil(runs), runs];
-        let [width, per_group, run, runs] = &sizes;
+        let (run, statistics) = (per_group.div_ceil(runs), Scalars(statistics));
+        let arguments: [&dyn Argument; _] =
+            [&rows.width, &per_group, &run, &runs, &terms, &factors, &statistics, &out];
+        let grid = Grid::Elements(out.span.len);
         // SAFETY: `out` has a row for each run of each group, and the assertions cover the rest.
-        unsafe {
-            launch(
-                terms.gpu,
-                "sum_columns",
-                Grid::Elements(out.span.len),
-                &[width, per_group, run, runs, &terms, &factors, &statistics, &out],
-            )
-        }
+        unsafe { launch(terms.gpu, "sum_columns", grid, &[rows.width], &arguments) }
     };
     if per_group <= RUN {
         return stage(1, out);
@@ -56,16 +54,22 @@ pub fn sum_rows(x: Span, out: SpanMut) -> Result {
 }
 
 pub fn sum_of_squares(x: Span, out: SpanMut) -> Result {
-    let pieces = x.len.div_ceil(PIECE);
-    let mut partials = Scratch::new(x.gpu, Float::F32, pieces)?;
-    // SAFETY: the kernel stops at `x.len`, and writes one element a piece.
-    unsafe {
-        launch(
-            x.gpu,
-            "sum_of_squares",
-            Grid::Rows(pieces),
-            &[&PIECE, &x.len, &x, &partials.output(false)],
-        )?
+    sum_all(x, true, out)
+}
+
+/// The sum of `x`, or of its squares, into one element.
+pub(super) fn sum_all(x: Span, of_squares: bool, out: SpanMut) -> Result {
+    assert_eq!(out.span.len, 1);
+    let stage = |out: SpanMut| {
+        let grid = Grid::Rows { count: out.span.len, width: PIECE.min(x.len) };
+        let arguments: [&dyn Argument; _] = [&PIECE, &x.len, &of_squares, &x, &Scalars(out)];
+        // SAFETY: the kernel stops at `x.len`, and writes one element a piece.
+        unsafe { launch(x.gpu, "sum_pieces", grid, &[x.len], &arguments) }
     };
-    sum_rows(partials.input(), out)
+    if x.len <= PIECE {
+        return stage(out);
+    }
+    let mut partials = Scratch::new(x.gpu, Float::F32, x.len.div_ceil(PIECE))?;
+    stage(partials.output(false))?;
+    sum_all(partials.input(), false, out)
 }

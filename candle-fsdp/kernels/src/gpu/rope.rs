@@ -17,7 +17,8 @@ pub fn rope(rope: Rope, x: Span, cos: Span, sin: Span, y: SpanMut) -> Result {
         launch(
             x.gpu,
             "rope",
-            Grid::Rows(rows.count),
+            Grid::of(rows),
+            &[half],
             &[
                 &rows.width,
                 &half,
@@ -25,7 +26,7 @@ pub fn rope(rope: Rope, x: Span, cos: Span, sin: Span, y: SpanMut) -> Result {
                 &per_sample,
                 &table_stride,
                 &interleaved,
-                &backwards,
+                &if backwards { -1f32 } else { 1. },
                 &x,
                 &cos,
                 &sin,

@@ -6,6 +6,8 @@
 use std::any::Any;
 use std::ops::Range;
 
+use bytemuck::Pod;
+
 use super::{Gpu, Result};
 use crate::Float;
 use crate::cpu::{Values, ValuesMut};
@@ -111,18 +113,23 @@ impl<'a> Scratch<'a> {
         Ok(Self { span: Span { gpu, address, len, float }, _owner: owner })
     }
 
-    /// Indices for a kernel. They are typed as floats only to have a size.
-    pub(super) fn of_indices(gpu: &'a dyn Gpu, indices: &[i64]) -> Result<Self> {
-        let scratch = Self::new(gpu, Float::F32, 2 * indices.len())?;
+    /// Integers of 32 or 64 bits, for a kernel. They are typed as floats only to have a size.
+    pub(super) fn of_indices(gpu: &'a dyn Gpu, indices: &[impl Pod]) -> Result<Self> {
+        let scratch = Self::new(gpu, Float::F32, size_of_val(indices) / Float::F32.size())?;
         // SAFETY: the memory is new, and as long as the indices.
         unsafe { gpu.upload(bytemuck::cast_slice(indices), scratch.span.address)? };
         Ok(scratch)
     }
 
+    /// Memory that is not its own.
+    pub(super) fn borrowed(span: Span<'a>) -> Self {
+        Self { span, _owner: Box::new(()) }
+    }
+
     /// `values` as `float`: themselves, or a copy.
     pub(super) fn converted(values: Span<'a>, float: Float) -> Result<Self> {
         if values.float == float {
-            return Ok(Self { span: values, _owner: Box::new(()) });
+            return Ok(Self::borrowed(values));
         }
         let mut copy = Self::new(values.gpu, float, values.len)?;
         super::pointwise::copy(values, copy.output(false))?;
@@ -133,7 +140,7 @@ impl<'a> Scratch<'a> {
         self.span
     }
 
-    /// Not for one that `converted` made, which may be borrowed.
+    /// Not for one that is borrowed, as one that `converted` made may be.
     pub fn output(&mut self, add: bool) -> SpanMut<'_> {
         SpanMut { span: self.span, add }
     }

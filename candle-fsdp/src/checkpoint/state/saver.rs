@@ -42,6 +42,8 @@ impl Contents {
         known: Option<&mut Known>,
         save: impl FnOnce(&mut Saver) -> Result<()>,
     ) -> Result<Self> {
+        // A collective that is aborted later leaves garbage in what it fed, and that must not be saved.
+        group.flush()?;
         let mut saver = Saver { scope: Scope::default(), contents: Self::default(), known, group };
         save(&mut saver).map(|()| saver.contents)
     }

@@ -7,19 +7,22 @@ use candle_fsdp_kernels::gpu::Idle;
 use super::{Fabric, GpuTransport, Transfer};
 use crate::Result;
 use crate::comm::Members;
-use crate::comm::environment::DEFAULT_TIMEOUT;
-use crate::comm::transport::Alarm;
+use crate::comm::transport::{Alarm, Call};
 
 struct Nowhere;
 
 impl Fabric for Nowhere {
-    unsafe fn queue(&mut self, _: &Members, _: Vec<Transfer>) -> Result<()> {
+    fn agree(&mut self, _: &Call, _: &[u8]) -> Result<Vec<Vec<u8>>> {
+        Ok(Vec::new())
+    }
+
+    unsafe fn queue(&mut self, _: &Call, _: Vec<Transfer>) -> Result<()> {
         Ok(())
     }
 }
 
 impl GpuTransport {
-    pub(in crate::comm) fn idle(world: Members, alarm: Arc<dyn Alarm>) -> Result<Self> {
-        Self::new(Arc::new(Idle::default()), Box::new(Nowhere), world, alarm, DEFAULT_TIMEOUT)
+    pub(in crate::comm) fn idle(world: Members, alarm: Arc<dyn Alarm>) -> Self {
+        Self::new(Arc::new(Idle), Box::new(Nowhere), world, alarm)
     }
 }

@@ -37,10 +37,10 @@ impl Link {
         self.sent +=
             transfers.iter().map(|transfer| transfer.bytes_sent(call.members)).sum::<usize>();
         let transport = self.gpu()?;
-        transport.agree(call)?;
+        transport.fabric.agree(call, &[])?;
         ready.map_or(Ok(()), |ready| transport.side.wait(ready))?;
         // SAFETY: the caller's promise.
-        unsafe { transport.fabric.queue(call.members, transfers) }
+        unsafe { transport.fabric.queue(call, transfers) }
     }
 
     /// Fills each output with a part from every member. An input has a part for each member if
@@ -77,22 +77,21 @@ impl UnderWay {
         Self(None)
     }
 
-    /// Runs `queue` on the queue's thread, which then stays with what that has queued until it ends.
+    /// Runs `queue` on the queue's thread.
     pub fn start(
         group: &Group,
         description: String,
         queue: impl FnOnce(&mut Link, &Call) -> Result<()> + Send + 'static,
     ) -> Self {
-        let same = description.clone();
+        let place = group.place().clone();
         let done = group.start(move |link, members| {
-            let call = Call::new(members, description, 0);
-            let queued = queue(link, &call).and_then(|()| Ok(link.gpu()?.side.record()?));
-            // No event will tell the compute stream when it may have the buffers back.
-            queued.inspect_err(|error| drop(link.gpu().map(|transport| transport.wind_down(error))))
-        });
-        group.start(move |link, members| {
-            link.note(&same);
-            link.gpu()?.finish(&Call::new(members, same, 0))
+            let queued = queue(link, &Call::new(members, description, 0));
+            let done = link.gpu().and_then(|transport| Ok(transport.side.record()?));
+            // Some of the work may be on the stream, and the rank's thread will get no event to wait for.
+            if let (Err(_), Ok(done), Some(compute)) = (&queued, &done, place.gpu()) {
+                let _ = compute.wait(done);
+            }
+            queued.and(done)
         });
         Self(Some((done, group.place().clone())))
     }

@@ -1,14 +1,12 @@
 //! Ranks that compute on GPUs.
 //!
-//! Collectives run on a second stream, the *side* stream, through a [`Fabric`]: NCCL, or a stand-in for
-//! it in tests. They leave from the same queue as on a CPU. Its thread queues each on the side stream,
-//! tells the rank's own thread which event to make the compute stream wait for, and then stays with the
-//! collective until it has ended, holding its buffers.
+//! Collectives run on a second stream, the *side* stream, through a [`Fabric`]. They leave from the same
+//! queue as on a CPU. Its thread agrees on each with the other ranks' hosts, queues it on the side stream,
+//! and tells the rank's own thread which event to make the compute stream wait for. Neither thread waits for
+//! the GPU, unless shards are offloaded.
 #![allow(unsafe_code)]
 
 mod all_to_all;
-#[cfg(feature = "emulation")]
-pub mod emulation;
 mod gather;
 mod idle;
 mod link;
@@ -22,17 +20,18 @@ pub(super) use all_to_all::send_rows;
 pub(crate) use gather::Arriving;
 pub(super) use gather::start_gather;
 pub(super) use nccl::join;
-pub(super) use reduce::start_reduce;
+pub(super) use reduce::{Reductions, start_reduce};
 pub(super) use transport::GpuTransport;
 
 use super::Members;
 use super::link::Route;
+use super::transport::Call;
 use crate::Result;
 use crate::memory::Float;
 
 /// One collective on a GPU's memory, given by addresses.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(any(feature = "cuda", feature = "emulation")), allow(dead_code))]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 enum Transfer {
     /// As [`super::link::Link::move_bytes`]. In an all-gather, `input` may be this member's part of `output`.
     Move {
@@ -80,11 +79,15 @@ impl Transfer {
     }
 }
 
-/// A collective library that works on the side stream.
+/// The ways to the other ranks: between hosts, and between side streams.
 trait Fabric: Send {
+    /// Fails unless every member is at this call, and returns the bytes that each has passed. It does not
+    /// touch the GPU. A collective library would hang if they disagreed, or mix up their data.
+    fn agree(&mut self, call: &Call, own: &[u8]) -> Result<Vec<Vec<u8>>>;
+
     /// Queues `transfers` as one group. When the job's alarm is raised, what is queued must end soon.
     ///
     /// # Safety
     /// Their memory must stay allocated, and otherwise unused, until the side stream has run them.
-    unsafe fn queue(&mut self, members: &Members, transfers: Vec<Transfer>) -> Result<()>;
+    unsafe fn queue(&mut self, call: &Call, transfers: Vec<Transfer>) -> Result<()>;
 }

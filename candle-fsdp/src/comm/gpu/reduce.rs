@@ -1,19 +1,56 @@
 //! Reducing gradients on the GPU: one grouped collective a unit, in place.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use candle_core::Result;
 use candle_fsdp_kernels::cpu::Values;
 use candle_fsdp_kernels::gpu::{Event, Gpu, Span};
 use candle_fsdp_kernels::{self as kernels, Input, Output};
+use parking_lot::Mutex;
 
 use super::Transfer;
+use super::link::UnderWay;
 use crate::comm::fp8::{Summing, Term};
 use crate::comm::link::Link;
 use crate::comm::reduce::add_scaled;
 use crate::comm::transport::Call;
-use crate::comm::{Collective, Gradient, Group, Members, Reduction};
+use crate::comm::{Collective, Gradient, Group, Reduction};
 use crate::memory::{Buffer, Float, Place, dtype_of};
+
+/// A reduction stays in flight until later ones have this many bytes between them, so that it overlaps the
+/// backward pass of a unit that is not tiny...
+const OVERLAPPED: usize = 4 << 20;
+/// ...or until there are this many later ones.
+const MAX_LATER: usize = 8;
+
+/// The reductions that the compute stream has not waited for, oldest first.
+#[derive(Default)]
+pub(in crate::comm) struct Reductions(Mutex<VecDeque<InFlight>>);
+
+struct InFlight {
+    /// It is dropped first, so the terms are freed behind the side stream's work.
+    under_way: UnderWay,
+    reducing: Arc<Reducing>,
+}
+
+impl Reductions {
+    /// Holds back the compute stream until all have ended, and frees their terms.
+    pub fn finish(&self) -> crate::Result<()> {
+        self.0.lock().drain(..).try_for_each(|mut oldest| oldest.under_way.hold_back_compute())
+    }
+
+    fn push(&self, newest: InFlight) -> crate::Result<()> {
+        let mut all = self.0.lock();
+        all.push_back(newest);
+        while all.len() > MAX_LATER + 1
+            || all.iter().skip(1).map(|later| later.reducing.bytes()).sum::<usize>() >= OVERLAPPED
+        {
+            all.pop_front().map_or(Ok(()), |mut oldest| oldest.under_way.hold_back_compute())?;
+        }
+        Ok(())
+    }
+}
 
 /// A reduction whose terms are ready when the event is. It owns them until the side stream is done.
 struct Reducing {
@@ -60,13 +97,16 @@ pub(in crate::comm) fn start_reduce(
             ));
         }
     }
-    let reducing = Reducing { reduction, plain, in_fp8, ready: compute.record()? };
-    group.start(move |link, members| {
-        reducing
-            .run(link, members)
-            .inspect_err(|error| drop(link.gpu().map(|transport| transport.wind_down(error))))
-    });
-    Ok(())
+    let (name, wire) = (&reduction.name, reduction.wire);
+    let bytes: usize = plain.iter().map(|(_, gradient)| gradient.shard.len() * wire.size()).sum();
+    let description = format!(
+        "the reduce-scatter of {name} in {} ({bytes} bytes a rank)",
+        dtype_of(wire).as_str()
+    );
+    let reducing = Arc::new(Reducing { reduction, plain, in_fp8, ready: compute.record()? });
+    let queued = reducing.clone();
+    let under_way = UnderWay::start(group, description, move |link, call| queued.run(link, call));
+    Ok(group.reductions().push(InFlight { under_way, reducing })?)
 }
 
 /// A gradient times `factor`, as `len` elements of `wire`: itself if it can be, and zeros if there is none.
@@ -90,20 +130,16 @@ fn term(
 }
 
 impl Reducing {
-    fn run(&self, link: &mut Link, members: &Members) -> crate::Result<()> {
-        let (reduction, side) = (&self.reduction, link.gpu()?.side.clone());
-        let bytes: usize = self
-            .plain
-            .iter()
-            .map(|(_, gradient)| gradient.shard.len() * reduction.wire.size())
-            .sum();
-        let (name, wire) = (&reduction.name, dtype_of(reduction.wire).as_str());
-        let call = Call::new(
-            members,
-            format!("the reduce-scatter of {name} in {wire} ({bytes} bytes a rank)"),
-            0,
-        );
-        let mut parts = self.sum_plain(link, &call, &*side)?;
+    /// The memory that it holds.
+    fn bytes(&self) -> usize {
+        let plain = self.plain.iter().map(|(term, _)| term);
+        let terms = plain.chain(self.in_fp8.iter().filter_map(|gradient| gradient.whole.as_ref()));
+        terms.map(|term| term.len() * term.float().size()).sum()
+    }
+
+    fn run(&self, link: &mut Link, call: &Call) -> crate::Result<()> {
+        let (reduction, members, side) = (&self.reduction, call.members, link.gpu()?.side.clone());
+        let mut parts = self.sum_plain(link, call, &*side)?;
         side.wait(&self.ready)?;
 
         let mut terms = Vec::new();
@@ -126,7 +162,7 @@ impl Reducing {
                 gradient,
             });
         }
-        deliver(link, &call, parts)
+        deliver(link, parts)
     }
 
     /// The parts are for use behind `ready`.
@@ -163,21 +199,19 @@ impl Reducing {
     }
 }
 
-/// Adds each part to its shard, on the GPU or on the host, and returns when all is done.
-fn deliver(link: &mut Link, call: &Call, parts: Vec<Part>) -> crate::Result<()> {
+/// Adds each part to its shard, on the GPU or on the host. Only for those on the host does it wait.
+fn deliver(link: &mut Link, parts: Vec<Part>) -> crate::Result<()> {
     let transport = link.gpu()?;
     let (resident, offloaded): (Vec<_>, Vec<_>) =
         parts.into_iter().partition(|part| part.gradient.shard.place().gpu().is_some());
     for Part { sum, factor, gradient, .. } in resident {
         gradient.shard.add_in_place(|shard| {
             // SAFETY: the side stream has waited for `ready`. The compute stream does not touch a shard's
-            // sum again until the end of backward, which waits for this job.
+            // sum again until the end of backward, which holds it back for this.
             let shard = unsafe { shard.on_gpu()?.on(&*transport.side) };
             kernels::scale(factor, Input::Gpu(sum), Output::Gpu(shard))
         })?;
     }
-    // Only this waits under the timeout, and a copy's wait is safe once the collectives have ended.
-    transport.finish(call)?;
     let mut copies = transport.staging.lend(offloaded, |part| part.gradient.shard.len());
     for (part, memory) in &mut copies {
         memory.start_download(part.sum, part.gradient.transit.pins_memory())?;

@@ -35,6 +35,14 @@ impl Report {
     pub fn print(&self, ranks: usize) {
         let whose = if ranks > 1 { format!(" on rank {}", self.rank) } else { String::new() };
         eprintln!("error{whose}: {}", self.cause);
+        // Any of candle's ops may be the one that fails, and its error gives only the driver's code.
+        if self.cause.contains("CUDA_ERROR_OUT_OF_MEMORY") {
+            eprintln!(
+                "The GPU is out of memory. See with nvidia-smi whether another program holds it. If none does, \
+                 use activation checkpointing, a smaller micro-batch, LoRA, CPU offload or more GPUs; \
+                 `finetune --plan` tells what fits."
+            );
+        }
     }
 
     /// Whether all that it says is that `rank` has gone.

@@ -96,8 +96,7 @@ impl Mpi {
                     return Err(Error::PeerGone { rank, peer, call });
                 }
                 if !call.has_header(&header) {
-                    let of = |rank: &usize| if *rank == peer { header } else { own };
-                    return call.check(&ranks.iter().map(of).collect::<Vec<_>>());
+                    return Err(call.mismatch(peer, &header));
                 }
             }
             if !receives.is_empty() {

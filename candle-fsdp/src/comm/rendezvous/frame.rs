@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 
-pub(super) const MAX_LEN: usize = 64 << 10;
+const MAX_LEN: usize = 2 * super::MAX_GATHERED;
 
 pub(super) fn write(mut to: &TcpStream, bytes: &[u8]) -> io::Result<()> {
     to.write_all(&[&(bytes.len() as u32).to_le_bytes(), bytes].concat())

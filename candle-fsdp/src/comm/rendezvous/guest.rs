@@ -9,8 +9,8 @@ use crate::comm::environment::Placement;
 
 const SLOWEST_RETRY: Duration = Duration::from_millis(500);
 
-/// Rank 0's bytes, and the connection to it.
-pub(super) fn join(placement: &Placement, timeout: Duration) -> io::Result<(Vec<u8>, TcpStream)> {
+/// The connection to rank 0.
+pub(super) fn join(placement: &Placement, timeout: Duration) -> io::Result<TcpStream> {
     let host = match &placement.first_host {
         _ if placement.is_on_one_host() => "127.0.0.1",
         Some(host) => host,
@@ -44,7 +44,7 @@ pub(super) fn join(placement: &Placement, timeout: Duration) -> io::Result<(Vec<
         .and_then(|()| frame::read(&first))
         .map_err(|cause| no_answer(&cause))?;
     match answer.split_first() {
-        Some((&WELCOME, bytes)) => Ok((bytes.into(), first)),
+        Some((&WELCOME, [])) => Ok(first),
         Some((&REFUSAL, reason)) => Err(io::Error::other(String::from_utf8_lossy(reason))),
         _ => Err(no_answer(&"another program listens there")),
     }

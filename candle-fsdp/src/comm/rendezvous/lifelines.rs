@@ -1,46 +1,85 @@
-//! The connections after the meeting. They carry the alarm, and one that closes without a goodbye
-//! raises it.
+//! The connections after the meeting. They carry the alarm and small all-gathers, and one that closes without
+//! a goodbye raises the alarm.
 
 use std::io;
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::net::sockopt;
 
 use super::frame;
+use super::hub::{Answer, Arrival, CALL, GATHERED, Hub, MISMATCH};
+use crate::Result;
 use crate::comm::environment::Placement;
 use crate::comm::relay::{Note, Relay, Wire};
-use crate::comm::transport::Alarm;
+use crate::comm::transport::{Alarm, Call};
 
+/// The most bytes that the members of an all-gather may send between them.
+pub(in crate::comm) const MAX_GATHERED: usize = 2 << 20;
+/// How often a waiting rank looks at the alarm.
+const PULSE: Duration = Duration::from_millis(20);
 const GOODBYE: &[u8] = &[];
 const WRITE_LIMIT: Duration = Duration::from_secs(2);
 /// A host that loses power closes nothing, so the kernel probes it: this often, this many times.
 const PROBE_EVERY: Duration = Duration::from_secs(10);
 const PROBES: u32 = 5;
 
-/// On rank 0, one to each other rank in order; elsewhere, one to rank 0.
 struct Connections {
-    streams: Vec<TcpStream>,
-    writing: Mutex<()>,
+    /// On rank 0, one to each other rank in order; elsewhere, one to rank 0. Writers hold its lock.
+    streams: Vec<(TcpStream, Mutex<()>)>,
+    /// Only rank 0's is used.
+    hub: Mutex<Hub>,
+    /// To this rank's own call.
+    answers: Sender<Answer>,
+}
+
+impl Connections {
+    fn write(&self, at: usize, message: &[u8]) {
+        let (stream, writing) = &self.streams[at];
+        let _writing = writing.lock();
+        // Half a message spoils the rest. The thread that reads the connection then finds it closed.
+        if frame::write(stream, message).is_err() {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    }
+
+    /// Takes a message of an all-gather from `peer`. `None` if it is not one.
+    fn receive(&self, peer: usize, message: &[u8]) -> Option<()> {
+        match *message.first()? {
+            CALL => {
+                let mut due = self.hub.lock().arrive(peer, Arrival::decode(message)?);
+                // Rank 0 comes last, since its process may end as soon as it has its answer.
+                due.sort_by_key(|(rank, _)| *rank == 0);
+                for (rank, answer) in due {
+                    match rank {
+                        0 => self.receive(0, &answer)?,
+                        _ => self.write(rank - 1, &answer),
+                    }
+                }
+            }
+            GATHERED | MISMATCH => drop(self.answers.send(Answer::decode(message)?)),
+            _ => return None,
+        }
+        Some(())
+    }
 }
 
 impl Wire for Connections {
     fn send(&self, note: &[u8]) {
-        let _writing = self.writing.lock();
-        for stream in &self.streams {
-            // The thread that reads a connection is the one to notice that it broke.
-            let _ = frame::write(stream, note);
-        }
+        (0..self.streams.len()).for_each(|at| self.write(at, note));
     }
 }
 
-struct Lifelines(Arc<Relay<Connections>>);
+pub(in crate::comm) struct Lifelines(Arc<Relay<Connections>>, Mutex<Receiver<Answer>>);
 
-pub(super) fn watch(placement: &Placement, streams: Vec<TcpStream>) -> io::Result<Arc<dyn Alarm>> {
+pub(super) fn watch(placement: &Placement, streams: Vec<TcpStream>) -> io::Result<Arc<Lifelines>> {
     streams.iter().try_for_each(keep_alive)?;
-    let connections = Connections { streams, writing: Mutex::default() };
+    let streams = streams.into_iter().map(|stream| (stream, Mutex::default())).collect();
+    let (answers, answered) = channel();
+    let connections = Connections { streams, hub: Mutex::default(), answers };
     let relay = Arc::new(Relay::new(placement.rank, connections));
     for at in 0..relay.wire.streams.len() {
         let (relay, placement) = (relay.clone(), placement.clone());
@@ -48,7 +87,31 @@ pub(super) fn watch(placement: &Placement, streams: Vec<TcpStream>) -> io::Resul
             .name("lifeline".into())
             .spawn(move || listen(&relay, at, &placement))?;
     }
-    Ok(Arc::new(Lifelines(relay)))
+    Ok(Arc::new(Lifelines(relay, Mutex::new(answered))))
+}
+
+impl Lifelines {
+    /// Each member's bytes, once all are at this call. After an error it must not be called again.
+    pub fn all_gather(&self, call: &Call, own: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+        if call.members.size() == 1 {
+            return Ok(vec![own.into()]);
+        }
+        let (answers, message, start) = (self.1.lock(), Arrival::encode(call, own), Instant::now());
+        match self.0.is_first() {
+            true => drop(self.0.wire.receive(0, &message)),
+            false => self.0.wire.send(&message),
+        }
+        loop {
+            match answers.recv_timeout(PULSE) {
+                Ok(Answer::Gathered(all)) => return Ok(all),
+                Ok(Answer::Mismatch(peer, header)) => return Err(call.mismatch(peer, &header)),
+                Err(_) if !call.patient && start.elapsed() > timeout => {
+                    return Err(call.timed_out(timeout));
+                }
+                Err(_) => self.check()?,
+            }
+        }
+    }
 }
 
 fn keep_alive(stream: &TcpStream) -> io::Result<()> {
@@ -63,13 +126,14 @@ fn keep_alive(stream: &TcpStream) -> io::Result<()> {
 
 /// Rank 0 goes on relaying after its own goodbye, for as long as its process lasts.
 fn listen(relay: &Relay<Connections>, at: usize, placement: &Placement) {
-    let (stream, rank) = (&relay.wire.streams[at], placement.rank);
+    let (stream, rank) = (&relay.wire.streams[at].0, placement.rank);
     let peer = if rank == 0 { at + 1 } else { 0 };
     let mut said_goodbye = false;
     while let Ok(bytes) = frame::read(stream) {
         match Note::decode(&bytes) {
             Some(note) => relay.receive(note),
             None if bytes == GOODBYE => said_goodbye = true,
+            None if relay.wire.receive(peer, &bytes).is_some() => {}
             None => break,
         }
     }
@@ -106,7 +170,7 @@ impl Drop for Lifelines {
         self.0.wire.send(GOODBYE);
         if !self.0.is_first() {
             // Rank 0 then closes its end, which ends this rank's thread.
-            self.0.wire.streams.iter().for_each(|first| drop(first.shutdown(Shutdown::Write)));
+            self.0.wire.streams.iter().for_each(|(first, _)| drop(first.shutdown(Shutdown::Write)));
         }
     }
 }

@@ -1,13 +1,14 @@
 use std::io::Write;
-use std::net::{Ipv4Addr, TcpListener};
 use std::thread::{scope, sleep};
 use std::time::Instant;
 
 use super::*;
+use crate::comm::Members;
+use crate::comm::transport::{Alarm, Call};
 
 const LONG: Duration = Duration::from_secs(30);
 
-type Met = Result<(Vec<u8>, Arc<dyn Alarm>)>;
+type Met = Result<Arc<Lifelines>>;
 
 /// The ranks of a job on this host, at a free port.
 fn job(size: usize) -> Vec<Placement> {
@@ -17,23 +18,19 @@ fn job(size: usize) -> Vec<Placement> {
     (0..size).map(|rank| Placement { rank, local_rank: rank, ..alike.clone() }).collect()
 }
 
-fn meet_all(ranks: &[Placement], timeout: Duration, id: fn() -> Result<Vec<u8>>) -> Vec<Met> {
+fn meet_all(ranks: &[Placement], timeout: Duration) -> Vec<Met> {
     scope(|scope| {
-        let start = |rank| scope.spawn(move || meet(rank, timeout, id));
+        let start = |rank| scope.spawn(move || meet(rank, timeout));
         let threads: Vec<_> = ranks.iter().map(start).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }
 
-fn id() -> Result<Vec<u8>> {
-    Ok(b"id".into())
+fn alarms(ranks: &[Placement]) -> Vec<Arc<Lifelines>> {
+    meet_all(ranks, LONG).into_iter().map(|met| met.unwrap()).collect()
 }
 
-fn alarms(ranks: &[Placement]) -> Vec<Arc<dyn Alarm>> {
-    meet_all(ranks, LONG, id).into_iter().map(|met| met.unwrap().1).collect()
-}
-
-fn await_failure(alarm: &Arc<dyn Alarm>) -> (usize, String) {
+fn await_failure(alarm: &Arc<Lifelines>) -> (usize, String) {
     let start = Instant::now();
     while alarm.raised().is_none() && start.elapsed() < LONG {
         sleep(RETRY);
@@ -41,7 +38,7 @@ fn await_failure(alarm: &Arc<dyn Alarm>) -> (usize, String) {
     alarm.raised().expect("the alarm was not raised")
 }
 
-fn reporters(alarms: &[Arc<dyn Alarm>]) -> usize {
+fn reporters(alarms: &[Arc<Lifelines>]) -> usize {
     alarms.iter().chain(alarms).rev().filter(|alarm| alarm.claim_report()).count()
 }
 
@@ -51,20 +48,52 @@ fn assert_refused(met: Met, reason: &str) {
     assert!(error.contains(reason), "{error}");
 }
 
+/// What each rank gets from its calls, each of which is the ranks of a group and a description.
+fn gather(ranks: &[Placement], calls: &[&[(&[usize], &str)]]) -> Vec<Result<Vec<Vec<Vec<u8>>>>> {
+    let run = |rank: usize, lifelines: &Lifelines| {
+        let make = |(ranks, description): &(&[usize], &str)| {
+            let me = ranks.iter().position(|member| *member == rank).unwrap();
+            let members = Members { ranks: (*ranks).into(), me };
+            let call = Call::new(&members, description.to_string(), 0);
+            lifelines.all_gather(&call, &[rank as u8 % 2], LONG)
+        };
+        calls[rank].iter().map(make).collect()
+    };
+    let all = alarms(ranks);
+    scope(|scope| {
+        let threads = Vec::from_iter(
+            all.iter().zip(0..).map(|(own, rank)| scope.spawn(move || run(rank, own))),
+        );
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
 #[test]
-fn every_rank_gets_the_bytes_or_the_error_of_the_first() {
-    let mut spread = job(4);
+fn groups_gather_in_their_own_order_with_or_without_rank_0() {
+    let mut spread = job(3);
     for rank in &mut spread {
         (rank.local_size, rank.first_host) = (2, Some("127.0.0.1".into()));
     }
-    for ranks in [vec![Placement::alone()], job(3), spread] {
-        meet_all(&ranks, LONG, id).into_iter().for_each(|met| assert_eq!(met.unwrap().0, b"id"));
+    let (pair, all) = ((&[2, 1][..], "a"), (&[0, 1, 2][..], "b"));
+    let (of_pair, of_all) = (vec![vec![0], vec![1]], vec![vec![0], vec![1], vec![0]]);
+    for ranks in [job(3), spread] {
+        let got = gather(&ranks, &[&[all], &[pair, all], &[pair, all]]);
+        let got = got.into_iter().collect::<Result<Vec<_>>>().unwrap();
+        assert_eq!(got[0], std::slice::from_ref(&of_all));
+        assert!(got[1..].iter().all(|got| *got == [of_pair.clone(), of_all.clone()]));
     }
-    for met in meet_all(&job(3), LONG, || Err(Error::Launch("no driver".into()))) {
-        assert_refused(met, "no driver");
-    }
-    for met in meet_all(&job(2), LONG, || Ok(vec![0; frame::MAX_LEN])) {
-        assert_refused(met, "too many");
+}
+
+#[test]
+fn ranks_that_wait_for_each_other_in_different_calls_or_groups_are_told() {
+    for group in [&[1, 2][..], &[0, 1, 2]] {
+        for outcome in &gather(&job(3), &[&[], &[(&[1, 2], "this")], &[(group, "that")]])[1..] {
+            let error = outcome.as_ref().unwrap_err().to_string();
+            assert!(
+                error.contains("rank 1 is at this") && error.contains("rank 2 is at that"),
+                "{error}"
+            );
+        }
     }
 }
 
@@ -73,31 +102,31 @@ fn one_host_listens_on_loopback_whatever_it_is_called() {
     let first = Placement { first_host: Some("head".into()), ..job(2).remove(0) };
     let listener = host::listen(&first).unwrap();
     assert!(listener.local_addr().unwrap().ip().is_loopback());
-    assert_refused(meet(&first, LONG, id), "choose another MASTER_PORT");
+    assert_refused(meet(&first, LONG), "choose another MASTER_PORT");
 }
 
 #[test]
 fn missing_ranks_are_named() {
     let (ranks, short) = (job(4), Duration::from_secs(1));
-    for met in meet_all(&[ranks[0].clone(), ranks[2].clone()], short, id) {
+    for met in meet_all(&[ranks[0].clone(), ranks[2].clone()], short) {
         assert_refused(met, "rank(s) [1, 3] did not come");
     }
-    assert_refused(meet(&ranks[1], RETRY, id), "rank 0 did not come");
+    assert_refused(meet(&ranks[1], RETRY), "rank 0 did not come");
     let lost = Placement { local_size: 2, ..ranks[1].clone() };
-    assert_refused(meet(&lost, LONG, id), "MASTER_ADDR is not set");
+    assert_refused(meet(&lost, LONG), "MASTER_ADDR is not set");
 }
 
 #[test]
 fn strangers_are_turned_away_and_hold_nobody_up() {
     let ranks = job(2);
     scope(|scope| {
-        let first = scope.spawn(|| meet(&ranks[0], LONG, id));
+        let first = scope.spawn(|| meet(&ranks[0], LONG));
         let stranger = Placement { job: "another".into(), ..ranks[1].clone() };
-        assert_refused(meet(&stranger, LONG, id), "belongs to another job");
+        assert_refused(meet(&stranger, LONG), "belongs to another job");
         let call = || TcpStream::connect((Ipv4Addr::LOCALHOST, ranks[0].port)).unwrap();
         let (_silent, mut noisy, start) = (call(), call(), Instant::now());
         noisy.write_all(&[0xff; 1000]).unwrap();
-        assert_eq!(meet(&ranks[1], LONG, id).unwrap().0, b"id");
+        let _second = meet(&ranks[1], LONG).unwrap();
         assert!(first.join().unwrap().is_ok() && start.elapsed() < GREETING_LIMIT);
     });
 }
@@ -106,7 +135,7 @@ fn strangers_are_turned_away_and_hold_nobody_up() {
 fn a_rank_that_comes_twice_fails_the_job() {
     let mut ranks = job(3);
     ranks[2].rank = 1;
-    meet_all(&ranks, LONG, id).into_iter().for_each(|met| assert_refused(met, "to be rank 1 of 3"));
+    meet_all(&ranks, LONG).into_iter().for_each(|met| assert_refused(met, "to be rank 1 of 3"));
 }
 
 #[test]
@@ -114,7 +143,7 @@ fn an_endless_answer_is_not_read() {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let second = Placement { port: listener.local_addr().unwrap().port(), ..job(2).remove(1) };
     scope(|scope| {
-        let met = scope.spawn(|| meet(&second, LONG, id));
+        let met = scope.spawn(|| meet(&second, LONG));
         let (mut caller, _) = listener.accept().unwrap();
         caller.write_all(&[0xff; 4]).unwrap();
         assert_refused(met.join().unwrap(), "announced 4294967295 bytes");

@@ -41,6 +41,7 @@ fn main() -> ExitCode {
         }
     };
     show_warnings();
+    candle_fsdp::use_deterministic_algorithms(args.deterministic);
     if args.planning.plan.is_some() {
         return plan::print(&args);
     }

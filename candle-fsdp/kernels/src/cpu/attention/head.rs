@@ -11,7 +11,7 @@ use crate::cpu::{Target, Values};
 /// One head of one sample.
 #[derive(Clone, Copy)]
 pub(super) struct Head {
-    sample: usize,
+    pub sample: usize,
     pub index: usize,
     tokens: usize,
     of: usize,

@@ -42,18 +42,27 @@ trait Method: Copy + Sync {
     ) -> [Vec<f32>; 3];
 }
 
-pub fn attention(sizes: &Attention, q: Values, k: Values, v: Values, y: Target, log_sums: Target) {
+pub fn attention(
+    sizes: &Attention,
+    key_lengths: &[usize],
+    q: Values,
+    k: Values,
+    v: Values,
+    y: Target,
+    log_sums: Target,
+) {
     let (isa, inputs) = (Isa::current(), Inputs { q, k, v });
     #[cfg(target_arch = "x86_64")]
     if super::pairs::takes(isa, &[q, k, v]) {
-        return forward(pairs::InPairs(isa), sizes, inputs, y, log_sums);
+        return forward(pairs::InPairs(isa), sizes, key_lengths, inputs, y, log_sums);
     }
-    forward(Widened(isa), sizes, inputs, y, log_sums);
+    forward(Widened(isa), sizes, key_lengths, inputs, y, log_sums);
 }
 
 #[allow(clippy::too_many_arguments)]
 pub fn attention_backward(
     sizes: &Attention,
+    key_lengths: &[usize],
     q: Values,
     k: Values,
     v: Values,
@@ -68,23 +77,25 @@ pub fn attention_backward(
     let outputs = Outputs { y, log_sums: &log_sums.floats(), dy };
     #[cfg(target_arch = "x86_64")]
     if super::pairs::takes(isa, &[q, k, v, dy]) {
-        return backward(pairs::InPairs(isa), sizes, inputs, outputs, [dq, dk, dv]);
+        return backward(pairs::InPairs(isa), sizes, key_lengths, inputs, outputs, [dq, dk, dv]);
     }
-    backward(Widened(isa), sizes, inputs, outputs, [dq, dk, dv]);
+    backward(Widened(isa), sizes, key_lengths, inputs, outputs, [dq, dk, dv]);
 }
 
 fn forward(
     method: impl Method,
     attention: &Attention,
+    key_lengths: &[usize],
     inputs: Inputs,
     mut out: Target,
     mut log_sums: Target,
 ) {
     for wave in attention.waves() {
         let heads = wave.map(|flat| attention.query_head(flat));
-        for (head, [rows, logs]) in
-            parallel::map(heads, |head| (head, method.attend(attention, inputs, head)))
-        {
+        let attend = |head: Head| {
+            (head, method.attend(&attention.for_sample(head.sample, key_lengths), inputs, head))
+        };
+        for (head, [rows, logs]) in parallel::map(heads, attend) {
             head.scatter(&rows, &mut out);
             log_sums.take_front(logs.len()).write(0, &logs);
         }
@@ -94,6 +105,7 @@ fn forward(
 fn backward(
     method: impl Method,
     attention: &Attention,
+    key_lengths: &[usize],
     inputs: Inputs,
     outputs: Outputs,
     [mut out_q, mut out_k, mut out_v]: [Target; 3],
@@ -108,6 +120,7 @@ fn backward(
         let results = parallel::map(wave, |flat| {
             let head = attention.query_head(flat);
             let log_sums = &outputs.log_sums[flat * attention.queries..][..attention.queries];
+            let attention = &attention.for_sample(head.sample, key_lengths);
             (head, method.differentiate(attention, inputs, head, Outputs { log_sums, ..outputs }))
         });
         for (head, [dq, dk, dv]) in results {

@@ -3,7 +3,17 @@ use crate::testing::{assert_close, noise};
 
 /// Of one head.
 fn sizes(queries: usize, keys: usize, head_size: usize, causal: bool) -> Attention {
-    Attention { batch: 1, queries, keys, heads: 1, key_heads: 1, head_size, scale: 1.5, causal }
+    Attention {
+        batch: 1,
+        queries,
+        keys,
+        heads: 1,
+        key_heads: 1,
+        head_size,
+        scale: 1.5,
+        causal,
+        ..Attention::default()
+    }
 }
 
 /// `q`, `k`, `v` and `dy`.
@@ -23,6 +33,7 @@ fn naive(a: &Attention, [q, k, v, dy]: &[Vec<f32>; 4]) -> [Vec<f64>; 5] {
     let mut log_sums = Vec::new();
     for i in 0..a.queries {
         let seen = if a.causal { i + 1 + a.keys - a.queries } else { a.keys };
+        let seen = seen.min(a.keys - a.padding);
         let e: Vec<f64> =
             (0..seen).map(|j| (dot(row(q, i), row(k, j)) * f64::from(a.scale)).exp()).collect();
         let total: f64 = e.iter().sum();
@@ -48,15 +59,28 @@ fn computed(method: impl Method, a: &Attention, [q, k, v, dy]: [Values; 4]) -> [
     let inputs = Inputs { q, k, v };
     let [mut y, mut dq, mut dk, mut dv] = [q, q, k, v].map(|like| vec![f32::NAN; like.len()]);
     let mut log_sums = vec![f32::NAN; a.batch * a.heads * a.queries];
-    forward(method, a, inputs, Target::set(&mut y), Target::set(&mut log_sums));
+    let key_lengths = vec![a.keys - a.padding; a.batch];
+    forward(method, a, &key_lengths, inputs, Target::set(&mut y), Target::set(&mut log_sums));
     let outputs = Outputs { y: Values::F32(&y), log_sums: &log_sums, dy };
-    backward(method, a, inputs, outputs, [&mut dq, &mut dk, &mut dv].map(|out| Target::set(out)));
+    backward(
+        method,
+        a,
+        &key_lengths,
+        inputs,
+        outputs,
+        [&mut dq, &mut dk, &mut dv].map(|out| Target::set(out)),
+    );
     [log_sums, y, dq, dk, dv]
 }
 
 #[test]
 fn every_instruction_set_agrees_with_the_definition_across_tiles() {
-    for a in [sizes(1, 1, 1, true), sizes(101, 300, 10, false), sizes(200, 290, 17, true)] {
+    for a in [
+        sizes(1, 1, 1, true),
+        sizes(101, 300, 10, false),
+        sizes(200, 290, 17, true),
+        Attention { padding: 215, ..sizes(270, 290, 9, true) },
+    ] {
         let inputs = draw(&a);
         let want = naive(&a, &inputs);
         for isa in Isa::supported() {
@@ -111,6 +135,8 @@ mod in_pairs {
             sizes(37, 300, 71, false),
             sizes(290, 290, 10, true),
             Attention { scale: -0.7, ..sizes(161, 290, 33, true) },
+            Attention { padding: 263, ..sizes(37, 300, 12, false) },
+            Attention { padding: 45, ..sizes(90, 100, 12, true) },
         ] {
             check(&a, draw(&a));
         }

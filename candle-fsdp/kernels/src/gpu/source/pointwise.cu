@@ -1,111 +1,118 @@
-// Kernels with a thread an element.
+// Kernels whose every output element depends on the input elements at its own index.
 
-INLINE float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
+// The quick forms are good to a few units in the last place. The exact ones would not keep up with memory.
+INLINE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 
 // GELU's tanh form is x * sigmoid(x * (LINEAR + CUBIC * x^2)).
 #define LINEAR 1.5957691216057308f
 #define CUBIC (LINEAR * 0.044715f)
 
+template <int N, typename X, typename Y>
 KERNEL(scale) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index();
-  Span x = read.span(), out = read.span();
+  Span<N, X> xs(read);
+  Span<N, Y> y(read);
   float factor = read.real();
-  EACH_ELEMENT(at, count) out.put(at, x[at] * factor);
+  EACH_ELEMENT(at, count) y.put(at, map<N>([=](float x) { return x * factor; }, xs[at]));
 }
 
+template <int N, typename Y>
 KERNEL(clear) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index();
-  Span out = read.span();
-  EACH_ELEMENT(at, count) out.put(at, 0.f);
+  Span<N, Y> y(read);
+  EACH_ELEMENT(at, count) y.put(at, splat<N>(0.f));
 }
 
+template <int N, typename Y, typename Factor>
 KERNEL(scale_in_place) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index();
-  Span values = read.span();
-  float factor = read.span()[0];
-  EACH_ELEMENT(at, count) values.put(at, values[at] * factor);
+  Span<N, Y> values(read);
+  float factor = Span<1, Factor>(read)[0][0];
+  EACH_ELEMENT(at, count) values.put(at, map<N>([=](float x) { return x * factor; }, values[at]));
 }
 
+template <int N, typename A, typename B, typename Y>
 KERNEL(add) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index();
-  Span a = read.span(), b = read.span(), out = read.span();
-  EACH_ELEMENT(at, count) out.put(at, a[at] + b[at]);
+  Span<N, A> a(read);
+  Span<N, B> b(read);
+  Span<N, Y> y(read);
+  EACH_ELEMENT(at, count) y.put(at, map<N>(Sum(), a[at], b[at]));
 }
 
+template <int N, typename X, typename Y>
 KERNEL(gelu) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index();
-  Span xs = read.span(), y = read.span();
-  EACH_ELEMENT(at, count) {
-    float x = xs[at];
-    y.put(at, x * sigmoid(x * (LINEAR + CUBIC * x * x)));
-  }
+  Span<N, X> xs(read);
+  Span<N, Y> y(read);
+  EACH_ELEMENT(at, count) y.put(at, map<N>([](float x) { return x * sigmoid(x * (LINEAR + CUBIC * x * x)); }, xs[at]));
 }
 
+template <int N, typename X, typename Dy, typename Dx>
 KERNEL(gelu_backward) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index();
-  Span xs = read.span(), dy = read.span(), dx = read.span();
-  EACH_ELEMENT(at, count) {
-    float x = xs[at], gate = sigmoid(x * (LINEAR + CUBIC * x * x));
-    dx.put(at, dy[at] * gate * (1.f + x * (LINEAR + 3.f * CUBIC * x * x) * (1.f - gate)));
-  }
+  Span<N, X> xs(read);
+  Span<N, Dy> dys(read);
+  Span<N, Dx> dx(read);
+  auto gradient = [](float x, float dy) {
+    float gate = sigmoid(x * (LINEAR + CUBIC * x * x));
+    return dy * gate * (1.f + x * (LINEAR + 3.f * CUBIC * x * x) * (1.f - gate));
+  };
+  EACH_ELEMENT(at, count) dx.put(at, map<N>(gradient, xs[at], dys[at]));
 }
 
+template <int N, typename Gate, typename Up, typename Y>
 KERNEL(silu_mul) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index();
-  Span gates = read.span(), up = read.span(), y = read.span();
-  EACH_ELEMENT(at, count) {
-    float gate = gates[at];
-    y.put(at, gate * sigmoid(gate) * up[at]);
-  }
+  Span<N, Gate> gates(read);
+  Span<N, Up> ups(read);
+  Span<N, Y> y(read);
+  EACH_ELEMENT(at, count) y.put(at, map<N>([](float gate, float up) { return gate * sigmoid(gate) * up; }, gates[at], ups[at]));
 }
 
+template <int N, typename Gate, typename Up, typename Dy, typename DGate>
 KERNEL(silu_mul_backward) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index();
-  Span gates = read.span(), up = read.span(), dy = read.span(), d_gate = read.span();
-  EACH_ELEMENT(at, count) {
-    float gate = gates[at], open = sigmoid(gate);
-    d_gate.put(at, dy[at] * up[at] * open * (1.f + gate * (1.f - open)));
-  }
+  Span<N, Gate> gates(read);
+  Span<N, Up> ups(read);
+  Span<N, Dy> dys(read);
+  Span<N, DGate> d_gate(read);
+  auto gradient = [](float gate, float up, float dy) {
+    float open = sigmoid(gate);
+    return dy * up * open * (1.f + gate * (1.f - open));
+  };
+  EACH_ELEMENT(at, count) d_gate.put(at, map<N>(gradient, gates[at], ups[at], dys[at]));
 }
 
+template <int N, typename Gradient, typename Weight, typename First, typename Second>
 KERNEL(adamw) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index();
-  Span gradients = read.span(), weights = read.span(), firsts = read.span(), seconds = read.span();
+  Span<N, Gradient> gradients(read);
+  Span<N, Weight> weights(read);
+  Span<N, First> firsts(read);
+  Span<N, Second> seconds(read);
   float keep = read.real(), rate = read.real(), unbias = read.real(), new1 = read.real();
   float beta2 = read.real(), new2 = read.real(), eps = read.real(), factor = read.real();
   EACH_ELEMENT(at, count) {
-    float gradient = gradients[at] * factor, first = firsts[at], weight = weights[at];
-    float second = seconds[at] * beta2 + new2 * gradient * gradient;
-    first += (gradient - first) * new1;
+    Pack<N> unscaled = gradients[at], weight = weights[at], first = firsts[at], second = seconds[at];
+    EACH_LANE(lane) {
+      float gradient = unscaled[lane] * factor;
+      first[lane] += (gradient - first[lane]) * new1;
+      second[lane] = second[lane] * beta2 + new2 * gradient * gradient;
+      weight[lane] = weight[lane] * keep - rate * first[lane] / (sqrtf(second[lane]) * unbias + eps);
+    }
     firsts.put(at, first);
     seconds.put(at, second);
-    weights.put(at, weight * keep - rate * first / (sqrtf(second) * unbias + eps));
-  }
-}
-
-// The output is [groups, runs, width]. Neighbouring threads read neighbouring columns.
-KERNEL(sum_columns) {
-  Reader read{arguments, 0};
-  Index count = read.index(), width = read.index(), per_group = read.index(), run = read.index(), runs = read.index();
-  Span terms = read.span(), factors = read.span(), statistics = read.span(), out = read.span();
-  EACH_ELEMENT(at, count) {
-    Index column = at % width, first = at / width % runs * run, group = at / width / runs;
-    float sum = 0.f;
-    for (Index within = first; within < first + run && within < per_group; within++) {
-      Index row = group * per_group + within;
-      float factor = (factors.get(row * width + column, 1.f) - statistics.get(2 * row, 0.f)) * statistics.get(2 * row + 1, 1.f);
-      sum += terms[row * width + column] * factor;
-    }
-    out.put(at, sum);
+    weights.put(at, weight);
   }
 }
 

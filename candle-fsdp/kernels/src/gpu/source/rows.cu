@@ -1,123 +1,95 @@
-// Kernels with a block a row.
+// Gates, padding, rope and look-ups, which work on rows.
 
+template <int N, typename Residual, typename X, typename Gate, typename Y>
 KERNEL(gated_add) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index(), width = read.index(), per_group = read.index();
-  Span residual = read.span(), x = read.span(), gate = read.span(), y = read.span();
+  Span<N, Residual> residuals(read);
+  Span<N, X> xs(read);
+  Span<N, Gate> gates(read);
+  Span<N, Y> y(read);
+  auto output = [](float residual, float x, float gate) { return residual + x * gate; };
   EACH_ROW(row, count) {
     Index start = row * width, shared = row / per_group * width;
-    EACH_COLUMN(at, width) y.put(start + at, residual.get(start + at, 0.f) + x.get(start + at, 1.f) * gate[shared + at]);
+    EACH_COLUMN(at, width) y.put(start + at, map<N>(output, residuals[start + at], xs.get(start + at, 1.f), gates[shared + at]));
   }
 }
 
-KERNEL(sum_of_squares) {
-  Reader read{arguments, 0};
-  Index count = read.index(), piece = read.index(), len = read.index();
-  Span x = read.span(), out = read.span();
-  EACH_ROW(row, count) {
-    Index start = row * piece, width = len - start < piece ? len - start : piece;
-    float sum = 0.f;
-    EACH_COLUMN(at, width) sum += x[start + at] * x[start + at];
-    sum = across_block(sum, Sum());
-    if (threadIdx.x == 0) out.put(row, sum);
+// Copies rows of `from_width` elements to rows of `to_width`, cut short or filled up with zeros. Unless `unit`
+// is zero, only the first `lengths[row] * unit` elements of a row are read.
+template <int N, typename X, typename Y>
+KERNEL(resize_rows) {
+  Reader read(arguments);
+  Index count = read.index(), from_width = read.index(), to_width = read.index(), unit = read.index();
+  const int* lengths = (const int*)read.pointer();
+  Span<N, X> x(read);
+  Span<N, Y> y(read);
+  EACH_ELEMENT(at, count) {
+    Index row = at / to_width, column = at - row * to_width;
+    Index width = unit ? lengths[row] * unit : from_width;
+    y.put(at, column < width ? x[row * from_width + column] : splat<N>(0.f));
   }
 }
 
-struct Normalizer {
-  float mean, inverse_deviation;
-
-  INLINE Normalizer(Span x, Index start, Index width, bool remove_mean, float eps) {
-    float sum = 0.f, squares = 0.f;
-    if (remove_mean) {
-      EACH_COLUMN(at, width) sum += x[start + at];
-      sum = across_block(sum, Sum());
-    }
-    mean = sum / width;
-    EACH_COLUMN(at, width) squares += (x[start + at] - mean) * (x[start + at] - mean);
-    inverse_deviation = 1.f / sqrtf(across_block(squares, Sum()) / width + eps);
-  }
-
-  INLINE float operator()(float x) const { return (x - mean) * inverse_deviation; }
-};
-
-KERNEL(norm_forward) {
-  Reader read{arguments, 0};
-  Index count = read.index(), width = read.index(), per_group = read.index(), remove_mean = read.index();
-  float eps = read.real();
-  Span x = read.span(), scales = read.span(), shifts = read.span(), y = read.span();
-  EACH_ROW(row, count) {
-    Index start = row * width, shared = row / per_group * width;
-    Normalizer normal(x, start, width, remove_mean, eps);
-    EACH_COLUMN(at, width) y.put(start + at, normal(x[start + at]) * scales[shared + at] + shifts.get(shared + at, 0.f));
-  }
-}
-
-KERNEL(norm_backward) {
-  Reader read{arguments, 0};
-  Index count = read.index(), width = read.index(), per_group = read.index(), remove_mean = read.index();
-  float eps = read.real();
-  Span x = read.span(), scales = read.span(), dy = read.span(), dx = read.span(), statistics = read.span();
-  EACH_ROW(row, count) {
-    Index start = row * width, shared = row / per_group * width;
-    Normalizer normal(x, start, width, remove_mean, eps);
-    float mean = 0.f, along = 0.f;
-    EACH_COLUMN(at, width) {
-      float gradient = dy[start + at] * scales[shared + at];
-      mean += gradient;
-      along += gradient * normal(x[start + at]);
-    }
-    mean = remove_mean ? across_block(mean, Sum()) / width : 0.f;
-    along = across_block(along, Sum()) / width;
-    EACH_COLUMN(at, width) {
-      float gradient = dy[start + at] * scales[shared + at];
-      dx.put(start + at, (gradient - mean - normal(x[start + at]) * along) * normal.inverse_deviation);
-    }
-    if (threadIdx.x == 0) {
-      statistics.put(2 * row, normal.mean);
-      statistics.put(2 * row + 1, normal.inverse_deviation);
-    }
-  }
-}
-
+// A thread turns N pairs, which lie in two packs: side by side if pairs are interleaved, or half a head apart.
+template <int N, typename X, typename Cos, typename Sin, typename Y>
 KERNEL(rope) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index(), width = read.index(), half_head = read.index(), tokens = read.index();
-  Index per_sample = read.index(), table_stride = read.index(), interleaved = read.index(), backwards = read.index();
-  Span x = read.span(), cosines = read.span(), sines = read.span(), y = read.span();
+  Index per_sample = read.index(), table_stride = read.index();
+  bool interleaved = read.index();
+  float direction = read.real();
+  Span<N, X> xs(read);
+  Span<N, Cos> cosines(read);
+  Span<N, Sin> sines(read);
+  Span<N, Y> y(read);
   EACH_ROW(row, count) {
     Index angles = row / per_sample * table_stride + row % tokens * half_head;
     EACH_COLUMN(pair, width / 2) {
       // In 32 bits: a division in 64 would cost more than the memory traffic.
       Index within = (unsigned)pair % (unsigned)half_head;
-      Index first = row * width + (interleaved ? 2 * pair : 2 * pair - within), second = first + (interleaved ? 1 : half_head);
-      float a = x[first], b = x[second], cosine = cosines[angles + within];
-      float sine = backwards ? -sines[angles + within] : sines[angles + within];
-      y.put(first, a * cosine - b * sine);
-      y.put(second, a * sine + b * cosine);
+      Index first = row * width + (interleaved ? 2 * pair : 2 * pair - within), second = first + (interleaved ? N : half_head);
+      Pack<N> packs[2] = {xs[first], xs[second]}, cosine = cosines[angles + within], sine = sines[angles + within];
+      auto turn = [&](int lane, float& a, float& b) {
+        float turned = a * cosine[lane] - b * (direction * sine[lane]);
+        b = a * (direction * sine[lane]) + b * cosine[lane];
+        a = turned;
+      };
+      if (interleaved) {
+        EACH_LANE(lane) turn(lane, packs[2 * lane / N][2 * lane % N], packs[(2 * lane + 1) / N][(2 * lane + 1) % N]);
+      } else {
+        EACH_LANE(lane) turn(lane, packs[0][lane], packs[1][lane]);
+      }
+      y.put(first, packs[0]);
+      y.put(second, packs[1]);
     }
   }
 }
 
+template <int N, typename Table, typename Y>
 KERNEL(take_rows) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index(), width = read.index();
-  const Index* rows = read.indices();
-  Span table = read.span(), out = read.span();
-  EACH_ROW(row, count) EACH_COLUMN(at, width) out.put(row * width + at, table[rows[row] * width + at]);
+  const Index* rows = (const Index*)read.pointer();
+  Span<N, Table> table(read);
+  Span<N, Y> y(read);
+  EACH_ROW(row, count) EACH_COLUMN(at, width) y.put(row * width + at, table[rows[row] * width + at]);
 }
 
 // `moves` is pairs of a row of the table and a row of the source, sorted.
+template <int N, typename Source, typename Table>
 KERNEL(spread_rows) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index(), width = read.index();
-  const Index* moves = read.indices();
-  Span source = read.span(), table = read.span();
+  const Index* moves = (const Index*)read.pointer();
+  Span<N, Source> source(read);
+  Span<N, Table> table(read);
   EACH_ROW(first, count) {
     Index row = moves[2 * first];
     if (first > 0 && moves[2 * first - 2] == row) continue;
     EACH_COLUMN(at, width) {
-      float sum = 0.f;
-      for (Index move = first; move < count && moves[2 * move] == row; move++) sum += source[moves[2 * move + 1] * width + at];
+      Pack<N> sum = splat<N>(0.f);
+      for (Index move = first; move < count && moves[2 * move] == row; move++) sum = map<N>(Sum(), sum, source[moves[2 * move + 1] * width + at]);
       table.put(row * width + at, sum);
     }
   }

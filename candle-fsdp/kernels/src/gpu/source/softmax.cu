@@ -1,55 +1,80 @@
 // Softmax and what is built on it, with a block a row.
 
+// The softmax of the first `width` elements of a row. One pass finds both numbers, since a row of logits is
+// too long for the cache: each thread rescales its sum whenever it meets a larger element.
 struct Softmax {
-  float largest, sum;
+  float largest, sum, inverse_sum;
 
-  INLINE Softmax(Span x, Index start, Index width) : largest(-3.4028235e38f), sum(0.f) {
-    EACH_COLUMN(at, width) largest = fmaxf(largest, x[start + at]);
-    largest = across_block(largest, Max());
-    EACH_COLUMN(at, width) sum += expf(x[start + at] - largest);
-    sum = across_block(sum, Sum());
+  template <int N, typename X>
+  INLINE Softmax(Span<N, X> xs, Index start, Index width) {
+    float own_largest = -3.4028235e38f, own_sum = 0.f;
+    EACH_COLUMN(at, width) {
+      Pack<N> x = xs[start + at];
+      float before = own_largest;
+      int lanes = width - at < N ? width - at : N;
+      EACH_LANE(lane) own_largest = lane < lanes ? fmaxf(own_largest, x[lane]) : own_largest;
+      own_sum *= __expf(before - own_largest);
+      EACH_LANE(lane) own_sum += lane < lanes ? __expf(x[lane] - own_largest) : 0.f;
+    }
+    largest = across_block(own_largest, Max());
+    sum = across_block(own_sum * __expf(own_largest - largest), Sum());
+    inverse_sum = 1.f / sum;
   }
 
-  INLINE float operator()(float x) const { return expf(x - largest) / sum; }
+  INLINE float operator()(float x) const { return __expf(x - largest) * inverse_sum; }
 };
 
+template <int N, typename X, typename Y>
 KERNEL(softmax) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index(), width = read.index();
-  Span x = read.span(), y = read.span();
+  Span<N, X> x(read);
+  Span<N, Y> y(read);
   EACH_ROW(row, count) {
     Softmax weight(x, row * width, width);
-    EACH_COLUMN(at, width) y.put(row * width + at, weight(x[row * width + at]));
+    EACH_COLUMN(at, width) y.put(row * width + at, map<N>(weight, x[row * width + at]));
   }
 }
 
+template <int N, typename Y, typename Dy, typename Dx>
 KERNEL(softmax_backward) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index(), width = read.index();
-  Span y = read.span(), dy = read.span(), dx = read.span();
+  Span<N, Y> ys(read);
+  Span<N, Dy> dys(read);
+  Span<N, Dx> dx(read);
   EACH_ROW(row, count) {
     Index start = row * width;
     float mean = 0.f;
-    EACH_COLUMN(at, width) mean += y[start + at] * dy[start + at];
+    EACH_COLUMN(at, width) {
+      Pack<N> y = ys[start + at], dy = dys[start + at];
+      EACH_LANE(lane) mean += y[lane] * dy[lane];
+    }
     mean = across_block(mean, Sum());
-    EACH_COLUMN(at, width) dx.put(start + at, (dy[start + at] - mean) * y[start + at]);
+    EACH_COLUMN(at, width) dx.put(start + at, map<N>([=](float y, float dy) { return (dy - mean) * y; }, ys[start + at], dys[start + at]));
   }
 }
 
 // A class of -1 counts for nothing. Each thread overwrites only the logits that it has read itself.
+template <int N, typename Logit, typename Loss>
 KERNEL(cross_entropy) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index(), width = read.index();
-  const Index* classes = read.indices();
-  Span logits = read.span(), losses = read.span();
+  const Index* classes = (const Index*)read.pointer();
+  Span<N, Logit> logits(read);
+  Span<1, Loss> losses(read);
   EACH_ROW(row, count) {
     Index start = row * width, target = classes[row];
     Softmax weight(logits, start, width);
-    if (target < 0 && threadIdx.x == 0) losses.put(row, 0.f);
+    float log_sum = logf(weight.sum);
+    if (target < 0 && threadIdx.x == 0) losses.put(row, splat<1>(0.f));
     EACH_COLUMN(at, width) {
-      float logit = logits[start + at];
-      if (at == target) losses.put(row, weight.largest - logit + logf(weight.sum));
-      logits.put(start + at, target < 0 ? 0.f : weight(logit) - (at == target ? 1.f : 0.f));
+      Pack<N> logit = logits[start + at], gradient;
+      EACH_LANE(lane) {
+        if (at + lane == target) losses.put(row, splat<1>(weight.largest - logit[lane] + log_sum));
+        gradient[lane] = target < 0 ? 0.f : weight(logit[lane]) - (at + lane == target ? 1.f : 0.f);
+      }
+      logits.put(start + at, gradient);
     }
   }
 }
@@ -68,33 +93,53 @@ struct Tile {
   INLINE Index log_of(Index row) const { return first_log + row / height * log_stride + row % height; }
 };
 
+template <int N, typename LogSum, typename Score, typename Weight>
 KERNEL(attention_weights) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index();
   Tile tile(read);
-  Span log_sums = read.span(), scores = read.span(), weights = read.span();
+  Span<1, LogSum> log_sums(read);
+  Span<N, Score> scores(read);
+  Span<N, Weight> weights(read);
   EACH_ROW(row, count) {
     Index start = row * tile.stride, seen = tile.seen_by(row);
     Softmax weight(scores, start, seen);
-    EACH_COLUMN(at, tile.width) weights.put(start + at, at < seen ? weight(scores[start + at]) : 0.f);
-    if (threadIdx.x == 0) log_sums.put(tile.log_of(row), weight.largest + logf(weight.sum));
+    EACH_COLUMN(at, tile.width) {
+      Pack<N> score = scores[start + at];
+      EACH_LANE(lane) score[lane] = at + lane < seen ? weight(score[lane]) : 0.f;
+      weights.put(start + at, score);
+    }
+    if (threadIdx.x == 0) log_sums.put(tile.log_of(row), splat<1>(weight.largest + logf(weight.sum)));
   }
 }
 
+template <int N, typename LogSum, typename Score, typename DWeight, typename Weight, typename DScore>
 KERNEL(attention_gradients) {
-  Reader read{arguments, 0};
+  Reader read(arguments);
   Index count = read.index();
   Tile tile(read);
-  Span log_sums = read.span(), scores = read.span(), d_weights = read.span(), weights = read.span(), d_scores = read.span();
+  Span<1, LogSum> log_sums(read);
+  Span<N, Score> scores(read);
+  Span<N, DWeight> d_weights(read);
+  Span<N, Weight> weights(read);
+  Span<N, DScore> d_scores(read);
   EACH_ROW(row, count) {
     Index start = row * tile.stride, seen = tile.seen_by(row);
-    float log_sum = log_sums[tile.log_of(row)], mean = 0.f;
-    EACH_COLUMN(at, seen) mean += expf(scores[start + at] - log_sum) * d_weights[start + at];
+    float log_sum = log_sums[tile.log_of(row)][0], mean = 0.f;
+    auto weights_at = [=](Index at) {
+      Pack<N> score = scores[start + at];
+      EACH_LANE(lane) score[lane] = at + lane < seen ? __expf(score[lane] - log_sum) : 0.f;
+      return score;
+    };
+    EACH_COLUMN(at, seen) {
+      Pack<N> weight = weights_at(at), d_weight = d_weights[start + at];
+      EACH_LANE(lane) mean += at + lane < seen ? weight[lane] * d_weight[lane] : 0.f;
+    }
     mean = across_block(mean, Sum());
     EACH_COLUMN(at, tile.width) {
-      float weight = at < seen ? expf(scores[start + at] - log_sum) : 0.f;
+      Pack<N> weight = weights_at(at), d_weight = d_weights[start + at];
       weights.put(start + at, weight);
-      d_scores.put(start + at, weight * (d_weights[start + at] - mean));
+      d_scores.put(start + at, map<N>([=](float weight, float d_weight) { return weight * (d_weight - mean); }, weight, d_weight));
     }
   }
 }

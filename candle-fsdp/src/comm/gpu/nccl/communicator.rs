@@ -1,13 +1,16 @@
-//! NCCL's own calls. cudarc's safe wrapper cannot be aborted from another thread, and hides its errors.
+//! NCCL's own calls. cudarc's safe wrapper blocks, so it cannot be aborted, and it hides its errors.
+//!
+//! A non-blocking communicator returns at once from every call. It is then polled, under the same lock, until
+//! the call has taken effect. So whoever gets the lock may abort it.
 
-use std::ffi::{CStr, c_void};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::ffi::{CStr, c_int, c_void};
+use std::time::{Duration, Instant};
 
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::CudaStream;
 use candle_core::cuda::cudarc::nccl::sys::{
-    self, ncclComm_t, ncclDataType_t, ncclRedOp_t::ncclSum, ncclResult_t, ncclUniqueId,
+    self, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t::ncclSum, ncclResult_t,
+    ncclUniqueId,
 };
 use parking_lot::Mutex;
 
@@ -17,9 +20,10 @@ use crate::comm::link::Route;
 use crate::memory::Float;
 use crate::{Error, Result};
 
-pub(super) const ID_LEN: usize = size_of::<ncclUniqueId>();
+const ID_LEN: usize = size_of::<ncclUniqueId>();
 const BYTES: ncclDataType_t = ncclDataType_t::ncclUint8;
 
+/// A call that is in progress counts as a success, and must then be settled.
 fn check(what: &str, result: ncclResult_t) -> Result<()> {
     if matches!(result, ncclResult_t::ncclSuccess | ncclResult_t::ncclInProgress) {
         return Ok(());
@@ -39,124 +43,135 @@ pub(super) fn unique_id() -> Result<Vec<u8>> {
     Ok(bytemuck::cast_slice(&id.internal).to_vec())
 }
 
-pub(super) struct Communicator {
-    handle: ncclComm_t,
-    members: Members,
-    /// Held during a call, so that an abort can wait for one that is about to return.
-    busy: Mutex<()>,
-    ended: AtomicBool,
+/// NCCL's defaults, but non-blocking.
+fn config() -> ncclConfig_t {
+    const UNSET: c_int = c_int::MIN;
+    ncclConfig_t {
+        size: size_of::<ncclConfig_t>(),
+        magic: 0xcafe_beef,
+        // No later than the struct's: from 2.30.5, NCCL would read a field from its padding.
+        version: 23_000,
+        blocking: 0,
+        cgaClusterSize: UNSET,
+        minCTAs: UNSET,
+        maxCTAs: UNSET,
+        netName: std::ptr::null(),
+        splitShare: UNSET,
+        trafficClass: UNSET,
+        commName: std::ptr::null(),
+        collnetEnable: UNSET,
+        CTAPolicy: UNSET,
+        shrinkShare: UNSET,
+        nvlsCTAs: UNSET,
+        nChannelsPerNetPeer: UNSET,
+        nvlinkCentricSched: UNSET,
+        graphUsageMode: UNSET,
+        numRmaCtx: UNSET,
+        maxP2pPeers: UNSET,
+    }
 }
 
-// SAFETY: NCCL lets any thread use a communicator, one at a time, which `busy` sees to; and it lets
-// another thread ask for its errors meanwhile.
-unsafe impl Send for Communicator {}
-// SAFETY: as above.
-unsafe impl Sync for Communicator {}
+/// `None` once it has been aborted.
+pub(super) struct Communicator(Mutex<Option<Live>>);
+
+struct Live {
+    handle: ncclComm_t,
+    members: Members,
+}
+
+// SAFETY: NCCL lets any thread use a communicator, one at a time.
+unsafe impl Send for Live {}
 
 impl Communicator {
-    /// Blocks until every member has called it.
+    /// Starts to connect. [`Self::await_connection`] must follow.
     pub fn connect(stream: &CudaStream, members: Members, id: &[u8]) -> Result<Self> {
         let internal = bytemuck::cast_slice(id)
             .try_into()
             .map_err(|_| Error::Launch(format!("an NCCL id has {} bytes", id.len())))?;
         stream.context().bind_to_thread().w()?;
-        let mut handle = std::ptr::null_mut();
+        let (mut handle, id) = (std::ptr::null_mut(), ncclUniqueId { internal });
+        let (size, me) = (members.size() as c_int, members.me as c_int);
         // SAFETY: `handle` is there to be written, and this rank's GPU is the thread's current one.
-        let result = unsafe {
-            sys::ncclCommInitRank(
-                &mut handle,
-                members.size() as i32,
-                ncclUniqueId { internal },
-                members.me as i32,
-            )
-        };
+        let result =
+            unsafe { sys::ncclCommInitRankConfig(&mut handle, size, id, me, &mut config()) };
         check("connecting the ranks", result)?;
-        Ok(Self { handle, members, busy: Mutex::new(()), ended: AtomicBool::new(false) })
+        Ok(Self(Mutex::new(Some(Live { handle, members }))))
     }
 
-    /// An error that has come up since a call returned. For the thread that would abort it.
+    /// It gives up when `patience` fails.
+    pub fn await_connection(&self, patience: impl Fn() -> Result<()>) -> Result<()> {
+        self.with(|live| live.settle("connecting the ranks", patience))
+    }
+
+    /// An error that has come up since a call was settled. While one is under way, its thread looks for them.
     pub fn check_health(&self) -> Result<()> {
-        let mut state = ncclResult_t::ncclSuccess;
-        if !self.ended.load(Ordering::SeqCst) {
-            // SAFETY: the handle is live until this same thread aborts it.
-            check("asking for errors", unsafe {
-                sys::ncclCommGetAsyncError(self.handle, &mut state)
-            })?;
-        }
-        check("a collective", state)
+        let idle = self.0.try_lock();
+        idle.as_ref()
+            .and_then(|live| live.as_ref())
+            .map_or(Ok(()), |live| check("a collective", live.state()?))
     }
 
-    /// Frees the communicator once it has sent all that it owes.
-    pub fn destroy(&self) {
-        let _idle = self.busy.lock();
-        if !self.ended.swap(true, Ordering::SeqCst) {
-            // SAFETY: the handle is live and idle, and no call starts on it from now on.
-            unsafe { sys::ncclCommDestroy(self.handle) };
-        }
-    }
-
-    /// Ends whatever is running or blocked, and frees the communicator.
+    /// Ends whatever is running or waiting, and frees the communicator.
     pub fn abort(&self) {
-        if !self.ended.swap(true, Ordering::SeqCst) {
-            let _idle = self.busy.try_lock_for(Duration::from_millis(500));
-            // SAFETY: the handle is live, and no call starts on it from now on. A call that has held the
-            // lock this long is blocked on another rank. NCCL does not promise that an abort under it is
-            // safe, but nothing else ends it, and the job has failed already: a crash beats a hang.
-            unsafe { sys::ncclCommAbort(self.handle) };
+        if let Some(live) = self.0.lock().take() {
+            // SAFETY: the handle is live, no call is under way, and none can start.
+            unsafe { sys::ncclCommAbort(live.handle) };
         }
     }
 
-    fn grouped(
-        &self,
-        stream: &CudaStream,
-        calls: impl FnOnce(sys::cudaStream_t) -> Result<()>,
-    ) -> Result<()> {
-        let _busy = self.busy.lock();
-        if self.ended.load(Ordering::SeqCst) {
-            return Err(Error::Launch("NCCL has been aborted".into()));
-        }
-        stream.context().bind_to_thread().w()?;
-        // SAFETY: these take no arguments, and the group is ended whatever happens in it.
-        unsafe {
-            check("starting a group", sys::ncclGroupStart())?;
-            let queued = calls(stream.cu_stream().cast());
-            queued.and(check("a collective", sys::ncclGroupEnd()))
-        }
-    }
-
-    /// Sends `len` bytes from the first of `members`, which are ranks of this communicator, to the rest.
+    /// Returns once the transfers are on the stream, as one group, or `patience` has failed.
     ///
     /// # Safety
     /// As for `Fabric::queue`.
-    pub unsafe fn pass_on(
+    pub unsafe fn queue(
         &self,
-        address: u64,
-        len: usize,
-        members: &Members,
+        transfers: &[Transfer],
         stream: &CudaStream,
+        patience: impl Fn() -> Result<()>,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.grouped(stream, |stream| unsafe {
-            match members.me {
-                0 => members.ranks[1..]
-                    .iter()
-                    .try_for_each(|rank| self.send(address, len, *rank, stream)),
-                _ => self.receive(address, len, members.ranks[0], stream),
+        stream.context().bind_to_thread().w()?;
+        self.with(|live| {
+            // SAFETY: the group is ended whatever happens in it, and the caller answers for the transfers.
+            unsafe {
+                check("starting a group", sys::ncclGroupStart())?;
+                let queue = |transfer: &Transfer| live.queue(*transfer, stream.cu_stream().cast());
+                let queued = transfers.iter().try_for_each(queue);
+                queued.and(check("a collective", sys::ncclGroupEnd()))?;
             }
+            // Until then, an event that is recorded on the stream could come before the collective.
+            live.settle("a collective", patience)
         })
     }
 
-    /// # Safety
-    /// As for `Fabric::queue`.
-    pub unsafe fn queue(&self, transfers: &[Transfer], stream: &CudaStream) -> Result<()> {
-        self.grouped(stream, |stream| {
-            // SAFETY: the caller's promise.
-            let queue = |transfer: &Transfer| unsafe { self.queue_one(*transfer, stream) };
-            transfers.iter().try_for_each(queue)
-        })
+    fn with(&self, call: impl FnOnce(&Live) -> Result<()>) -> Result<()> {
+        self.0.lock().as_ref().map_or(Err(Error::Launch("NCCL has been aborted".into())), call)
+    }
+}
+
+impl Live {
+    fn state(&self) -> Result<ncclResult_t> {
+        let mut state = ncclResult_t::ncclSuccess;
+        // SAFETY: the handle is live, and `state` is there to be written.
+        let asked = unsafe { sys::ncclCommGetAsyncError(self.handle, &mut state) };
+        check("asking for errors", asked).map(|()| state)
     }
 
-    unsafe fn queue_one(&self, transfer: Transfer, stream: sys::cudaStream_t) -> Result<()> {
+    /// Polls until the last call has taken effect. That takes microseconds, unless it has ranks to connect.
+    fn settle(&self, what: &str, patience: impl Fn() -> Result<()>) -> Result<()> {
+        let start = Instant::now();
+        loop {
+            match self.state()? {
+                ncclResult_t::ncclInProgress => patience()?,
+                state => return check(what, state),
+            }
+            match start.elapsed() < Duration::from_millis(1) {
+                true => std::thread::yield_now(),
+                false => std::thread::sleep(Duration::from_millis(1)),
+            }
+        }
+    }
+
+    unsafe fn queue(&self, transfer: Transfer, stream: sys::cudaStream_t) -> Result<()> {
         let (handle, me, size) = (self.handle, self.members.me, self.members.size());
         let at = |address: u64| address as *mut c_void;
         let typed = |float| match float {

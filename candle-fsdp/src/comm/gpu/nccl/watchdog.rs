@@ -1,22 +1,25 @@
-//! A thread that ends NCCL's waiting when the job has failed. NCCL itself would wait for ever.
+//! A thread that aborts NCCL when the job has failed. A collective would otherwise wait for ever on the GPU,
+//! and so would any thread that waits for the GPU.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use candle_core::cuda::cudarc::driver::CudaStream;
+use candle_fsdp_kernels::gpu::Event;
 use parking_lot::Mutex;
 
 use super::communicator::Communicator;
-use crate::comm::Members;
+use crate::comm::queue::STACK;
 use crate::comm::transport::Alarm;
 use crate::{Error, Result};
 
 const PULSE: Duration = Duration::from_millis(50);
-
+/// NCCL has been known to hang as it ends, and the process must still be able to.
 const FAREWELL: Duration = Duration::from_secs(10);
 
+/// Dropping it aborts the communicators, which is also how they end when all is done.
 pub(super) struct Watchdog {
     shared: Arc<Shared>,
     /// Dropping the sender ends the thread.
@@ -27,99 +30,75 @@ struct Shared {
     alarm: Arc<dyn Alarm>,
     timeout: Duration,
     communicators: Mutex<Vec<Arc<Communicator>>>,
-    /// When the call that is blocking the queue's thread began.
-    blocked_since: Mutex<Option<Instant>>,
+    /// The end of each collective that may still be running, oldest first, with its error if it is late.
+    in_flight: Mutex<VecDeque<(Arc<dyn Event>, Error)>>,
 }
 
 impl Shared {
-    fn patrol(&self) {
+    /// `waiting_since` is when the oldest collective became the oldest.
+    fn check(&self, waiting_since: &mut Option<Instant>) -> std::result::Result<(), String> {
         let communicators = self.communicators.lock().clone();
-        if let Err(error) =
-            communicators.iter().try_for_each(|communicator| communicator.check_health())
-        {
-            self.alarm.raise(&error.to_string());
+        for communicator in communicators {
+            communicator.check_health().map_err(|error| error.to_string())?;
         }
-        if self.blocked_since.lock().is_some_and(|since| since.elapsed() > self.timeout) {
-            self.alarm.raise(&format!(
-                "NCCL waited {:?} to reach the other ranks; CANDLE_FSDP_TIMEOUT sets this limit",
-                self.timeout
-            ));
+        let mut in_flight = self.in_flight.lock();
+        while let Some((end, late)) = in_flight.front() {
+            if !end.is_done().map_err(|error| error.to_string())? {
+                let is_late =
+                    waiting_since.get_or_insert_with(Instant::now).elapsed() > self.timeout;
+                return if is_late { Err(late.to_string()) } else { Ok(()) };
+            }
+            in_flight.pop_front();
+            *waiting_since = None;
         }
-        if self.alarm.raised().is_some() {
-            // Together: an abort waits for the stream, on which another's collective may be stuck.
-            std::thread::scope(|scope| {
-                communicators
-                    .iter()
-                    .for_each(|communicator| drop(scope.spawn(|| communicator.abort())))
-            });
-            self.communicators.lock().clear();
-        }
+        Ok(())
     }
-}
 
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    std::thread::Builder::new()
-        .name(name.into())
-        .stack_size(crate::comm::queue::STACK)
-        .spawn(work)
-        .map_err(|cause| Error::Launch(format!("cannot start a thread for NCCL: {cause}")))
+    /// Together, since an abort waits for the stream, on which another communicator may be stuck.
+    fn abort(&self) {
+        let communicators = std::mem::take(&mut *self.communicators.lock());
+        std::thread::scope(|scope| {
+            for communicator in &communicators {
+                let thread = std::thread::Builder::new().stack_size(STACK);
+                // Without a thread, it is aborted when it is dropped.
+                let _ = thread.spawn_scoped(scope, || communicator.abort());
+            }
+        });
+    }
 }
 
 impl Watchdog {
     pub fn start(alarm: Arc<dyn Alarm>, timeout: Duration) -> Result<Self> {
-        let shared = Arc::new(Shared {
-            alarm,
-            timeout,
-            communicators: Mutex::default(),
-            blocked_since: Mutex::default(),
-        });
+        let (communicators, in_flight) = (Mutex::default(), Mutex::default());
+        let shared = Arc::new(Shared { alarm, timeout, communicators, in_flight });
         let (watched, (stop, stopped)) = (shared.clone(), channel());
-        let thread = spawn("nccl-watchdog", move || {
+        let patrol = move || {
+            let mut waiting_since = None;
             while stopped.recv_timeout(PULSE) == Err(RecvTimeoutError::Timeout) {
-                watched.patrol();
+                // The alarm comes first, so that nobody trusts what an aborted collective leaves behind.
+                if watched.alarm.raised().is_some() {
+                    watched.abort();
+                } else if let Err(cause) = watched.check(&mut waiting_since) {
+                    watched.alarm.raise(&cause);
+                }
             }
-            watched.patrol();
-            // In the order that they were made in, which is the same on all their ranks.
-            watched.communicators.lock().drain(..).for_each(|communicator| communicator.destroy());
-        })?;
+            watched.abort();
+        };
+        let thread = std::thread::Builder::new()
+            .name("nccl-watchdog".into())
+            .stack_size(STACK)
+            .spawn(patrol)
+            .map_err(|cause| Error::Launch(format!("cannot start a thread for NCCL: {cause}")))?;
         Ok(Self { shared, running: Some((stop, thread)) })
     }
 
-    /// Runs a call that may block, and aborts it after the timeout.
-    pub fn timed<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        *self.shared.blocked_since.lock() = Some(Instant::now());
-        let result = call();
-        *self.shared.blocked_since.lock() = None;
-        // If it was aborted, the reason for that is the one to tell.
-        self.shared.alarm.check().and(result)
+    pub fn watch(&self, communicator: Arc<Communicator>) {
+        self.shared.communicators.lock().push(communicator);
     }
 
-    /// A new communicator, which is watched from then on. Connecting cannot be aborted, so it runs on a
-    /// thread that is left behind if the job fails.
-    pub fn connect(
-        &self,
-        stream: &Arc<CudaStream>,
-        members: &Members,
-        id: &[u8],
-    ) -> Result<Arc<Communicator>> {
-        let (stream, members, id, (done, outcome)) =
-            (stream.clone(), members.clone(), id.to_vec(), channel());
-        spawn("nccl-connect", move || {
-            drop(done.send(Communicator::connect(&stream, members, &id)))
-        })?;
-        let communicator = Arc::new(self.timed(|| {
-            loop {
-                match outcome.recv_timeout(PULSE) {
-                    Ok(connected) => return connected,
-                    Err(RecvTimeoutError::Timeout) => self.shared.alarm.check()?,
-                    Err(RecvTimeoutError::Disconnected) => {
-                        return Err(Error::Launch("connecting NCCL's ranks panicked".into()));
-                    }
-                }
-            }
-        })?);
-        self.shared.communicators.lock().push(communicator.clone());
-        Ok(communicator)
+    /// Fails the job with `late` unless `end` comes within the timeout of the collective before it.
+    pub fn expect(&self, end: Arc<dyn Event>, late: Error) {
+        self.shared.in_flight.lock().push_back((end, late));
     }
 }
 
@@ -127,10 +106,9 @@ impl Drop for Watchdog {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.running.take() {
             drop(stop);
-            // NCCL has been known to hang as it ends, and the process must still be able to.
             let start = Instant::now();
             while !thread.is_finished() && start.elapsed() < FAREWELL {
-                std::thread::sleep(PULSE / 10);
+                std::thread::sleep(PULSE / 50);
             }
         }
     }

@@ -61,6 +61,9 @@ pub struct Args {
     /// Start the f32 masters of bf16 weights at random within their rounding, so that small updates count in bf16
     #[arg(long, conflicts_with = "random_init")]
     pub dither: bool,
+    /// On a GPU, take attention's slower backward pass, with which a run repeats and resumes bit for bit
+    #[arg(long)]
+    pub deterministic: bool,
 
     #[command(flatten)]
     pub ranks: RankArgs,

@@ -73,8 +73,11 @@ fn finish_scores<V: Vectors>(
     for tile in scores {
         for row in 0..SIDE {
             // Only a causal mask hides a key that is not padding, and then from the first queries.
-            let blind =
-                if key < attention.keys { (key + 1).saturating_sub(seen_by_first) } else { SIDE };
+            let blind = if key < attention.keys - attention.padding {
+                (key + 1).saturating_sub(seen_by_first)
+            } else {
+                SIDE
+            };
             let scaled = scale_and_mask(v, load_row(v, tile, row), factor, !first_columns(blind));
             max = [v.max(scaled[0], max[0]), v.max(scaled[1], max[1])];
             store_row(v, scaled, tile, row);

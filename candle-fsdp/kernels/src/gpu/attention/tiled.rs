@@ -5,14 +5,18 @@
 
 use std::ops::Range;
 
-use super::launch::{Argument, Grid, launch};
-use super::matmul::{Matrices, gemm};
-use super::{Result, Scratch, Span, SpanMut, pointwise};
+use crate::gpu::launch::{Argument, Grid, Scalars, launch};
+use crate::gpu::matmul::{Matrices, gemm};
+use crate::gpu::{Result, Scratch, Span, SpanMut, pointwise};
 use crate::{Attention, Float};
 
+/// With their gradients and narrow copies, they take 768 MiB in bf16.
+const SCORES_AT_ONCE: usize = 1 << 26;
+
 /// Some queries of one sample, in one query head of each of some key heads.
-struct Tile<'a> {
-    sizes: &'a Attention,
+struct Tile {
+    /// With the padding of its sample.
+    sizes: Attention,
     sample: usize,
     key_heads: Range<usize>,
     /// Which of the query heads that share a key head.
@@ -26,8 +30,8 @@ fn score_stride(sizes: &Attention) -> usize {
 }
 
 /// The tiles, and the scores in the largest.
-fn tiles(sizes: &Attention, budget: usize) -> (Vec<Tile<'_>>, usize) {
-    let rows = (budget / score_stride(sizes)).max(1);
+fn tiles(sizes: &Attention, key_lengths: &[usize]) -> (Vec<Tile>, usize) {
+    let rows = (SCORES_AT_ONCE / score_stride(sizes)).max(1);
     let height = sizes.queries.clamp(1, rows);
     let depth = sizes.key_heads.min(rows / height);
     let cut =
@@ -38,7 +42,7 @@ fn tiles(sizes: &Attention, budget: usize) -> (Vec<Tile<'_>>, usize) {
     {
         for key_heads in cut(sizes.key_heads, depth) {
             tiles.extend(cut(sizes.queries, height).map(|queries| Tile {
-                sizes,
+                sizes: sizes.for_sample(sample, key_lengths),
                 sample,
                 key_heads: key_heads.clone(),
                 member,
@@ -49,7 +53,7 @@ fn tiles(sizes: &Attention, budget: usize) -> (Vec<Tile<'_>>, usize) {
     (tiles, depth * height * score_stride(sizes))
 }
 
-impl Tile<'_> {
+impl Tile {
     fn group(&self) -> usize {
         self.sizes.heads / self.sizes.key_heads
     }
@@ -64,14 +68,14 @@ impl Tile<'_> {
     }
 
     fn of_queries<'s>(&self, tensor: Span<'s>) -> Matrices<'s> {
-        let &Attention { queries, heads, head_size, .. } = self.sizes;
+        let Attention { queries, heads, head_size, .. } = self.sizes;
         let start =
             ((self.sample * queries + self.queries.start) * heads + self.first_head()) * head_size;
         Matrices::new(tensor.slice(start..tensor.len), heads * head_size, self.group() * head_size)
     }
 
     fn of_keys<'s>(&self, tensor: Span<'s>) -> Matrices<'s> {
-        let &Attention { keys, key_heads, head_size, .. } = self.sizes;
+        let Attention { keys, key_heads, head_size, .. } = self.sizes;
         let start = (self.sample * keys * key_heads + self.key_heads.start) * head_size;
         Matrices::new(tensor.slice(start..tensor.len), key_heads * head_size, head_size)
     }
@@ -79,8 +83,8 @@ impl Tile<'_> {
     fn of_scores<'s>(&self, scores: &'s Scratch) -> Matrices<'s> {
         Matrices::new(
             scores.input(),
-            score_stride(self.sizes),
-            self.queries.len() * score_stride(self.sizes),
+            score_stride(&self.sizes),
+            self.queries.len() * score_stride(&self.sizes),
         )
     }
 
@@ -129,7 +133,7 @@ impl Tile<'_> {
         log_sums: SpanMut,
         spans: &[&dyn Argument],
     ) -> Result {
-        let ([height, width, _], sizes) = (self.extent(), self.sizes);
+        let ([height, width, _], sizes) = (self.extent(), &self.sizes);
         assert_eq!(log_sums.span.len, sizes.batch * sizes.heads * sizes.queries);
         let first_log =
             (self.sample * sizes.heads + self.first_head()) * sizes.queries + self.queries.start;
@@ -141,6 +145,7 @@ impl Tile<'_> {
             first_log,
             self.group() * sizes.queries,
         ];
+        let (gpu, log_sums) = (log_sums.span.gpu, Scalars(log_sums));
         let arguments: Vec<&dyn Argument> = layout
             .iter()
             .map(|size| size as _)
@@ -149,21 +154,26 @@ impl Tile<'_> {
             .collect();
         // SAFETY: the tile's heads and queries are among those that `log_sums` has.
         unsafe {
-            launch(log_sums.span.gpu, kernel, Grid::Rows(self.key_heads.len() * height), &arguments)
+            launch(
+                gpu,
+                kernel,
+                Grid::Rows { count: self.key_heads.len() * height, width },
+                &[],
+                &arguments,
+            )
         }
     }
 }
 
-pub fn attention(
+pub(super) fn forward(
     sizes: &Attention,
-    q: Span,
-    k: Span,
-    v: Span,
+    key_lengths: &[usize],
+    [q, k, v]: [Span; 3],
     mut y: SpanMut,
     mut log_sums: SpanMut,
 ) -> Result {
     let (k, v) = (Scratch::converted(k, q.float)?, Scratch::converted(v, q.float)?);
-    let (tiles, len) = tiles(sizes, q.gpu.scores_at_once());
+    let (tiles, len) = tiles(sizes, key_lengths);
     let (mut scores, mut weights) =
         (Scratch::new(q.gpu, Float::F32, len)?, Scratch::new(q.gpu, q.float, len)?);
     for tile in tiles {
@@ -182,20 +192,13 @@ pub fn attention(
     Ok(())
 }
 
-#[allow(clippy::too_many_arguments)]
-pub fn attention_backward(
+pub(super) fn backward(
     sizes: &Attention,
-    q: Span,
-    k: Span,
-    v: Span,
-    _y: Span,
-    log_sums: Span,
-    dy: Span,
-    mut dq: SpanMut,
-    dk: SpanMut,
-    dv: SpanMut,
+    key_lengths: &[usize],
+    [q, k, v, _, log_sums, dy]: [Span; 6],
+    [mut dq, dk, dv]: [SpanMut; 3],
 ) -> Result {
-    let (tiles, len) = tiles(sizes, q.gpu.scores_at_once());
+    let (tiles, len) = tiles(sizes, key_lengths);
     let (converted, scratch) =
         (|span| Scratch::converted(span, q.float), |float, len| Scratch::new(q.gpu, float, len));
     let (mut k_sums, mut v_sums) = (scratch(Float::F32, k.len)?, scratch(Float::F32, v.len)?);
@@ -238,10 +241,9 @@ mod tests {
             heads: 12,
             key_heads: 12,
             head_size: 128,
-            scale: 1.,
-            causal: false,
+            ..Attention::default()
         };
-        let (tiles, len) = tiles(&sizes, 1 << 26);
+        let (tiles, len) = tiles(&sizes, &[]);
         assert!(len <= 1 << 26);
         assert_eq!(
             tiles.iter().map(|tile| tile.key_heads.len() * tile.queries.len()).sum::<usize>(),

@@ -1,63 +1,66 @@
-//! A CUDA stream as a [`Gpu`]: the one part of the kernels that only a real GPU can test.
+//! A CUDA stream as a [`Gpu`].
+
+mod blas;
+pub mod cudnn;
+pub mod nvrtc;
+mod profile;
+mod uploads;
 
 use std::any::Any;
 use std::collections::HashMap;
-use std::ffi::{c_int, c_void};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
-use cudarc::cublas::sys::{
-    cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t, cublasSetMathMode,
-    cudaDataType,
-};
-use cudarc::cublas::{CudaBlas, result::gemm_strided_batched_ex};
 use cudarc::driver::sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
 use cudarc::driver::{
-    CudaEvent, CudaFunction, CudaModule, CudaSlice, CudaStream, DevicePtr, DeviceRepr, DriverError,
+    CudaEvent, CudaFunction, CudaSlice, CudaStream, DevicePtr, DeviceRepr, DriverError,
     result as driver, sys,
 };
-use cudarc::nvrtc::{Ptx, compile_ptx};
+use cudarc::nvrtc::Ptx;
 
-use super::{Direction, Event, Gemm, Gpu, Operand, Result, SOURCE, Span, SpanMut, Words, fault};
+use self::blas::Blas;
+use self::cudnn::Cudnn;
+pub use self::profile::{Rate, Work, profile};
+use self::uploads::Uploads;
+use super::{
+    AttentionGraph, Direction, Event, Gemm, Gpu, Launch, Result, Role, Span, SpanMut, fault,
+};
 use crate::Float;
-
-const THREADS: u32 = 256;
-/// Enough to fill any GPU several times over. Kernels loop over the rest.
-const MAX_BLOCKS: usize = 1 << 16;
-
-/// The kernels, compiled once a process. This needs NVRTC, but no GPU.
-pub fn compiled() -> Result<Ptx> {
-    static PTX: LazyLock<std::result::Result<Ptx, String>> =
-        LazyLock::new(|| compile_ptx(SOURCE).map_err(|cause| cause.to_string()));
-    PTX.clone().map_err(|cause| fault("compiling the kernels", cause))
-}
 
 fn during(what: &str) -> impl FnOnce(DriverError) -> candle_core::Error {
     move |cause| fault(what, cause)
 }
 
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 pub struct Cuda {
     stream: Arc<CudaStream>,
-    blas: CudaBlas,
-    module: Arc<CudaModule>,
-    functions: Mutex<HashMap<&'static str, CudaFunction>>,
+    blas: Blas,
+    cudnn: Mutex<Cudnn>,
+    uploads: Mutex<Uploads>,
+    /// The card's compute capability, such as 90.
+    capability: u32,
+    /// The instantiations that have run, by their entry's name. Each is compiled when it is first needed.
+    functions: Mutex<HashMap<String, CudaFunction>>,
 }
 
 impl Cuda {
     pub fn new(stream: Arc<CudaStream>) -> Result<Self> {
-        let module =
-            stream.context().load_module(compiled()?).map_err(during("loading the kernels"))?;
-        let blas =
-            CudaBlas::new(stream.clone()).map_err(|cause| fault("starting cuBLAS", cause))?;
-        // SAFETY: the handle is live. Without this mode, cuBLAS may add partial sums in the output's type.
-        let mode = unsafe {
-            cublasSetMathMode(
-                *blas.handle(),
-                cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION,
-            )
-        };
-        mode.result().map_err(|cause| fault("setting cuBLAS's precision", cause))?;
-        Ok(Self { stream, blas, module, functions: Mutex::default() })
+        let (major, minor) =
+            stream.context().compute_capability().map_err(during("asking for the GPU's kind"))?;
+        let (blas, capability) = (Blas::new(stream.clone())?, (10 * major + minor) as u32);
+        let cudnn = Mutex::new(Cudnn::new(stream.clone()));
+        Ok(Self {
+            stream,
+            blas,
+            cudnn,
+            uploads: Mutex::default(),
+            capability,
+            functions: Mutex::default(),
+        })
     }
 
     /// By default the driver gives freed memory back to the system whenever the host waits for it.
@@ -78,13 +81,23 @@ impl Cuda {
         set.map_err(during("setting up the memory pool"))
     }
 
-    /// Memory of arbitrary contents. It is never empty, since the driver's calls differ on that.
+    /// Memory of arbitrary contents.
     pub fn unfilled<T: DeviceRepr + Pod>(&self, len: usize) -> Result<CudaSlice<T>> {
         // SAFETY: every bit pattern is a valid `T`.
-        let memory = unsafe { self.stream.alloc(len.max(1)) };
-        memory.map_err(|cause| {
-            fault(&format!("allocating {} bytes on the GPU", len * size_of::<T>()), cause)
-        })
+        let memory = unsafe { self.stream.alloc(len) };
+        let bytes = len * size_of::<T>();
+        memory.map_err(|cause| fault(&format!("allocating {bytes} bytes on the GPU"), cause))
+    }
+
+    /// The function stays loaded for as long as this stream lives.
+    fn function(&self, entry: &str) -> Result<sys::CUfunction> {
+        let mut functions = lock(&self.functions);
+        if !functions.contains_key(entry) {
+            let cubin = Ptx::from_binary(nvrtc::cached(entry, self.capability)?);
+            let module = self.stream.context().load_module(cubin).map_err(during(entry))?;
+            functions.insert(entry.into(), module.load_function(entry).map_err(during(entry))?);
+        }
+        Ok(functions[entry].cu_function())
     }
 
     /// Memory that was allocated on this stream, whose elements are `float`.
@@ -136,89 +149,45 @@ impl Gpu for Cuda {
         Ok((memory.as_mut_ptr().map_err(failed)?.expose_provenance() as u64, Box::new(memory)))
     }
 
-    unsafe fn launch(&self, kernel: &'static str, blocks: usize, mut arguments: Words) -> Result {
+    unsafe fn launch(&self, launch: Launch) -> Result {
+        let Launch { entry, blocks, threads, mut arguments, bytes } = launch;
         self.bind()?;
-        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
-        if !functions.contains_key(kernel) {
-            functions.insert(
-                kernel,
-                self.module.load_function(&format!("kernel_{kernel}")).map_err(during(kernel))?,
-            );
-        }
-        let (grid, mut parameters) =
-            ((blocks.min(MAX_BLOCKS) as u32, 1, 1), [(&raw mut arguments).cast::<c_void>()]);
+        let (function, mut parameters) =
+            (self.function(&entry)?, [(&raw mut arguments).cast::<c_void>()]);
+        let (grid, block, stream) = ((blocks, 1, 1), (threads, 1, 1), self.stream.cu_stream());
         // SAFETY: every kernel takes one `Arguments` by value, which the driver copies at once. The
         // caller answers for the memory that they name.
-        unsafe {
-            driver::launch_kernel(
-                functions[kernel].cu_function(),
-                grid,
-                (THREADS, 1, 1),
-                0,
-                self.stream.cu_stream(),
-                &mut parameters,
-            )
-        }
-        .map_err(during(kernel))
+        let mut queue =
+            || unsafe { driver::launch_kernel(function, grid, block, 0, stream, &mut parameters) };
+        self.timed(
+            || (entry.clone(), Work::Bytes(bytes as f64)),
+            || queue().map_err(during(&entry)),
+        )
     }
 
     unsafe fn gemm(&self, gemm: Gemm) -> Result {
         self.bind()?;
-        let Gemm { batch, sizes: [m, k, n], alpha, add, operands: [a, b, c] } = gemm;
-        let int = |size: usize| {
-            c_int::try_from(size)
-                .map_err(|_| fault("a matrix product", format!("{size} is too large for cuBLAS")))
-        };
-        let operation = |operand: Operand| {
-            if operand.transposed {
-                cublasOperation_t::CUBLAS_OP_T
-            } else {
-                cublasOperation_t::CUBLAS_OP_N
-            }
-        };
-        let data_type = |operand: Operand| match operand.float {
-            Float::F32 => cudaDataType::CUDA_R_32F,
-            Float::Bf16 => cudaDataType::CUDA_R_16BF,
-            Float::F16 => cudaDataType::CUDA_R_16F,
-        };
-        let beta = f32::from(add);
-        // cuBLAS is column-major, so it sees each matrix transposed, and computes cᵀ = bᵀ · aᵀ.
-        // SAFETY: the scalars are f32 on the host, as the compute type and pointer mode say. The caller
-        // answers for the operands.
-        let done = unsafe {
-            gemm_strided_batched_ex(
-                *self.blas.handle(),
-                operation(b),
-                operation(a),
-                int(n)?,
-                int(m)?,
-                int(k)?,
-                (&raw const alpha).cast(),
-                b.address as *const c_void,
-                data_type(b),
-                int(b.stride)?,
-                b.batch_stride as i64,
-                a.address as *const c_void,
-                data_type(a),
-                int(a.stride)?,
-                a.batch_stride as i64,
-                (&raw const beta).cast(),
-                c.address as *mut c_void,
-                data_type(c),
-                int(c.stride)?,
-                c.batch_stride as i64,
-                int(batch)?,
-                cublasComputeType_t::CUBLAS_COMPUTE_32F,
-                cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
-            )
-        };
-        done.map_err(|cause| fault(&format!("{gemm:?}"), cause))
+        // SAFETY: the caller's promise.
+        self.timed(|| profile::of_product(&gemm), || unsafe { self.blas.gemm(gemm) })
+    }
+
+    unsafe fn gemm_with_bias(&self, gemm: Gemm, bias: u64) -> Result<bool> {
+        self.bind()?;
+        // SAFETY: the caller's promise.
+        self.timed(
+            || profile::of_product(&gemm),
+            || unsafe { self.blas.gemm_with_bias(self, gemm, bias) },
+        )
     }
 
     unsafe fn upload(&self, bytes: &[u8], to: u64) -> Result {
         self.bind()?;
         if bytes.is_empty() {
             return Ok(());
+        }
+        if bytes.len() > uploads::MAX_PAGEABLE {
+            // SAFETY: the caller answers for `to`.
+            return unsafe { lock(&self.uploads).start(self, bytes, to) };
         }
         // SAFETY: the driver has copied pageable memory by the time it returns. The caller answers for `to`.
         unsafe { driver::memcpy_htod_async(to, bytes, self.stream.cu_stream()) }
@@ -268,7 +237,23 @@ impl Gpu for Cuda {
         self.stream.wait(event).map_err(during("waiting for an event"))
     }
 
-    fn scores_at_once(&self) -> usize {
-        super::SCORES_AT_ONCE
+    fn plan_attention(&self, graph: &AttentionGraph) -> std::result::Result<usize, String> {
+        graph.admit(self.capability)?;
+        self.bind().map_err(|error| error.to_string())?;
+        lock(&self.cudnn).plan(graph)
+    }
+
+    unsafe fn run_attention(
+        &self,
+        graph: &AttentionGraph,
+        scale: f32,
+        tensors: &[(Role, u64)],
+        workspace: u64,
+    ) -> Result {
+        self.bind()?;
+        // SAFETY: the caller's promise.
+        let queue = || unsafe { lock(&self.cudnn).run(graph, scale, tensors, workspace) };
+        let failed = |cause| fault(&format!("{graph:?}"), cause);
+        self.timed(|| profile::of_attention(graph), || queue().map_err(failed))
     }
 }

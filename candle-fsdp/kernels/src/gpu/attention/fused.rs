@@ -1,0 +1,187 @@
+//! Attention through cuDNN. Tensors go to it as they are, unless they need padding, another dtype or an
+//! aligned address.
+
+use super::{AttentionGraph, Pass, Role};
+use crate::gpu::launch::{Argument, Grid, VECTOR, launch};
+use crate::gpu::{Gpu, Result, Scratch, Span, SpanMut};
+use crate::{Attention, Float};
+
+/// A pass that cuDNN has a plan for.
+pub(super) struct Fused<'a> {
+    gpu: &'a dyn Gpu,
+    sizes: &'a Attention,
+    key_lengths: &'a [usize],
+    graph: AttentionGraph,
+    workspace: usize,
+}
+
+/// A tensor as `rows` of `width` elements, and the form in which cuDNN has it.
+#[derive(Clone, Copy)]
+struct Layout {
+    rows: usize,
+    width: usize,
+    padded_width: usize,
+    float: Float,
+}
+
+impl<'a> Fused<'a> {
+    /// The error is cuDNN's reason to refuse.
+    pub fn plan(
+        pass: Pass,
+        sizes: &'a Attention,
+        key_lengths: &'a [usize],
+        q: Span<'a>,
+    ) -> std::result::Result<Self, String> {
+        let graph = AttentionGraph::new(pass, q.float, sizes, !key_lengths.is_empty());
+        let workspace = q.gpu.plan_attention(&graph)?;
+        Ok(Self { gpu: q.gpu, sizes, key_lengths, graph, workspace })
+    }
+
+    pub fn forward(&self, [q, k, v]: [Span; 3], y: SpanMut, log_sums: SpanMut) -> Result {
+        let [of_queries, of_keys, of_stats] = self.layouts();
+        let (q, k, v) = (of_queries.read(q)?, of_keys.read(k)?, of_keys.read(v)?);
+        let (o, stats) = (of_queries.room_for(&y, false)?, of_stats.room_for(&log_sums, false)?);
+        let tensors =
+            [(Role::Q, &q), (Role::K, &k), (Role::V, &v), (Role::O, &o), (Role::Stats, &stats)];
+        self.run(&tensors.map(|(role, tensor)| (role, tensor.input().address)), 0)?;
+        of_queries.deliver(o.input(), None, y)?;
+        of_stats.deliver(stats.input(), None, log_sums)
+    }
+
+    pub fn backward(
+        &self,
+        [q, k, v, y, log_sums, dy]: [Span; 6],
+        [dq, dk, dv]: [SpanMut; 3],
+    ) -> Result {
+        let ([of_queries, of_keys, of_stats], graph) = (self.layouts(), &self.graph);
+        let (q, k, v) = (of_queries.read(q)?, of_keys.read(k)?, of_keys.read(v)?);
+        let (o, d_o, stats) = (of_queries.read(y)?, of_queries.read(dy)?, of_stats.read(log_sums)?);
+        // cuDNN leaves the gradients of padded keys unwritten, and they must be zeros.
+        let has_lengths = !self.key_lengths.is_empty();
+        let d_q = of_queries.room_for(&dq, false)?;
+        let (d_k, d_v) = (of_keys.room_for(&dk, has_lengths)?, of_keys.room_for(&dv, has_lengths)?);
+        let rows = graph.batch * graph.heads * graph.queries;
+        let sums = if graph.pass == Pass::Backward { rows * graph.head_size } else { 0 };
+        let (delta, sums) =
+            (Scratch::new(self.gpu, Float::F32, rows)?, Scratch::new(self.gpu, Float::F32, sums)?);
+
+        for call in 0..self.sizes.batch / graph.batch * graph.head_splits {
+            let (sample, split) = (call / graph.head_splits, call % graph.head_splits);
+            let start = |tensor: &Scratch, layout: Layout, heads: usize| {
+                let offset = sample * layout.padded_width + split * heads * graph.head_size;
+                tensor.input().address + (offset * graph.float.size()) as u64
+            };
+            let own_stats = Layout { rows: 1, width: rows, padded_width: rows, ..of_stats }
+                .read(stats.input().slice(call * rows..(call + 1) * rows))?;
+            let mut tensors = vec![
+                (Role::Stats, own_stats.input().address),
+                (Role::Delta, delta.input().address),
+            ];
+            tensors.extend(
+                (graph.pass == Pass::Backward).then(|| (Role::GradQSum, sums.input().address)),
+            );
+            tensors.extend(
+                [(Role::Q, &q), (Role::O, &o), (Role::GradO, &d_o), (Role::GradQ, &d_q)]
+                    .map(|(role, tensor)| (role, start(tensor, of_queries, graph.heads))),
+            );
+            tensors.extend(
+                [(Role::K, &k), (Role::V, &v), (Role::GradK, &d_k), (Role::GradV, &d_v)]
+                    .map(|(role, tensor)| (role, start(tensor, of_keys, graph.key_heads))),
+            );
+            self.run(&tensors, sample)?;
+        }
+
+        let lengths = has_lengths.then(|| self.upload(self.key_lengths.iter().copied()));
+        let (lengths, token) = (lengths.transpose()?, self.sizes.key_heads * graph.head_size);
+        let lengths = lengths.as_ref().map(|lengths| (lengths.input(), token));
+        of_queries.deliver(d_q.input(), None, dq)?;
+        of_keys.deliver(d_k.input(), lengths, dk)?;
+        of_keys.deliver(d_v.input(), lengths, dv)
+    }
+
+    /// Those of the queries, of the keys, and of the log sums.
+    fn layouts(&self) -> [Layout; 3] {
+        let (&Attention { batch, queries, keys, heads, key_heads, head_size, .. }, graph) =
+            (self.sizes, &self.graph);
+        [
+            (batch, heads * head_size, queries, graph.queries, graph.float),
+            (batch, key_heads * head_size, keys, graph.keys, graph.float),
+            (batch * heads, 1, queries, graph.queries, Float::F32),
+        ]
+        .map(|(rows, token, tokens, padded, float)| Layout {
+            rows,
+            width: tokens * token,
+            padded_width: padded * token,
+            float,
+        })
+    }
+
+    fn upload(&self, lengths: impl Iterator<Item = usize>) -> Result<Scratch<'a>> {
+        Scratch::of_indices(self.gpu, &Vec::from_iter(lengths.map(|len| len as i32)))
+    }
+
+    /// `tensors` start at `first_sample`.
+    fn run(&self, tensors: &[(Role, u64)], first_sample: usize) -> Result {
+        let (mut tensors, mut lengths) = (tensors.to_vec(), Vec::new());
+        if self.graph.padded {
+            let samples = first_sample..first_sample + self.graph.batch;
+            let keys = |sample| *self.key_lengths.get(sample).unwrap_or(&self.sizes.keys);
+            lengths.push((
+                Role::QueryLengths,
+                self.upload(samples.clone().map(|_| self.sizes.queries))?,
+            ));
+            lengths.push((Role::KeyLengths, self.upload(samples.map(keys))?));
+        }
+        tensors.extend(lengths.iter().map(|(role, lengths)| (*role, lengths.input().address)));
+        let (workspace, _owner) = self.gpu.allocate(self.workspace)?;
+        // SAFETY: `Layout` has checked or made each tensor for the graph's sizes, and all are borrowed or
+        // freed in this stream's order.
+        unsafe { self.gpu.run_attention(&self.graph, self.sizes.scale, &tensors, workspace) }
+    }
+}
+
+impl Layout {
+    fn suits(self, span: Span) -> bool {
+        assert_eq!(span.len, self.rows * self.width);
+        self.width == self.padded_width
+            && span.float == self.float
+            && span.address.is_multiple_of(VECTOR as u64)
+    }
+
+    /// An input for cuDNN: itself, or a copy that is padded with zeros.
+    fn read(self, values: Span) -> Result<Scratch> {
+        if self.suits(values) {
+            return Ok(Scratch::borrowed(values));
+        }
+        let mut copy = Scratch::new(values.gpu, self.float, self.rows * self.padded_width)?;
+        self.resize(values, None, copy.output(false))?;
+        Ok(copy)
+    }
+
+    /// Where cuDNN is to write an output: in place, or somewhere from which it must be delivered.
+    fn room_for<'a>(self, out: &SpanMut<'a>, needs_copy: bool) -> Result<Scratch<'a>> {
+        if self.suits(out.span) && !out.add && !needs_copy {
+            return Ok(Scratch::borrowed(out.span));
+        }
+        Scratch::new(out.span.gpu, self.float, self.rows * self.padded_width)
+    }
+
+    fn deliver(self, written: Span, lengths: Option<(Span, usize)>, out: SpanMut) -> Result {
+        if written.address == out.span.address {
+            Ok(())
+        } else {
+            self.resize(written, lengths, out)
+        }
+    }
+
+    /// `lengths` has how many tokens of each row to read, and comes with the elements of a token.
+    fn resize(self, x: Span, lengths: Option<(Span, usize)>, y: SpanMut) -> Result {
+        let (from, to) = (x.len / self.rows, y.span.len / self.rows);
+        let (lengths, token) = lengths.map_or((0, 0), |(lengths, token)| (lengths.address, token));
+        let arguments: [&dyn Argument; _] = [&from, &to, &token, &lengths, &x, &y];
+        // SAFETY: both spans have `rows` rows, as the lengths do, none of which is more than a row's tokens.
+        unsafe {
+            launch(x.gpu, "resize_rows", Grid::Elements(y.span.len), &[from, to, token], &arguments)
+        }
+    }
+}

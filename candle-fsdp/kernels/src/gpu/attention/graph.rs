@@ -1,0 +1,145 @@
+//! What cuDNN is asked for. Each distinct graph needs a plan, which takes seconds to compile.
+
+use crate::{Attention, Float};
+
+/// The shortest length that text is padded to.
+const LEAST_BUCKET: usize = 128;
+/// A deterministic backward keeps every score's gradient. Past this many bytes it takes a key head a call.
+const MAX_SCORE_BYTES: usize = 1 << 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pass {
+    Forward,
+    /// It adds up the queries' gradient in any order.
+    Backward,
+    DeterministicBackward,
+}
+
+/// A tensor of a graph that is not virtual. Its number is its id in cuDNN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Q = 1,
+    K,
+    V,
+    O,
+    /// The log of each softmax's denominator.
+    Stats,
+    GradO,
+    GradQ,
+    GradK,
+    GradV,
+    /// Scratch for the dot product of each row of the output with its gradient.
+    Delta,
+    /// Scratch in which the queries' gradient is summed, in f32.
+    GradQSum,
+    /// For each sample, as i32, how many tokens are not padding.
+    QueryLengths,
+    KeyLengths,
+}
+
+/// One pass of attention on `[batch, tokens, heads, head size]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionGraph {
+    pub pass: Pass,
+    pub float: Float,
+    pub batch: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub heads: usize,
+    pub key_heads: usize,
+    pub head_size: usize,
+    /// How many calls share the heads of a sample. Memory has that many times the graph's heads.
+    pub head_splits: usize,
+    pub causal: bool,
+    /// Whether it reads each sample's lengths.
+    pub padded: bool,
+}
+
+impl AttentionGraph {
+    /// Text comes in every length, so it is padded to one of a few. Clips come in few sizes anyway.
+    pub fn new(pass: Pass, float: Float, sizes: &Attention, has_key_lengths: bool) -> Self {
+        let &Attention { batch, heads, key_heads, head_size, causal, .. } = sizes;
+        let is_text = if causal { sizes.queries == sizes.keys } else { has_key_lengths };
+        let [queries, keys] =
+            [sizes.queries, sizes.keys].map(|len| if is_text { bucket(len) } else { len });
+        let padded = has_key_lengths || [queries, keys] != [sizes.queries, sizes.keys];
+        let whole = Self {
+            pass,
+            float,
+            batch,
+            queries,
+            keys,
+            heads,
+            key_heads,
+            head_size,
+            head_splits: 1,
+            causal,
+            padded,
+        };
+        if whole.score_bytes() <= MAX_SCORE_BYTES {
+            return whole;
+        }
+        Self { batch: 1, heads: heads / key_heads, key_heads: 1, head_splits: key_heads, ..whole }
+    }
+
+    /// cuDNN's own checks let through more than it computes correctly, so these come first.
+    pub(in crate::gpu) fn admit(&self, capability: u32) -> Result<(), String> {
+        let most = if capability == 90 { 256 } else { 128 };
+        Err(match *self {
+            Self { float: Float::F32, .. } => "cuDNN fuses it only in bf16 and f16".into(),
+            _ if capability < 80 => format!("cuDNN needs sm_80 or later, not sm_{capability}"),
+            Self { head_size, .. } if !head_size.is_multiple_of(8) || head_size > most => format!(
+                "cuDNN needs a head size that is a multiple of 8 up to {most}, not {head_size}"
+            ),
+            Self { keys: 1, .. } => "cuDNN needs more than one key".into(),
+            Self { causal: true, padded: true, queries, keys, .. } if queries != keys => {
+                "cuDNN aligns a causal mask with padded keys differently".into()
+            }
+            _ => return Ok(()),
+        })
+    }
+
+    /// About the bytes of workspace that cuDNN asks for, for a rehearsal.
+    pub fn expected_workspace(&self) -> usize {
+        // The gradients of grouped keys and values are first made for each query head.
+        let ungrouped =
+            2 * self.batch * self.heads * self.keys * self.head_size * self.float.size();
+        let is_grouped = self.pass != Pass::Forward && self.heads != self.key_heads;
+        // An A100, unlike an H100, may sum the queries' gradient here. A plan does not know the card.
+        let sums = self.batch * self.heads * self.queries * self.head_size * Float::F32.size();
+        self.score_bytes()
+            + if is_grouped { ungrouped } else { 0 }
+            + if self.pass == Pass::Backward { sums } else { 0 }
+    }
+
+    fn score_bytes(&self) -> usize {
+        let scores = self.batch * self.heads * self.queries * self.keys;
+        if self.pass == Pass::DeterministicBackward { scores * self.float.size() } else { 0 }
+    }
+}
+
+/// Four lengths for each doubling. The kernels skip the padding, so it costs only the copies.
+fn bucket(len: usize) -> usize {
+    len.next_multiple_of((len.next_power_of_two() / 8).max(LEAST_BUCKET))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn text_needs_few_plans_and_little_padding() {
+        let graph = |tokens, causal| {
+            let sizes = Attention { queries: tokens, keys: tokens, causal, ..Attention::default() };
+            AttentionGraph::new(Pass::Forward, Float::Bf16, &sizes, false)
+        };
+        let lengths: HashSet<_> = (1..=4096).map(|tokens| graph(tokens, true).keys).collect();
+        assert_eq!(lengths.len(), 16);
+        for tokens in 512..=4096 {
+            assert!((tokens..=tokens * 5 / 4).contains(&graph(tokens, true).keys));
+        }
+        assert!(!graph(3072, true).padded && !graph(32_760, false).padded);
+    }
+}

@@ -1,0 +1,94 @@
+//! Attention: fused by cuDNN where that takes it, and otherwise in tiles.
+
+mod fused;
+mod graph;
+mod tiled;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use self::fused::Fused;
+pub use self::graph::{AttentionGraph, Pass, Role};
+use super::{Result, Span, SpanMut};
+use crate::memory::ledger;
+use crate::{Attention, Float};
+
+/// How many passes have taken each path: `None` for cuDNN, or the reason for tiles.
+static PATHS: Mutex<BTreeMap<Option<String>, usize>> = Mutex::new(BTreeMap::new());
+static IS_SILENT: AtomicBool = AtomicBool::new(false);
+
+/// How many passes of attention this process has run on a GPU: through cuDNN, and in tiles.
+pub fn attention_paths() -> [usize; 2] {
+    let paths = PATHS.lock().unwrap_or_else(PoisonError::into_inner);
+    let fused = paths.get(&None).copied().unwrap_or(0);
+    [fused, paths.values().sum::<usize>() - fused]
+}
+
+/// Keeps this process from logging its paths, since another on its host does.
+pub fn silence_attention_paths() {
+    IS_SILENT.store(true, Ordering::Relaxed);
+}
+
+pub fn attention(
+    sizes: &Attention,
+    key_lengths: &[usize],
+    q: Span,
+    k: Span,
+    v: Span,
+    y: SpanMut,
+    log_sums: SpanMut,
+) -> Result {
+    match choose(Pass::Forward, sizes, key_lengths, q) {
+        Some(fused) => fused.forward([q, k, v], y, log_sums),
+        None => tiled::forward(sizes, key_lengths, [q, k, v], y, log_sums),
+    }
+}
+
+#[allow(clippy::too_many_arguments)]
+pub fn attention_backward(
+    sizes: &Attention,
+    key_lengths: &[usize],
+    q: Span,
+    k: Span,
+    v: Span,
+    y: Span,
+    log_sums: Span,
+    dy: Span,
+    dq: SpanMut,
+    dk: SpanMut,
+    dv: SpanMut,
+) -> Result {
+    let pass = if sizes.deterministic { Pass::DeterministicBackward } else { Pass::Backward };
+    let (inputs, outputs) = ([q, k, v, y, log_sums, dy], [dq, dk, dv]);
+    match choose(pass, sizes, key_lengths, q) {
+        Some(fused) => fused.backward(inputs, outputs),
+        None => tiled::backward(sizes, key_lengths, inputs, outputs),
+    }
+}
+
+/// `None` for tiles. Each path is logged the first time that it is taken.
+fn choose<'a>(
+    pass: Pass,
+    sizes: &'a Attention,
+    key_lengths: &'a [usize],
+    q: Span<'a>,
+) -> Option<Fused<'a>> {
+    if q.len == 0 {
+        return None;
+    }
+    let fused = Fused::plan(pass, sizes, key_lengths, q);
+    if ledger::is_kept() {
+        return fused.ok();
+    }
+    let mut paths = PATHS.lock().unwrap_or_else(PoisonError::into_inner);
+    let count = paths.entry(fused.as_ref().err().cloned()).or_default();
+    *count += 1;
+    match &fused {
+        _ if *count > 1 || IS_SILENT.load(Ordering::Relaxed) => {}
+        Ok(_) => tracing::info!("attention is fused by cuDNN, which takes its dtype and sizes"),
+        Err(cause) if q.float == Float::F32 => tracing::info!("attention runs in tiles: {cause}"),
+        Err(cause) => tracing::warn!("attention runs in tiles, which is much slower: {cause}"),
+    }
+    fused.ok()
+}
