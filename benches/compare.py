@@ -13,16 +13,20 @@ from jobs import COMMON, OURS, PEER, WAN_JOBS, Run, prepare, run
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("job", choices=[*WAN_JOBS, "smollm2", "moe"])
+    parser.add_argument("job", choices=[*WAN_JOBS, "smollm2", "moe", "llama-1b"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--experts", type=int, default=2, help="moe: ranks on the expert axis")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--ours", action="append", default=[], help="a flag for finetune alone")
+    parser.add_argument("--rehearse", action="store_true", help="a tiny job, and FSDP2 on the CPU")
     args, passed_on = parser.parse_known_args()
-    sides = {"candle-fsdp": OURS, "FSDP2": PEER}
+    device = f"--device={args.device}"
+    ours = [*OURS, device, *args.ours]
+    sides = {"candle-fsdp": ours, "FSDP2": PEER if args.rehearse else [*PEER, device]}
     if args.job == "moe":
-        sides["expert-parallel"] = [*OURS, f"--expert-parallel={args.experts}"]
+        sides["expert-parallel"] = [*ours, f"--expert-parallel={args.experts}"]
     with tempfile.TemporaryDirectory() as folder:
-        flags = prepare(args.job, Path(folder)) + COMMON + [f"--device={args.device}", *passed_on]
+        flags = prepare(args.job, Path(folder), tiny=args.rehearse) + COMMON + passed_on
         rounds = [
             [run([*side, *flags], args.device == "cuda") for side in sides.values()]
             for _ in range(args.rounds)
@@ -35,9 +39,9 @@ def main() -> None:
             f"loss {result.loss:.5f}  gradient norm {result.grad_norm:.5f}"
         )
     peer = results.pop("FSDP2")
-    for name, ours in results.items():
-        ours.check_against(peer, in_bf16=any("bf16" in flag for flag in passed_on))
-        speed, memory = peer.seconds / ours.seconds, ours.gibibytes / peer.gibibytes
+    for name, result in results.items():
+        result.check_against(peer, in_bf16=any("bf16" in flag for flag in passed_on))
+        speed, memory = peer.seconds / result.seconds, result.gibibytes / peer.gibibytes
         print(f"{name}: {speed:.2f} times the speed in {memory:.2f} times the memory")
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
-from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
 from wan_model import save_random
 from watch import GIB, PROGRAMS, Peaks, watch, watch_gpus
 
@@ -28,6 +28,17 @@ MOE: dict[str, Any] = {
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 512,
     "norm_topk_prob": True,
+}
+# The shape of Llama 3.2 1B, which trains on rows of 8,192 tokens. It is for a GPU.
+LLAMA_1B: dict[str, Any] = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
 }
 SMOLLM2, SMOLLM2_VOCABULARY = "--model=HuggingFaceTB/SmolLM2-135M", 49152
 OURS: list[str | Path] = [PROGRAMS / "finetune"]
@@ -61,14 +72,20 @@ class Run(NamedTuple):
             sys.exit("the losses or gradient norms differ, so the times cannot be compared")
 
 
-def prepare(job: str, folder: Path) -> list[str]:
+def prepare(job: str, folder: Path, tiny: bool = False) -> list[str]:
+    """Returns its flags. `tiny` cuts Wan and Llama 1B down to what a rehearsal can run."""
     torch.manual_seed(0)
+    if job == "llama-1b":
+        config = LLAMA_1B | ({"vocab_size": 256, "num_hidden_layers": 1} if tiny else {})
+        LlamaForCausalLM(LlamaConfig(**config)).save_pretrained(folder / "model")
+        rows = save_rows(folder, config["vocab_size"], 16 if tiny else 8192)
+        return [f"--model={folder / 'model'}", rows]
     if job == "moe":
         Qwen3MoeForCausalLM(Qwen3MoeConfig(**MOE)).save_pretrained(folder / "model")
         return [f"--model={folder / 'model'}", save_rows(folder, MOE["vocab_size"], 512)]
     if job == "smollm2":
         return [SMOLLM2, save_rows(folder, SMOLLM2_VOCABULARY, 512)]
-    blocks, *size = WAN_JOBS[job]
+    blocks, *size = (1, 1, 8, 8) if tiny else WAN_JOBS[job]
     save_random(folder / "model", blocks, torch.float32)
     return [f"--model={folder / 'model'}", save_clips(folder / "clips", size)]
 

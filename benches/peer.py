@@ -133,6 +133,13 @@ def bytes_written() -> int:
     return int(counts["wchar"])
 
 
+def describe_gpu_run(dtype: torch.dtype) -> str:
+    """The versions, and the kernel that PyTorch picks for a long attention."""
+    q = torch.empty(1, 12, 8192, 128, dtype=dtype, device="cuda", requires_grad=True)
+    attention = torch.nn.attention.SDPBackend(torch._fused_sdp_choice(q, q, q)).name
+    return f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}, {attention}"
+
+
 def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // args.nproc, 1))
     if args.device == "cuda":
@@ -141,6 +148,8 @@ def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=args.nproc)
     model, units, samples = load(args)
     dtype = torch.bfloat16 if args.param_dtype == "bf16" else torch.float32
+    if args.device == "cuda" and rank == 0:
+        print(describe_gpu_run(dtype))
     if args.widen_products:
         widen_products()
     if args.adapter:
