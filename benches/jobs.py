@@ -41,7 +41,7 @@ LLAMA_1B: dict[str, Any] = {
     "tie_word_embeddings": True,
 }
 SMOLLM2, SMOLLM2_VOCABULARY = "--model=HuggingFaceTB/SmolLM2-135M", 49152
-OURS: list[str | Path] = [PROGRAMS / "finetune"]
+OURS: list[str | Path] = [PROGRAMS / "finetune", "--no-dither", "--no-output"]
 PEER: list[str | Path] = [sys.executable, Path(__file__).with_name("peer.py")]
 # A later flag overrides an earlier one.
 COMMON = [

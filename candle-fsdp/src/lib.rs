@@ -32,6 +32,8 @@ mod shard;
 pub use autograd::{NoGrad, no_grad};
 pub use candle_fsdp_kernels::Fp8Format;
 pub use candle_fsdp_kernels::memory::ReusingAllocator;
+#[doc(hidden)]
+pub use candle_fsdp_kernels::{console::say, warn};
 pub use check::{Agreement, check_against_unsharded};
 pub use checkpoint::Export;
 pub use comm::{
@@ -39,9 +41,9 @@ pub use comm::{
     Traffic, World, run,
 };
 pub use error::{Error, Result};
-#[doc(hidden)]
-pub use load::read_header;
 pub use load::{Initial, ModelFiles, Renaming, ShardedVarBuilder, Source, Strictness};
+#[doc(hidden)]
+pub use load::{Variant, read_header};
 pub use mesh::Mesh;
 pub use nn::attention::use_deterministic_algorithms;
 pub use random::RandomState;
@@ -49,5 +51,5 @@ pub use shard::{
     AutoWrap, BackwardPrefetch, Experts, FullyShard, GradientScope, LoadReport, Lora,
     MixedPrecision, ModuleInfo, Network, ParallelPlan, Placement, Policy, Reshard, ShardConfig,
     Sharded, Sharder, Stats, Strategy, Tensors, Unit, UnitRecord, WeightRecord, all_to_all,
-    defer_all_reduce, frozen, no_sync, stack,
+    defer_all_reduce, frozen, no_sync, stack, tied_name,
 };

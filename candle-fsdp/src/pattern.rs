@@ -23,6 +23,13 @@ impl Patterns {
     }
 }
 
+/// A pattern that is the first of `patterns` to match for none of `names`.
+pub(crate) fn never_first<'a>(patterns: &[&'a str], names: &[&str]) -> Option<&'a str> {
+    let first = |name: &&str| patterns.iter().find(|pattern| covers(pattern, name));
+    let winners: std::collections::BTreeSet<_> = names.iter().filter_map(first).collect();
+    patterns.iter().find(|pattern| !winners.contains(pattern)).copied()
+}
+
 pub(crate) fn covers(pattern: &str, name: &str) -> bool {
     let mut parts = pattern.split('*');
     let Some(rest) = parts.next().and_then(|first| name.strip_prefix(first)) else { return false };

@@ -49,10 +49,14 @@ impl RandomState {
 
     /// Runs `body` from this state, and leaves the thread's as it was.
     pub(crate) fn during<T>(self, body: impl FnOnce() -> T) -> T {
-        let outer = STATE.replace(self);
-        let result = body();
-        outer.install();
-        result
+        struct Restore(RandomState);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                self.0.install();
+            }
+        }
+        let _outer = Restore(STATE.replace(self));
+        body()
     }
 }
 

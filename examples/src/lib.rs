@@ -1,17 +1,20 @@
 //! What `finetune` and `load-hub` share.
 
 pub mod flow;
+pub mod typed;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use candle_core::DType;
 use candle_fsdp::{Group, Hardware, Job, Mesh, ModelFiles, Source, World};
 use candle_fsdp_models::llama::LlamaConfig;
 use candle_fsdp_models::wan::{self, Expert, WanConfig};
 use serde_json::Value;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{NormalizerWrapper, Tokenizer};
 use tracing_subscriber::EnvFilter;
 
 #[derive(clap::Args, Debug)]
@@ -43,7 +46,7 @@ pub struct ModelArgs {
 #[derive(clap::Args, Debug)]
 #[command(next_help_heading = "Ranks")]
 pub struct RankArgs {
-    /// Start this many ranks on this host, each with its share of the cores; under a launcher, the launcher decides
+    /// Start this many ranks on this host, each with its share of the cores; a launcher that starts them must agree
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub nproc: usize,
     /// Shard over K ranks and replicate over N / K [default: shard over all]
@@ -70,7 +73,7 @@ enum DeviceKind {
     Cuda,
 }
 
-#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, serde::Serialize)]
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Precision {
     #[default]
@@ -178,7 +181,7 @@ impl RankArgs {
 
     /// Runs `body` on each rank.
     pub fn run(&self, body: impl FnOnce(&World) -> Result<()>) -> ExitCode {
-        self.job().run(body)
+        self.job().run(|world| body(world).map_err(with_flags))
     }
 
     pub fn mesh(&self, world: &World) -> Result<Mesh> {
@@ -191,14 +194,28 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     duration.filter(|duration| !duration.is_zero()).ok_or("expected a positive number of seconds")
 }
 
-/// Prints warnings and which attention a GPU uses, or else what `RUST_LOG` asks for.
+/// The message of an error, with our flags where the library names its own arguments.
+pub fn with_flags(error: anyhow::Error) -> String {
+    let flags =
+        [("alpha", "--lora-alpha"), ("dtype", "--save-dtype"), ("strictness", "--allow-unused")];
+    let message = format!("{error:#}");
+    match error.downcast_ref::<candle_fsdp::Error>() {
+        Some(own) => message.replace(&own.to_string(), &own.with_flags(&flags)),
+        None => message,
+    }
+}
+
+/// Prints warnings and which attention a GPU uses. `RUST_LOG` is laid over that.
 pub fn show_warnings() {
-    let filter = EnvFilter::try_from_default_env()
-        .unwrap_or_else(|_| EnvFilter::new("warn,hf_hub=error,candle_fsdp_kernels=info"));
+    let asked = std::env::var(EnvFilter::DEFAULT_ENV).unwrap_or_default();
+    let filter =
+        EnvFilter::new(format!("warn,candle_fsdp_kernels=info,{asked}").trim_end_matches(','));
     let is_terminal = std::io::IsTerminal::is_terminal(&std::io::stderr());
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(std::io::stderr)
+        // It would report a closed stderr on stderr, and panic.
+        .log_internal_errors(false)
         .with_ansi(is_terminal)
         .without_time()
         .with_target(false)
@@ -213,10 +230,26 @@ pub fn peak_memory() -> Option<u64> {
     Some(kibibytes.parse::<u64>().ok()? << 10)
 }
 
-/// The model's tokenizer, set to return a text whole.
-pub fn tokenizer(json: &[u8]) -> Result<tokenizers::Tokenizer> {
+/// The model's tokenizer as transformers runs it, set to return a text whole. `config` is its
+/// `tokenizer_config.json`.
+pub fn tokenizer(json: Vec<u8>, config: Option<Vec<u8>>) -> Result<Tokenizer> {
     let unusable = |cause| anyhow::anyhow!("the model's tokenizer.json cannot be used: {cause}");
-    let mut tokenizer = tokenizers::Tokenizer::from_bytes(json).map_err(unusable)?;
+    let json = typed::decode(json).map_err(|cause| unusable(cause.into()))?;
+    let mut tokenizer = Tokenizer::from_bytes(json).map_err(unusable)?;
     tokenizer.with_padding(None).with_truncation(None).map_err(unusable)?;
+    // Llama 2's normalizer would put a space after every special token, and double a leading one.
+    let steps = serde_json::to_value(tokenizer.get_normalizer())?;
+    let prepends = |step: &Value| step["type"] == "Prepend" && step["prepend"] == "▁";
+    if steps["normalizers"].as_array().is_some_and(|steps| steps.iter().any(prepends)) {
+        let config =
+            typed::json(config).context("the model's tokenizer_config.json cannot be used")?;
+        let scheme = match [&config["add_prefix_space"], &config["legacy"]] {
+            [Value::Bool(false), _] => PrependScheme::Never,
+            [_, Value::Bool(true)] => PrependScheme::Always,
+            _ => PrependScheme::First,
+        };
+        tokenizer.with_normalizer(None::<NormalizerWrapper>).map_err(unusable)?;
+        tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+    }
     Ok(tokenizer)
 }

@@ -18,7 +18,6 @@ pub(crate) fn not_implemented(option: &str, value: impl std::fmt::Display) -> St
     format!("`{option}` is {value}, which is not implemented")
 }
 
-/// An error without the backtrace that `candle_core::bail!` would add.
 pub(crate) fn invalid<T>(message: String) -> candle_core::Result<T> {
-    Err(candle_core::Error::Msg(message))
+    Err(candle_fsdp::Error::Invalid(message).into())
 }

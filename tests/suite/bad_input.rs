@@ -127,13 +127,16 @@ fn absurd_sizes_are_refused_even_with_no_weights_to_contradict_them() {
 }
 
 #[test]
-fn an_extra_tensor_is_one_warning() {
-    let job = Job::llama()
-        .with_json("model/config.json", |config| config["tie_word_embeddings"] = true.into());
-    assert_eq!(
-        succeeds(&mut job.command("--steps 1")).matches("does not use: lm_head.weight").count(),
-        1
-    );
+fn an_unused_tensor_is_refused_unless_it_is_a_known_leftover_or_that_is_allowed() {
+    let folder = Folder::with("llama-tied");
+    folder.change_tensors("model/model.safetensors", |tensors| {
+        tensors.insert("model.layers.0.self_attn.rotary_emb.inv_freq".into(), noise(2, 0));
+    });
+    assert!(!succeeds(&mut folder.finetune("--steps 1")).contains("inv_freq"));
+    folder.change_json("model/config.json", |config| config["attention_bias"] = false.into());
+    assert_says(&fails(&mut folder.finetune("--nproc 2")), &["q_proj.bias", "--allow-unused"]);
+    let printed = succeeds(&mut folder.finetune("--nproc 2 --steps 1 --allow-unused"));
+    assert_eq!(printed.matches("does not use").count(), 1, "{printed}");
 }
 
 #[test]
@@ -185,7 +188,7 @@ fn unusable_data_is_named() {
         Job::llama().with_data("rows.safetensors", empty).is_refused("", &["no token to predict"]);
     }
     Job::llama().with_data("a.txt", text(b" \n")).is_refused("", &["a.txt", "no token to predict"]);
-    Job::llama().with_data("a.txt", text(b"\xff\xfea\0")).is_refused("", &["a.txt", "UTF-8"]);
+    Job::llama().with_data("a.txt", text(b"caf\xe9")).is_refused("", &["a.txt", "UTF-8"]);
     Job::llama()
         .with_data("a.jsonl", text(b"{\"text\": \"a\"}\n\n{\"txt\": \"b\"}"))
         .is_refused("", &["a.jsonl", "line 3"]);
@@ -224,7 +227,7 @@ fn flags_that_cannot_work_are_refused() {
     job.is_refused("--output model/../model", &["overwrite the original"]);
     job.is_refused("--output model/config.json", &["is a file"]);
     job.is_refused("--metrics model", &["cannot write metrics"]);
-    job.is_refused("--metrics /dev/full", &["/dev/full", "No space left"]);
+    job.is_refused("--batch-size 1048576 --micro-batch-size 1048576", &["--micro-batch-size"]);
     job.is_refused("--checkpoint-dir model/config.json", &["is a file"]);
     job.is_refused("--resume", &["--checkpoint-dir"]);
     job.is_refused("--timeout 0", &["--timeout"]);
@@ -275,7 +278,8 @@ fn a_full_disk_is_named_and_leaves_only_what_is_whole() {
     let job = Job::llama().with_file("disk", |path| std::fs::create_dir(path).unwrap());
     // The larger disk has room for one checkpoint, but not for two.
     let cases = [
-        ("8k", "--output disk", "left: []"),
+        ("8k", "--output disk", "before"),
+        ("40k", "--output disk --ema-decay 0.5", "before"),
         ("8k", "--checkpoint-dir disk --checkpoint-every 3 --output out", "left: []"),
         (
             "8k",
@@ -292,7 +296,12 @@ fn a_full_disk_is_named_and_leaves_only_what_is_whole() {
         let mut command = Command::new("unshare");
         command.current_dir(job.folder.path()).args(["-rm", "sh", "-c", script, size]);
         let output = succeeds(command.arg(finetune.get_program()).args(finetune.get_args()));
-        assert_says(&output, &["disk", "No space left on device", left]);
+        match left {
+            "before" => {
+                assert!(output.contains("has no room") && !output.contains("step 1/"), "{output}")
+            }
+            _ => assert_says(&output, &["disk", "No space left on device", left]),
+        }
         assert_eq!(output.matches("error on").count(), 1, "{output}");
     }
     assert!(!read_weights(&job.path("out")).is_empty(), "the failed checkpoint cost the output");

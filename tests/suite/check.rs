@@ -25,8 +25,10 @@ fn check(seed: u64, sharded: Op, unsharded: Op) -> Result<Agreement> {
     let construct =
         |op| move |vb: VarBuilder| Chain::new(2, vb, |vb| Ok(Block(nn::linear(4, 12, vb)?, op)));
     let mut results = on_mesh(2, 2, |mesh| {
-        let mut model = ShardedVarBuilder::from_seed(seed, mesh, ShardConfig::new())
-            .build(construct(sharded))?;
+        // The first backward pass would otherwise stop the cuts that this is to find.
+        let mut model =
+            ShardedVarBuilder::from_seed(seed, mesh, ShardConfig::new().possibly_unused("*"))
+                .build(construct(sharded))?;
         let x = noise((5, 4), seed + mesh.all().rank() as u64);
         Ok(check_against_unsharded(
             &mut model,
@@ -40,7 +42,7 @@ fn check(seed: u64, sharded: Op, unsharded: Op) -> Result<Agreement> {
 }
 
 #[test]
-fn a_cut_that_the_first_backward_cannot_see_is_found() {
+fn a_cut_that_the_first_backward_lets_pass_is_found() {
     let cut = candle_nn::ops::softmax_last_dim;
     for seed in 0..10 {
         assert_fails(check(seed, cut, cut), &["`1.weight`", "is cut", "candle_fsdp::nn"]);

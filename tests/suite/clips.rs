@@ -127,7 +127,7 @@ fn a_musubi_cache_trains_as_the_same_plain_clips_do() -> Result<()> {
 
 #[test]
 fn what_a_cache_lacks_or_has_in_vain_is_named() -> Result<()> {
-    let run = image_to_video("--data cache --steps 0 --resume");
+    let run = image_to_video("--data cache --steps 0 --resume --skip-unusable");
     save_twins(&run, 3)?;
     let file = |name: &str| run.path(&format!("cache/videos/{name}.safetensors"));
     let latents = || ("latents_1x2x2_float32", noise((3, 1, 2, 2), 0));
@@ -165,7 +165,14 @@ fn a_broken_link_an_empty_subfolder_and_a_name_that_is_not_text_are_named() -> R
     let run = Run::new("wan", "--data data --steps 0 --resume");
     save_clips(&run.path("data/videos"), &[1]);
     save_clips(&run.path("data/images/deeper"), &[1]);
-    assert_says(&run.finish(""), &["data/images has no .safetensors files", "1 image(s)"]);
+    assert_says(
+        &fails(&mut run.command("")),
+        &["data/images/deeper/0.safetensors", "--skip-unusable"],
+    );
+    assert_says(
+        &run.finish("--skip-unusable"),
+        &["data/images has no .safetensors files", "1 image(s)"],
+    );
 
     std::os::unix::fs::symlink("unmounted", run.path("data/more"))?;
     assert_says(&fails(&mut run.command("")), &["data/more is a link that leads nowhere"]);
@@ -292,7 +299,10 @@ fn the_flags_for_timesteps_decide_sigma() -> Result<()> {
     assert_says(&fails(&mut stored.command(flags)), &["its own `sigma`"]);
     stored.finish("");
     stored.assert_equals(&drawn);
-    assert_says(&drawn.finish("--resume"), &["timestep-shift was 3.0 and is unset"]);
+    assert_says(
+        &drawn.finish("--resume --accept-changes"),
+        &["timestep-shift was 3.0 and is unset"],
+    );
     Ok(())
 }
 
@@ -326,7 +336,10 @@ fn bucketed_clips_train_alike_on_any_mesh_and_resume_exactly() {
     let want = column(&unbroken, "loss");
     assert_alike(&column(&run(&["--nproc 3 --steps 2", "--micro-batch-size 2"]), "loss"), &want);
     assert!((column(&run(&["--no-buckets --steps 1"]), "loss")[0] / want[0] - 1.).abs() > 1e-3);
-    assert_says(&unbroken.finish("--no-buckets"), &["buckets was true and is unset"]);
+    assert_says(
+        &unbroken.finish("--no-buckets --accept-changes"),
+        &["buckets was true and is unset"],
+    );
 }
 
 #[test]
@@ -368,4 +381,47 @@ fn an_expert_is_trained_at_its_own_timesteps() {
     assert_says(&printed, &["used only at timesteps 875 to 1000"]);
     assert_ne!(losses, widened);
     assert_says(&run("--expert low").0, &["timesteps 0 to 875"]);
+}
+
+#[test]
+fn clips_that_would_be_left_out_are_refused_and_folders_add_up() -> Result<()> {
+    let run = variant(json!({}), "--steps 0 --resume --accept-changes");
+    save_twins(&run, 3)?;
+    std::fs::remove_file(run.path("cache/videos/猫 runs_3_wan_te.safetensors"))?;
+    assert_says(&fails(&mut run.command("--data cache")), &["no _wan_te", "--skip-unusable"]);
+
+    let folder = Folder::with("wan");
+    save_clips(&folder.path("clips/more"), &[1, 1]);
+    assert_says(
+        &fails(&mut folder.finetune("--steps 0")),
+        &["2 file(s)", "clips/more/0.safetensors"],
+    );
+    // A run's own results and other models are no clips.
+    for _ in 0..2 {
+        let both = "--data clips --data clips/more --steps 1 --output clips/out --checkpoint-dir clips/run --resume";
+        assert_says(&succeeds(&mut folder.finetune(both)), &["9 sample(s)"]);
+    }
+    assert_says(&succeeds(&mut folder.finetune("--steps 0 --skip-unusable")), &["7 sample(s)"]);
+    assert_says(
+        &fails(&mut folder.finetune("--skip-unusable --output clips")),
+        &["folder of the clips"],
+    );
+    Ok(())
+}
+
+#[test]
+fn the_text_of_a_released_width_is_padded_to_the_length_that_wan_was_trained_with() -> Result<()> {
+    let results = [7, 16].map(|tokens| {
+        let run = variant(json!({"text_dim": 4096, "text_len": 16}), "--steps 1 --batch-size 1");
+        let text = noise((7, 4096), 1).pad_with_zeros(0, 0, tokens - 7).unwrap();
+        save(
+            &run.path("clips/0.safetensors"),
+            None,
+            [("latents", noise((3, 1, 2, 4), 0)), ("prompt_embeds", text)],
+        );
+        run.finish("");
+        run.result()
+    });
+    assert!(results[0] == results[1]);
+    Ok(())
 }

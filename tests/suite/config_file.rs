@@ -106,7 +106,7 @@ fn a_wrong_key_or_value_is_refused_with_its_line() {
         ("lr = [1, 2]", "takes a string or a number"),
         ("lr-schedule = 'cosin'", "cosine"),
         ("no-shuffle = 'false'", "true or false"),
-        ("steps 3", "TOML parse error"),
+        ("steps 3", "expected `=`, in `steps 3`"),
     ] {
         let run = with_file(&format!("# A run.\nwarmup-steps = 1\n{line}\n"), "");
         assert_says(&fails(&mut run.command("")), &["run.toml", "line 3", cause]);

@@ -41,6 +41,18 @@ fn a_llama_learns_a_text_and_candle_transformers_recites_it() {
         succeeds(program("generate").arg(&output).args(["the cat", "--tokens", "40"])),
         TEXT
     );
+    let split = output.with_extension("split");
+    let mut again = program("finetune");
+    again
+        .arg("--model")
+        .arg(&output)
+        .arg("--output")
+        .arg(&split)
+        .arg("--data")
+        .arg(fixture("llama-indexed/rows.safetensors"));
+    succeeds(again.args(["--steps", "0", "--max-file-size", "0.01"]));
+    assert!(split.join("model.safetensors.index.json").exists());
+    assert_eq!(succeeds(program("generate").arg(&split).args(["the cat", "--tokens", "40"])), TEXT);
     assert_says(
         &succeeds(
             program("load-hub")

@@ -97,10 +97,7 @@ impl FullyShard for Model {
 }
 
 fn plan() -> ParallelPlan {
-    ParallelPlan::new()
-        .shard("*.experts.down", 1)
-        .shard("*.experts.*.up", 0)
-        .shard("1.experts.down", 0)
+    ParallelPlan::new().shard("*.experts.down", 1).shard("*.experts.*.up", 0)
 }
 
 fn build(

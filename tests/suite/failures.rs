@@ -160,6 +160,32 @@ fn killing_the_launcher_kills_the_ranks() {
 }
 
 #[test]
+fn no_rank_outlives_a_launcher_that_is_killed_as_it_starts_them() {
+    let has_mark = |id: &String| {
+        std::fs::read(format!("/proc/{id}/environ")).is_ok_and(|all| {
+            all.split(|byte| *byte == 0)
+                .any(|one| one == format!("TEST_OF={}", std::process::id()).as_bytes())
+        })
+    };
+    for attempt in 0..100 {
+        let mut command = rank("linger", 8);
+        command
+            .env("TEST_OF", std::process::id().to_string())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let mut launcher = command.spawn().unwrap();
+        std::thread::sleep(Duration::from_micros(attempt * 200));
+        launcher.kill().unwrap();
+        launcher.wait().unwrap();
+    }
+    let ids = std::fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .flat_map(|entry| entry.file_name().into_string());
+    await_end_of(&Vec::from_iter(ids.filter(has_mark)));
+}
+
+#[test]
 fn a_signal_stops_every_rank_after_the_same_step() {
     let to_one_rank = |job: &Running| {
         kill_process(Pid::from_raw(job.ranks[0].parse().unwrap()).unwrap(), Signal::TERM).unwrap()
@@ -170,12 +196,14 @@ fn a_signal_stops_every_rank_after_the_same_step() {
         Running::press_ctrl_c,
         to_one_rank,
     ];
-    for (send, ranks) in ways.into_iter().zip([3, 1, 3, 3]) {
+    let signals = [Signal::TERM, Signal::INT, Signal::INT, Signal::TERM];
+    for ((send, ranks), signal) in ways.into_iter().zip([3, 1, 3, 3]).zip(signals) {
         let job = Running::start(&mut rank("steps", ranks), ranks);
         send(&job);
         let (status, printed) = job.end();
         let line = printed.split_inclusive('\n').next().unwrap_or_default();
-        assert!(status.success() && line.starts_with("stopped after step"), "{status}: {printed}");
+        let is_stopped = status.code() == Some(128 + signal.as_raw());
+        assert!(is_stopped && line.starts_with("stopped after step"), "{status}: {printed}");
         assert_eq!(printed, line.repeat(ranks));
     }
 }
@@ -195,7 +223,7 @@ fn a_signal_ends_ranks_that_do_not_listen_and_they_are_not_restarted() {
     let job = Running::start(&mut launched(&["-n", "2", "--max-restarts", "1"], "linger"), 2);
     job.signal(Signal::TERM);
     let (status, printed) = job.end();
-    assert!(!status.success() && printed.lines().count() == 1, "{status}: {printed}");
+    assert!(status.code() == Some(143) && printed.lines().count() == 1, "{status}: {printed}");
     assert_says(&printed, &["SIGTERM"]);
 }
 

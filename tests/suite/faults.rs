@@ -78,6 +78,30 @@ fn a_job_whose_rank_is_killed_ends_and_resumes_to_the_same_weights() {
 }
 
 #[test]
+fn so_it_does_when_the_kill_falls_in_a_save() {
+    let flags = "--steps 60 --batch-size 2 --nproc 2 --checkpoint-every 1 --keep-checkpoints 1";
+    let is_saving = |run: &Run| run.saved().iter().any(|name| !name.starts_with("step-"));
+    let unbroken = Run::new(CASE, flags);
+    unbroken.finish("");
+    // The job is frozen to be looked at, since a save takes less time than a kill.
+    let run = Run::new(CASE, &format!("{flags} --resume"));
+    let mut job = run.start("");
+    job.wait_for_step(2);
+    job.wait_until(|job| {
+        job.signal_all(Signal::STOP);
+        std::thread::sleep(Duration::from_millis(5));
+        let is_hit =
+            is_saving(&run) && job.signal_rank(0, Signal::KILL) && job.signal_rank(1, Signal::KILL);
+        job.signal_all(Signal::CONT);
+        is_hit
+    });
+    assert!(!job.end().0.success() && is_saving(&run), "no kill fell in a save");
+    assert_says(&run.finish(""), &["resuming after"]);
+    run.assert_equals(&unbroken);
+    assert_eq!(run.saved(), unbroken.saved());
+}
+
+#[test]
 #[ignore = "takes minutes"]
 fn so_it_does_at_200_moments() {
     let (in_a_save, slowest_end) = kill_ranks(
@@ -94,7 +118,7 @@ fn so_it_does_at_200_moments() {
 }
 
 /// A job that has made two steps, and goes on until it is stopped.
-fn endless<'a>(run: &'a Run, flags: &str) -> Started<'a> {
+fn endless(run: &Run, flags: &str) -> Started {
     let mut job = run.start(&format!("--steps 1000000 {flags}"));
     job.wait_for_step(2);
     job
@@ -113,7 +137,7 @@ fn a_signal_to_the_launcher_or_to_one_rank_saves_the_step_and_stops() {
         }
         let (status, printed) = job.end();
         stopped_at = run.logged_steps();
-        assert!(status.success(), "{printed}");
+        assert_eq!(status.code(), Some(if to_launcher { 143 } else { 130 }), "{printed}");
         assert_says(&printed, &[&format!("saved step {stopped_at};")]);
         assert!(read_weights(&run.path("out")).is_empty(), "an unfinished model was exported");
     }
@@ -156,7 +180,6 @@ fn a_stalled_rank_trips_the_timeout_flag() {
 }
 
 #[test]
-#[ignore = "takes a minute"]
 fn memory_stays_flat_over_2000_steps_with_checkpoints() {
     let run = Run::new("wan", "--nproc 2 --batch-size 2 --checkpoint-every 10 --async-checkpoints");
     let mut job = endless(&run, "");

@@ -1,87 +1,27 @@
 //! Downloads, from a Hub of our own on the loopback interface.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::sync::{Arc, Mutex};
+use std::path::Path;
 
+use crate::mock_hub::{Hub, TOKEN, hash};
 use crate::support::*;
 
-const TOKEN: &str = "made-up-token";
+const PREDICTED: &str = "predicted [1, 3, ";
+const WEIGHTS: &str = "diffusion_pytorch_model.safetensors";
 
-/// Serves `folder/<revision>/` as the model `owner/model`, to requests that have the token.
-struct Hub {
-    address: String,
-    downloads: Arc<Mutex<Vec<String>>>,
+/// A Hub whose `main` is a Wan.
+fn serving_wan() -> (Folder, Hub) {
+    let folder = Folder::with("wan");
+    std::fs::rename(folder.path("model"), folder.path("main")).unwrap();
+    let hub = Hub::start(folder.path(""));
+    (folder, hub)
 }
 
-impl Hub {
-    fn start(folder: PathBuf) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let hub = Self {
-            address: format!("http://{}", listener.local_addr().unwrap()),
-            downloads: Arc::default(),
-        };
-        let downloads = hub.downloads.clone();
-        std::thread::spawn(move || {
-            listener
-                .incoming()
-                .take(200)
-                .for_each(|stream| answer(&stream.unwrap(), &folder, &downloads))
-        });
-        hub
-    }
-
-    fn load(&self, home: &Path, flags: &[&str]) -> Command {
-        let mut command = program("load-hub");
-        command
-            .env_clear()
-            .env("HF_ENDPOINT", &self.address)
-            .env("HF_HOME", home)
-            .env("HF_TOKEN", TOKEN);
-        command.args(["--model", "owner/model", "--nproc", "3"]).args(flags);
-        command
-    }
-}
-
-fn hash(name: &str) -> String {
-    let mut hasher = DefaultHasher::new();
-    name.hash(&mut hasher);
-    format!("{:040x}", hasher.finish())
-}
-
-fn answer(mut stream: &TcpStream, folder: &Path, downloads: &Mutex<Vec<String>>) {
-    let request: Vec<String> = BufReader::new(stream)
-        .lines()
-        .map(Result::unwrap)
-        .take_while(|line| !line.is_empty())
-        .collect();
-    let [method, path, _] = request[0].split(' ').collect::<Vec<_>>()[..] else {
-        panic!("{request:?}")
-    };
-    let file = path.strip_prefix("/owner/model/resolve/").unwrap_or("unknown/");
-    let (revision, name) = file.split_once('/').unwrap();
-    let branch =
-        ["main", "v2"].into_iter().find(|branch| hash(branch) == revision).unwrap_or(revision);
-    let (status, body) = match std::fs::read(folder.join(branch).join(name)) {
-        _ if folder.join("down").exists() => ("503 Service Unavailable", Vec::new()),
-        _ if !request.iter().any(|line| line.ends_with(TOKEN)) => ("401 Unauthorized", Vec::new()),
-        Ok(body) => ("200 OK", body),
-        Err(_) => ("404 Not Found", Vec::new()),
-    };
-    let (etag, commit) = (hash(name), hash(branch));
-    let head = format!(
-        "HTTP/1.1 {status}\r\nETag: \"{etag}\"\r\nX-Repo-Commit: {commit}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
-        body.len()
-    );
-    stream.write_all(head.as_bytes()).unwrap();
-    if method == "GET" {
-        downloads.lock().unwrap().push(file.into());
-        let is_cut = folder.join("cut").exists() && name.ends_with(".safetensors");
-        stream.write_all(&body[..if is_cut { body.len() / 2 } else { body.len() }]).unwrap();
-    }
+fn cached(home: &Path, name: &str) -> std::path::PathBuf {
+    let model = home.join("hub/models--owner--model");
+    model
+        .join("snapshots")
+        .join(std::fs::read_to_string(model.join("refs/main")).unwrap())
+        .join(name)
 }
 
 #[test]
@@ -111,7 +51,7 @@ fn rank_0_alone_downloads_once_and_the_cache_serves_offline() {
         "{downloads:?}"
     );
 
-    std::fs::write(served.path().join("down"), "").unwrap();
+    std::fs::write(served.path().join("down"), "503 Service Unavailable").unwrap();
     assert_says(&succeeds(&mut load()), &["only the cache is used", "a cat"]);
     assert_eq!(succeeds(load().env("HF_HUB_OFFLINE", "1")).lines().last(), online.lines().last());
 }
@@ -145,12 +85,25 @@ fn an_unknown_id_and_a_broken_download_are_named_and_leave_the_cache_usable() {
         &["owner/unknown", "check the id"],
     );
 
-    std::fs::write(served.path().join("cut"), "").unwrap();
-    assert_says(
-        &fails(&mut hub.load(home.path(), &[])),
-        &["cannot download diffusion_pytorch_model.safetensors"],
-    );
-    std::fs::remove_file(served.path().join("cut")).unwrap();
+    std::thread::scope(|scope| {
+        for (fault, cause) in [
+            ("nothing", "from the Hub"),
+            ("error page", "502"),
+            ("login page", "other than the file"),
+        ] {
+            scope.spawn(move || {
+                let (folder, hub) = serving_wan();
+                folder.write("fault", fault);
+                let load = || hub.load(&folder.path("home"), &[]);
+                assert_says(
+                    &fails(&mut load()),
+                    &["cannot download diffusion_pytorch_model.safetensors", cause],
+                );
+                folder.write("fault", "");
+                assert_says(&succeeds(&mut load()), &[PREDICTED]);
+            });
+        }
+    });
     assert_says(&succeeds(&mut hub.load(home.path(), &[])), &["predicted [1, 3, "]);
 }
 
@@ -179,4 +132,112 @@ fn only_the_expert_or_the_file_that_is_asked_for_is_downloaded() {
         downloads.retain(|name| name.ends_with(".safetensors"));
         assert!(matches!(&downloads[..], [only] if only.ends_with(file)), "{downloads:?}");
     }
+}
+
+#[test]
+fn new_weights_load_after_a_push_that_leaves_the_config_alone_and_a_bad_blob_is_replaced() {
+    let ((folder, hub), served) = (serving_wan(), format!("main/{WEIGHTS}"));
+    let home = folder.path("home");
+    let is_current = || std::fs::read(cached(&home, WEIGHTS)).unwrap() == folder.bytes(&served);
+    succeeds(&mut hub.load(&home, &[]));
+    folder.change_tensors(&served, |all| {
+        all.values_mut().for_each(|weight| *weight = (&*weight * 2.).unwrap())
+    });
+    folder.write("commit", "second");
+    succeeds(&mut hub.load(&home, &[]));
+    assert!(is_current() && cached(&home, WEIGHTS).is_symlink());
+    std::fs::write(cached(&home, WEIGHTS), "<html>").unwrap();
+    succeeds(&mut hub.load(&home, &[]));
+    assert!(is_current());
+}
+
+#[test]
+fn a_transfer_that_breaks_off_or_stalls_goes_on() {
+    std::thread::scope(|scope| {
+        for fault in ["cut", "stall", "no ranges"] {
+            scope.spawn(move || {
+                let (folder, hub) = serving_wan();
+                folder.write("fault", fault);
+                succeeds(hub.load(&folder.path("home"), &[]).env("HF_HUB_DOWNLOAD_TIMEOUT", "1"));
+                assert_eq!(
+                    std::fs::read(cached(&folder.path("home"), WEIGHTS)).unwrap(),
+                    folder.bytes(&format!("main/{WEIGHTS}"))
+                );
+                let resumed =
+                    hub.downloads.lock().unwrap().iter().filter(|file| file.contains(' ')).count();
+                assert!(fault == "no ranges" || resumed >= 7, "{fault}: {resumed}");
+            });
+        }
+    });
+}
+
+#[test]
+fn a_cached_pipeline_loads_whatever_ails_the_hub_and_one_that_is_not_cached_says_what() {
+    let folder = Folder::with("wan");
+    copy_folder(&folder.path("model"), &folder.path("main/transformer"));
+    folder.write(
+        "main/model_index.json",
+        r#"{"transformer": ["diffusers", "WanTransformer3DModel"]}"#,
+    );
+    let hub = Hub::start(folder.path(""));
+    let load = |home: &str| {
+        let mut command = hub.load(&folder.path(home), &[]);
+        command.env("HF_HUB_ETAG_TIMEOUT", "1");
+        command
+    };
+    succeeds(&mut hub.load(&folder.path("home"), &[]));
+    for (down, cause) in
+        [("429 Too Many Requests", "429"), ("403 Forbidden", "gated"), ("silence", "timeout")]
+    {
+        folder.write("down", down);
+        assert_says(&succeeds(&mut load("home")), &["only the cache is used", cause, PREDICTED]);
+        assert_says(&fails(&mut load("empty")), &["cannot download config.json", cause]);
+    }
+    assert!(!succeeds(load("home").env("TRANSFORMERS_OFFLINE", "1")).contains("only the cache"));
+}
+
+#[test]
+fn a_job_waits_for_another_that_downloads_the_same_file() {
+    let (folder, hub) = serving_wan();
+    let etag = hash(Some(folder.bytes(&format!("main/{WEIGHTS}"))));
+    let lock = format!("home/hub/.locks/models--owner--model/{etag}.lock");
+    folder.write(&lock, "");
+    let held = std::fs::File::open(folder.path(&lock)).unwrap();
+    held.lock().unwrap();
+    let mut job = crate::run::Started::new(
+        hub.load(&folder.path("home"), &[]).stdout(std::process::Stdio::null()),
+        &folder.path(""),
+    );
+    job.wait_until(|_| folder.read("log").contains("waits for it"));
+    held.unlock().unwrap();
+    let (status, printed) = job.end();
+    assert!(status.success() && printed.contains("waits for it"), "{printed}");
+}
+
+#[test]
+fn the_token_and_the_cache_are_found_as_python_finds_them() {
+    let (folder, hub) = serving_wan();
+    folder.write("secrets/token", format!("{TOKEN}\n"));
+    let ways: [&[(&str, &str)]; 4] = [
+        &[("HF_TOKEN", &format!("{TOKEN}\n"))],
+        &[("HUGGING_FACE_HUB_TOKEN", TOKEN), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "0")],
+        &[("HF_TOKEN_PATH", "~/secrets/token")],
+        &[("HF_HOME", "${HOME}/secrets")],
+    ];
+    let load = |cache: &str| {
+        let mut command = hub.load(&folder.path("home"), &[]);
+        command
+            .env_remove("HF_TOKEN")
+            .env("HOME", folder.path(""))
+            .env("HF_HUB_CACHE", format!("$HOME/{cache}"));
+        command
+    };
+    for (cache, variables) in ["a", "b", "c", "d"].into_iter().zip(ways) {
+        succeeds(load(cache).envs(variables.iter().copied()));
+        assert!(folder.path(cache).join("models--owner--model/refs/main").exists());
+    }
+    assert_says(
+        &fails(load("e").envs([("HF_TOKEN", TOKEN), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")])),
+        &["401"],
+    );
 }

@@ -155,7 +155,7 @@ fn pytorchs_bin_files_load_whole_or_indexed_and_damaged_ones_are_named() -> Resu
     names.sort();
     let load = |folder: &std::path::Path, mesh: &Mesh, shared_disk| {
         let builder = ShardedVarBuilder::from_folder(folder, mesh, ShardConfig::new())?;
-        builder.shared_disk(shared_disk).strictness(Strictness::Strict).build(|vb| {
+        builder.shared_disk(shared_disk).dither(false).strictness(Strictness::Strict).build(|vb| {
             let get = |name: &&String| vb.get_unchecked_dtype(name, want[*name].dtype());
             names.iter().map(get).collect::<Result<Vec<_>, _>>().map(Whole)
         })

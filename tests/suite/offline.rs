@@ -69,7 +69,7 @@ fn a_converted_checkpoint_is_what_the_run_would_have_exported() -> Result<()> {
     assert_says(&fails(convert("model").arg("--adapter")), &["no LoRA adapters"]);
     assert_says(&fails(convert("model").args(["--weights", "data"])), &["no state `data`"]);
     assert_says(
-        &fails(tool("convert", &[&run, &original]).arg("--network=model")),
+        &fails(tool("convert", &[&run, &original]).args(["--network=model", "--overwrite"])),
         &["would overwrite the original"],
     );
     assert_says(

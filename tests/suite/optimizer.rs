@@ -63,10 +63,13 @@ fn a_nan_in_one_shard_stops_every_rank_and_changes_no_weight() -> Result<()> {
 #[test]
 fn a_variable_without_a_gradient_is_not_stepped_and_keeps_its_own_count() -> Result<()> {
     let (var, mut gradients) = (Var::from_tensor(&noise(4, 0))?, GradStore::default());
+    let other = Var::from_tensor(&noise(4, 1))?;
     let mut optimizer = AdamW::new(
-        vec![var.clone()],
+        vec![var.clone(), other.clone()],
         ParamsAdamW { lr: 0.1, weight_decay: 0.5, ..Default::default() },
     )?;
+    assert_fails(optimizer.step(&gradients), &["none of the optimizer's variables has a gradient"]);
+    gradients.insert(&other, Tensor::ones_like(&other)?);
     optimizer.step(&gradients)?;
     gradients.insert(&var, Tensor::ones_like(&var)?);
     optimizer.step(&gradients)?;

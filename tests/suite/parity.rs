@@ -60,10 +60,11 @@ fn compare(case: &Path, recorded: &Path, runs: &[&str], finetune: impl Fn() -> C
             (folder.path().join(at.to_string()), folder.path().join(format!("{at}.jsonl")));
         for part in run.split(" then ") {
             let mut command = finetune();
-            command
-                .args(flags.split_whitespace())
-                .args(part.split(' '))
-                .args(["--save-dtype", "f32"]);
+            command.args(flags.split_whitespace()).args(part.split(' ')).args([
+                "--save-dtype",
+                "f32",
+                "--no-dither",
+            ]);
             if part != *run {
                 command.arg("--resume").arg("--checkpoint-dir").arg(output.with_extension("saved"));
             }

@@ -239,17 +239,36 @@ fn the_advice_overrides_a_shard_size_that_it_does_not_keep() {
 }
 
 #[test]
-fn a_plan_warns_of_rows_whose_length_it_cannot_know() {
-    let model = llama(8, 8, 1);
-    for (flags, warns) in [
-        ("--data chats.jsonl", true),
-        ("--data rows.safetensors", true),
-        ("--data chats.jsonl --seq-len 8", false),
-        ("--data book.txt", false),
+fn a_plan_takes_the_longest_row_of_the_data() {
+    let (chat, rows) = (fixture("chat"), fixture("inputs/padded.safetensors"));
+    let recorded = read_json(&chat.join("expected.json"));
+    let lengths = recorded["chats"].as_array().unwrap().iter().map(|row| number(row, "/tokens"));
+    for (flags, tokens) in [
+        (format!("--data {}", chat.join("chats.jsonl").display()), lengths.fold(0., f64::max)),
+        (format!("--data {}", rows.display()), 7.),
+        ("--data absent.jsonl --seq-len 8".into(), 8.),
+        ("--data absent.txt".into(), 512.),
     ] {
-        let printed = succeeds(finetune(model.path(), flags).arg("--plan"));
-        assert_eq!(printed.contains("give the longest as --seq-len"), warns, "{flags}");
+        assert_eq!(number(&plan(&chat.join("model"), &flags), "/tokens"), tokens, "{flags}");
     }
+    assert_says(
+        &fails(&mut finetune(&chat.join("model"), "--data absent.jsonl --plan")),
+        &["--seq-len"],
+    );
+}
+
+#[test]
+fn a_plan_does_not_advise_what_is_on() {
+    let model = llama(256, 256, 4);
+    let advice = |flags: &str| {
+        let printed =
+            fails(&mut finetune(model.path(), &format!("--plan --memory-limit 0.0001 {flags}")));
+        printed.split_once("These settings").unwrap().1.to_owned()
+    };
+    assert_says(&advice(""), &["--activation-checkpointing", "LoRA", "--param-dtype bf16"]);
+    let rest = advice("--lora-rank 2 --param-dtype bf16 --activation-checkpointing --no-prefetch");
+    assert!(["--activation", "LoRA", "bf16"].iter().all(|way| !rest.contains(way)), "{rest}");
+    assert_says(&rest, &["leanest already", "more ranks"]);
 }
 
 #[test]

@@ -112,14 +112,38 @@ fn the_launcher_runs_any_program_with_torchruns_variables() {
 }
 
 #[test]
-fn under_a_launcher_the_launcher_decides_how_many_ranks_there_are() {
-    let output = succeeds(
-        program("candle-fsdp-run")
-            .args(["-n", "3"])
-            .arg(program("test-rank").get_program())
-            .args(["sum", "2"]),
+fn an_nproc_under_a_launcher_is_honoured_or_refused() {
+    let launched = |nproc: &str| {
+        let mut command = program("candle-fsdp-run");
+        command.args(["-n", "3"]).arg(program("test-rank").get_program()).args(["sum", nproc]);
+        command
+    };
+    for nproc in ["1", "3"] {
+        assert_says(&succeeds(&mut launched(nproc)), &["rank 0 of 3 has 6", "rank 2 of 3 has 6"]);
+    }
+    let refused = fails(&mut launched("2"));
+    assert!(refused.contains("started 3 processes") && refused.lines().count() == 1, "{refused}");
+
+    let both = ["rank 0 of 2 has 3", "rank 1 of 2 has 3"];
+    assert_says(&succeeds(rank("sum", 2).envs([("WORLD_SIZE", "1"), ("RANK", "0")])), &both);
+    let pod = [
+        ("WORLD_SIZE", "2"),
+        ("RANK", "0"),
+        ("PET_NNODES", "1"),
+        ("PET_NODE_RANK", "0"),
+        ("PET_NPROC_PER_NODE", "2"),
+    ];
+    assert_says(&succeeds(rank("sum", 1).envs(pod)), &both);
+    assert_says(&fails(rank("sum", 3).envs(pod)), &["PET_NPROC_PER_NODE is 2"]);
+    let mut launcher = program("candle-fsdp-run");
+    assert_says(
+        &succeeds(launcher.envs(pod).arg(program("test-rank").get_program()).arg("sum")),
+        &both,
     );
-    assert_says(&output, &["rank 0 of 3 has 6", "rank 1 of 3 has 6", "rank 2 of 3 has 6"]);
+    // One task on each of two nodes starts that node's ranks, which then find that CPUs need MPI.
+    let mut task = rank("sum", 2);
+    task.envs(srun_variables(0, "1(x2)", 9)).env("SLURM_STEP_NODELIST", "localhost");
+    assert_says(&fails(&mut task), &["2 of this job's 4 ranks"]);
 }
 
 #[test]

@@ -2,8 +2,11 @@
 
 use std::io::Write;
 
+use candle_fsdp::checkpoint::Checkpoints;
+
 use crate::run::Run;
 use crate::support::*;
+use crate::toy::names_in;
 
 #[test]
 fn a_resumed_run_equals_an_unbroken_one_to_the_bit() {
@@ -25,7 +28,7 @@ fn a_resumed_run_equals_an_unbroken_one_to_the_bit() {
         assert_says(&resumed.finish("--steps 2 --resume"), &["starts afresh"]);
         let printed = resumed.finish("--steps 8 --resume");
         assert!(
-            printed.contains("resuming after step 2") && !printed.contains("WARN"),
+            printed.contains("resuming after step 2") && !printed.contains("settings differ"),
             "{printed}"
         );
         resumed.assert_equals(&unbroken);
@@ -80,7 +83,7 @@ fn other_settings_get_a_warning_and_apply_but_another_run_or_model_is_refused() 
 
     let other_data = fixture("llama-indexed/rows.safetensors");
     let printed = run.finish(&format!(
-        "--resume --steps 3 --lr 2e-3 --batch-size 3 --micro-batch-size 2 --data {}",
+        "--resume --accept-changes --steps 3 --lr 2e-3 --batch-size 3 --micro-batch-size 2 --data {}",
         other_data.display()
     ));
     assert_says(&printed, &["lr was 0.001 and is 0.002", "batch-size was 2 and is 3", "data was"]);
@@ -122,7 +125,7 @@ fn with_load_balancing_another_split_of_the_batch_gets_a_warning() {
     let run = Run::new("moe", "--batch-size 2 --load-balancing 0.1 --resume");
     run.finish("--steps 1");
     assert_says(
-        &run.finish("--steps 1 --nproc 2 --micro-batch-size 2"),
+        &run.finish("--steps 2 --nproc 2 --micro-batch-size 2"),
         &["micro-batch-size was 1 and is 2", "ranks was 1 and is 2"],
     );
 }
@@ -133,7 +136,7 @@ fn a_checkpoint_is_not_converted_over_a_model_that_was_named_from_elsewhere() {
     copy_folder(&fixture("llama-tied/model"), &run.path("model"));
     run.finish("");
     let mut convert = program("candle-fsdp-checkpoint");
-    convert.arg("convert").args([run.path("saved"), run.path("model")]);
+    convert.args(["convert", "--overwrite"]).args([run.path("saved"), run.path("model")]);
     assert_says(&fails(&mut convert), &["would overwrite the original"]);
 }
 
@@ -178,4 +181,60 @@ fn the_noise_and_sigma_of_a_seed_stay_those_of_the_first_release() {
     run.finish("");
     let loss = run.result().0[0]["loss"].as_f64().unwrap();
     assert!((loss / 2.3096087 - 1.).abs() < 1e-5, "{loss}");
+}
+
+#[test]
+fn a_resume_that_would_pass_for_another_run_is_refused_and_removes_nothing() {
+    let folder = Folder::with("wan");
+    let run = |flags: &str| {
+        folder.finetune(&format!(
+            "--checkpoint-dir saved --resume --batch-size 1 --output out {flags}"
+        ))
+    };
+    succeeds(&mut run("--steps 5 --ema-decay 0.5 --checkpoint-every 1 --keep-checkpoints 100"));
+    let kept = || names_in(&folder.path("saved")).len();
+    let refused = |flags: &str, cause: &str| {
+        assert_says(
+            &fails(&mut run(&format!("--keep-checkpoints 1 {flags}"))),
+            &[cause, "--accept-changes"],
+        );
+        assert_eq!(kept(), 5);
+    };
+    refused("--steps 6", "ema-decay was 0.5 and is unset");
+    refused("--steps 5 --ema-decay 0.5 --lr 1", "no step is left");
+    succeeds(&mut run("--steps 5 --ema-decay 0.5"));
+    assert_eq!(kept(), 5);
+    folder.change_tensors("clips/3.safetensors", |clip| {
+        clip.insert("latents".into(), noise(clip["latents"].shape(), 99));
+    });
+    refused("--steps 6 --ema-decay 0.5", "data-contents");
+    assert_says(
+        &succeeds(&mut run("--steps 6 --ema-decay 0.5 --lr 1e-3 --accept-changes")),
+        &["data-contents"],
+    );
+    assert_eq!(kept(), 6);
+}
+
+#[test]
+fn a_checkpoint_that_does_not_say_how_many_are_kept_loses_none_to_a_resume() -> anyhow::Result<()> {
+    let (folder, world) = (tempfile::tempdir()?, candle_fsdp::World::single()?);
+    let mut checkpoints = Checkpoints::open(folder.path(), &world)?;
+    (1..=5).try_for_each(|step| checkpoints.save(step, &[]))?;
+    drop(checkpoints);
+    Checkpoints::open(folder.path(), &world)?.keep_by_default(3)?.resume(&mut [])?;
+    assert_eq!(names_in(folder.path()).len(), 5);
+    Ok(())
+}
+
+#[test]
+fn any_spelling_of_the_folder_is_the_same_run_in_the_metrics() {
+    let run = Run::new("llama-tied", "--batch-size 1 --steps 4 --checkpoint-every 2");
+    run.finish("");
+    for spelling in
+        ["./saved".into(), run.path("out/../saved").display().to_string(), "saved/".into()]
+    {
+        std::fs::remove_dir_all(run.path("saved/step-00000004")).unwrap();
+        run.finish(&format!("--resume --checkpoint-dir {spelling}"));
+        assert_eq!(run.logged_steps(), 4, "{spelling}");
+    }
 }

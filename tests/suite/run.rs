@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::path::PathBuf;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -31,18 +32,15 @@ impl Run {
     }
 
     pub fn command(&self, more_flags: &str) -> Command {
-        let mut command = program("finetune");
+        let (mut command, case) = (program("finetune"), fixture(self.case));
+        let data = data_of(&case);
+        let usual = "--checkpoint-dir saved --metrics metrics.jsonl --output out --save-dtype f32";
+        let flags = [usual, &self.flags, more_flags].into_iter().flat_map(str::split_whitespace);
         command
             .current_dir(self.folder.path())
             .arg("--model")
-            .arg(fixture(self.case).join("model"))
-            .arg("--data")
-            .arg(data_of(&fixture(self.case)))
-            .args(
-                "--checkpoint-dir saved --metrics metrics.jsonl --output out --save-dtype f32"
-                    .split(' '),
-            )
-            .args(self.flags.split_whitespace().chain(more_flags.split_whitespace()));
+            .arg(case.join("model"))
+            .args(with_last_data(["--data", data.to_str().unwrap()].into_iter().chain(flags)));
         command
     }
 
@@ -52,14 +50,12 @@ impl Run {
         succeeds(&mut self.command(more_flags))
     }
 
-    pub fn start(&self, more_flags: &str) -> Started<'_> {
-        let log = File::create(self.path("log")).unwrap();
-        Started { run: self, launcher: self.command(more_flags).stderr(log).spawn().unwrap() }
+    pub fn start(&self, more_flags: &str) -> Started {
+        Started::new(&mut self.command(more_flags), self.folder.path())
     }
 
     pub fn logged_steps(&self) -> usize {
-        let text = std::fs::read(self.path("metrics.jsonl")).unwrap_or_default();
-        text.iter().filter(|byte| **byte == b'\n').count()
+        logged_steps(self.folder.path())
     }
 
     /// The names in the folder of checkpoints, but for its lock.
@@ -98,13 +94,37 @@ impl Run {
     }
 }
 
+fn logged_steps(folder: &Path) -> usize {
+    let text = std::fs::read(folder.join("metrics.jsonl")).unwrap_or_default();
+    text.iter().filter(|byte| **byte == b'\n').count()
+}
+
 /// Dropping it kills the job.
-pub struct Started<'a> {
-    run: &'a Run,
+pub struct Started {
+    folder: PathBuf,
     launcher: Child,
 }
 
-impl Started<'_> {
+impl Started {
+    /// A job in a process group of its own, which writes `metrics.jsonl` in `folder`.
+    pub fn new(command: &mut Command, folder: &Path) -> Self {
+        let log = File::create(folder.join("log")).unwrap();
+        Self::as_it_is(command.stderr(log), folder)
+    }
+
+    /// The same, for a command that has a stderr of its own.
+    pub fn as_it_is(command: &mut Command, folder: &Path) -> Self {
+        Self { folder: folder.into(), launcher: command.process_group(0).spawn().unwrap() }
+    }
+
+    pub fn signal_all(&self, signal: Signal) {
+        kill_process_group(self.launcher(), signal).unwrap();
+    }
+
+    pub fn logged_steps(&self) -> usize {
+        logged_steps(&self.folder)
+    }
+
     pub fn launcher(&self) -> Pid {
         Pid::from_child(&self.launcher)
     }
@@ -133,7 +153,7 @@ impl Started<'_> {
 
     #[track_caller]
     pub fn wait_for_step(&mut self, step: usize) {
-        self.wait_until(|job| job.run.logged_steps() >= step);
+        self.wait_until(|job| job.logged_steps() >= step);
     }
 
     #[track_caller]
@@ -143,11 +163,11 @@ impl Started<'_> {
     }
 
     fn printed(&self) -> String {
-        std::fs::read_to_string(self.run.path("log")).unwrap()
+        std::fs::read_to_string(self.folder.join("log")).unwrap_or_default()
     }
 }
 
-impl Drop for Started<'_> {
+impl Drop for Started {
     fn drop(&mut self) {
         let _ = self.launcher.kill();
         let _ = self.launcher.wait();

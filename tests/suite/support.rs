@@ -193,6 +193,89 @@ pub fn fails(command: &mut Command) -> String {
     printed(&output)
 }
 
+/// The `words` of a command line with only their last `--data`, which would otherwise add to the others.
+pub fn with_last_data<'a>(words: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
+    let mut words = Vec::from_iter(words);
+    while let [first, _, ..] =
+        Vec::from_iter((0..words.len()).filter(|at| words[*at] == "--data"))[..]
+    {
+        words.drain(first..first + 2);
+    }
+    words
+}
+
+/// A new folder, in which programs are run.
+pub struct Folder(tempfile::TempDir);
+
+impl Folder {
+    /// With a copy of a fixture's model as `model`, and of any data that it has as `rows.safetensors` or `clips`.
+    pub fn with(case: &str) -> Self {
+        let (folder, case) = (Self(tempfile::tempdir().unwrap()), fixture(case));
+        for part in ["model", "clips"].into_iter().filter(|part| case.join(part).exists()) {
+            copy_folder(&case.join(part), &folder.path(part));
+        }
+        std::fs::read(case.join("rows.safetensors"))
+            .into_iter()
+            .for_each(|rows| folder.write("rows.safetensors", rows));
+        folder
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    #[track_caller]
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    #[track_caller]
+    pub fn bytes(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn change_json(&self, name: &str, change: impl FnOnce(&mut Value)) {
+        let mut json = read_json(&self.path(name));
+        change(&mut json);
+        self.write(name, json.to_string());
+    }
+
+    pub fn change_tensors(&self, name: &str, change: impl FnOnce(&mut HashMap<String, Tensor>)) {
+        let mut tensors = candle_core::safetensors::load(self.path(name), &Device::Cpu).unwrap();
+        change(&mut tensors);
+        candle_core::safetensors::save(&tensors, self.path(name)).unwrap();
+    }
+
+    pub fn run(&self, name: &str, flags: &str) -> Command {
+        let mut command = program(name);
+        command.current_dir(self.0.path()).args(flags.split_whitespace());
+        command
+    }
+
+    /// It has the folder's own model and data, unless `flags` names others.
+    pub fn finetune(&self, flags: &str) -> Command {
+        let own = ["clips", "rows.safetensors"].into_iter().find(|data| self.path(data).exists());
+        let data = own.filter(|_| !flags.contains("--data")).map(|data| format!("--data {data}"));
+        self.run("finetune", &format!("--model model {} {flags}", data.unwrap_or_default()))
+    }
+
+    /// The loss of each step on the samples in order, with nothing learned.
+    #[track_caller]
+    pub fn losses(&self, flags: &str) -> Vec<f64> {
+        self.write("metrics", "");
+        succeeds(&mut self.finetune(&format!("--metrics metrics --lr 0 --no-shuffle {flags}")));
+        read_lines(&self.path("metrics"))
+            .iter()
+            .map(|line| line["loss"].as_f64().unwrap())
+            .collect()
+    }
+}
+
 pub fn fixture(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(path)
 }

@@ -256,6 +256,13 @@ fn a_lora_in_any_spelling_predicts_what_peft_does_and_is_saved_for_comfyui() -> 
         })?;
         let saved = folder.path().join("comfyui_lora.safetensors");
         assert_same_tensors(&saved, &loras.join("comfyui.safetensors"), 1e-6);
+        if alpha == 5. {
+            let [got, want] =
+                [folder.path().join("musubi_lora.safetensors"), loras.join("kohya.safetensors")]
+                    .map(|path| read_tensors(&path));
+            assert_eq!(sorted_names(&got), sorted_names(&want));
+            want.iter().for_each(|(name, want)| assert_close(&got[name], want, 1e-6, name));
+        }
     }
     Ok(())
 }
@@ -293,8 +300,7 @@ fn a_lora_that_would_not_compute_the_same_is_refused() -> Result<()> {
     let (file, layer) = (folder.path().join("lora.safetensors"), "lora_unet_blocks_1_ffn_0");
     let zeros = |shape: &[usize]| Tensor::zeros(shape, DType::F32, &Device::Cpu).unwrap();
     for (name, shape, cause) in [
-        (format!("{layer}.alpha"), &[][..], "`blocks.1.ffn.net.0.proj` has 2 and 0"),
-        (format!("{layer}.lora_up.weight"), &[7, 3], "are [2, 12] and [7, 3]"),
+        (format!("{layer}.lora_up.weight"), &[7, 3][..], "are [2, 12] and [7, 3]"),
         (format!("{layer}.dora_scale"), &[7], "dora_scale` is neither"),
         (format!("{layer}.lora_A.weight"), &[2, 12], "under two names"),
         ("diffusion_model.head.head.lora_A.weight".into(), &[2, 12], "`proj_out` lacks one"),
@@ -319,7 +325,7 @@ fn finetune_goes_on_from_each_file_that_it_wrote_and_the_converter_writes_the_sa
     for name in names_in(&at("converted")).iter().filter(|name| name.ends_with(".safetensors")) {
         assert_same_tensors(&at("converted").join(name), &at("out").join(name), 0.);
     }
-    assert_eq!(names_in(&at("converted")).len(), 4);
+    assert_eq!(names_in(&at("converted")).len(), 5);
     // A base in the other layout has the same weights, and the run's layout comes out.
     convert(folder.path(), &format!("run a --base {}", model.display()));
     convert(folder.path(), &format!("run b --base {}", variant("t2v/diffusers").display()));
@@ -329,7 +335,12 @@ fn finetune_goes_on_from_each_file_that_it_wrote_and_the_converter_writes_the_sa
     succeeds(&mut command(&format!("{lora} --steps 3 --resume")));
     let first = losses(&at("first"));
     assert!((first[2] / first[0] - 1.).abs() > 1e-3);
-    for file in ["", "comfyui_lora.safetensors", "pytorch_lora_weights.safetensors"] {
+    for file in [
+        "",
+        "comfyui_lora.safetensors",
+        "musubi_lora.safetensors",
+        "pytorch_lora_weights.safetensors",
+    ] {
         succeeds(&mut command(&format!("--lora-init out/{file} --steps 1 --metrics {file}.jsonl")));
         let loss = losses(&at(&format!("{file}.jsonl")))[0];
         assert!((loss / first[2] - 1.).abs() < 1e-6, "{file}: {loss}, against {first:?}");
@@ -337,17 +348,105 @@ fn finetune_goes_on_from_each_file_that_it_wrote_and_the_converter_writes_the_sa
     assert_says(&fails(&mut command("--lora-init out --lora-rank 4")), &["rank 3 and alpha 7"]);
     for (flags, cause) in [
         ("--lora-init out/comfyui_lora.safetensors --lora-alpha 7", "rank 3 and alpha 3"),
-        ("--lora-init out --output out", "could overwrite the LoRA"),
-        ("--lora-init out/comfyui_lora.safetensors --output ./out", "could overwrite the LoRA"),
+        ("--lora-init out --output out", "which is the input"),
+        ("--lora-init out/comfyui_lora.safetensors --output ./out", "which is the input"),
     ] {
         assert_says(&fails(&mut command(flags)), &[cause]);
     }
 
-    // This moves adapter_config.json aside.
-    succeeds(&mut command("--lora-rank 1 --lora-merge --steps 0 --output out"));
+    std::fs::remove_file(at("out/adapter_config.json"))?;
     assert_says(&fails(&mut command("--lora-init out")), &["--lora-alpha"]);
     let given = "--lora-init out --lora-alpha 7 --steps 1 --metrics given";
     assert_says(&succeeds(&mut command(given)), &["rank 3 and alpha 7"]);
     assert!((losses(&at("given"))[0] / first[2] - 1.).abs() < 1e-6);
+    Ok(())
+}
+
+#[test]
+fn wrappers_and_wan_funs_spelling_make_no_difference() -> Result<()> {
+    let folder = Folder::with("wan");
+    copy_folder(&variant("t2v/original"), &folder.path("original"));
+    let lora = "--model original --lora-rank 2 --lr 1e-1 --steps 1 --output out";
+    succeeds(&mut folder.finetune(lora));
+    let flags = "--model original --lora-init out/musubi_lora.safetensors --steps 1";
+    let want = folder.losses(flags);
+    let rename = |file: &str, rename: fn(&str) -> String| {
+        folder.change_tensors(file, |all| {
+            *all = all.drain().map(|(name, tensor)| (rename(&name), tensor)).collect()
+        })
+    };
+    rename("out/musubi_lora.safetensors", |name| name.replace("lora_unet_", "lora_unet__"));
+    rename(&format!("original/{WEIGHTS}"), |name| {
+        format!(
+            "module._orig_mod.{}",
+            name.replace(".self_attn", "._checkpoint_wrapped_module.self_attn")
+        )
+    });
+    assert_eq!(folder.losses(flags), want);
+    Ok(())
+}
+
+#[test]
+fn a_repack_keeps_its_other_models_and_an_unknown_kind_is_refused_beside_a_config() -> Result<()> {
+    let folder = Folder::with("wan");
+    copy_folder(&variant("t2v/original"), &folder.path("repack"));
+    std::fs::rename(folder.path("repack").join(WEIGHTS), folder.path("repack/all.safetensors"))?;
+    let others = [
+        ("vae.scale", noise((3, 5), 0).to_dtype(DType::F16)?),
+        ("text_encoders.ids", Tensor::new(&[7u8], &Device::Cpu)?),
+    ];
+    folder.change_tensors("repack/all.safetensors", |all| {
+        *all = all
+            .drain()
+            .map(|(name, tensor)| (format!("model.diffusion_model.{name}"), tensor))
+            .collect();
+        all.extend(others.clone().map(|(name, tensor)| (name.to_owned(), tensor)));
+    });
+    succeeds(&mut folder.finetune(
+        "--model repack/all.safetensors --nproc 2 --steps 1 --output out --checkpoint-dir run",
+    ));
+    succeeds(
+        &mut folder
+            .run("candle-fsdp-checkpoint", "convert run converted --base repack/all.safetensors"),
+    );
+    for saved in ["out", "converted"].map(|name| read_weights(&folder.path(name))) {
+        assert_eq!(saved.len(), read_weights(&folder.path("repack")).len());
+        others.iter().for_each(|(name, want)| assert_close(&saved[*name], want, 0., name));
+    }
+    folder.change_tensors("repack/all.safetensors", |all| {
+        all.insert("model.diffusion_model.img_emb.emb_pos".into(), noise(3, 0));
+    });
+    let flags = "--model repack/all.safetensors --allow-unused";
+    assert_says(&fails(&mut folder.finetune(flags)), &["img_emb.emb_pos", "not implemented"]);
+    Ok(())
+}
+
+#[test]
+fn an_exported_expert_says_which_it_is_and_is_not_saved_over_the_other() -> Result<()> {
+    let folder = Folder::with("wan");
+    let run = |flags: &str| {
+        let both = variant("a14b-t2v/original");
+        folder.finetune(&format!("--model {} --steps 1 {flags}", both.display()))
+    };
+    succeeds(&mut run("--expert high --output tuned --checkpoint-dir run"));
+    let convert = |to: &str| folder.run("candle-fsdp-checkpoint", &format!("convert run {to}"));
+    succeeds(&mut convert("converted"));
+    for model in ["tuned", "converted"] {
+        assert_says(&succeeds(&mut run(&format!("--model {model}"))), &["timesteps 875 to 1000"]);
+    }
+    assert_says(&fails(&mut run("--model tuned --expert low")), &["needs `--expert high`"]);
+    assert_says(
+        &fails(&mut run("--expert low --output tuned --overwrite")),
+        &["`wan_expert` is high"],
+    );
+    for name in ["transformer_2", "Wan2.2-low-noise", "A14B_v2_LOW"] {
+        assert_says(&fails(&mut convert(name)), &["named after the low-noise model"]);
+    }
+    let world = World::single()?;
+    let (files, _) = wan::open(Source::new(folder.path("tuned")), None, &world)?;
+    assert_fails(
+        Export::like(&files, folder.path("low_noise_model")),
+        &["named after the low-noise"],
+    );
     Ok(())
 }

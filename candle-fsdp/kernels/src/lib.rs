@@ -8,6 +8,7 @@
 //! This crate is an implementation detail of `candle-fsdp`, which checks shapes before calling it.
 //! A kernel panics on lengths that contradict each other.
 
+pub mod console;
 pub mod cpu;
 pub mod gpu;
 pub mod memory;

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod ledger;
+mod watched;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,16 +11,16 @@ use std::sync::{Mutex, PoisonError};
 
 use bytemuck::Pod;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
+pub use watched::WatchedAllocator;
 
-/// A vector that has not been written yet, as candle makes its own outputs. Zeroing it would double the
-/// memory traffic of kernels that only write. The caller must write each element before it reads it.
-#[doc(hidden)]
-#[allow(clippy::uninit_vec)]
-pub fn unfilled<T: Pod>(len: usize) -> Vec<T> {
-    let mut values = Vec::with_capacity(len);
-    // SAFETY: the capacity is there and `T` needs no drop. The rest is on the callers, all in this project.
-    unsafe { values.set_len(len) };
-    values
+/// The memory of a kernel's output, not yet written, as candle makes its own. Zeroing it would double the
+/// memory traffic of kernels that only write.
+///
+/// # Safety
+/// Each element must be written before it is read.
+pub unsafe fn uninit_output<T: Pod>(len: usize) -> Vec<T> {
+    // SAFETY: `T` needs no drop, and the caller reads nothing that it has not written.
+    unsafe { Box::new_uninit_slice(len).assume_init() }.into_vec()
 }
 
 /// Smaller blocks go to the system allocator. That includes the nodes of the maps below, so the

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use candle_core::DType;
-use candle_fsdp::checkpoint::Checkpoint;
+use candle_fsdp::checkpoint::{Checkpoint, Destination};
 use candle_fsdp::{Export, ModelFiles, Result, Source, World};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser};
@@ -29,6 +29,9 @@ struct Conversion {
     checkpoint: PathBuf,
     /// The folder to write in
     output: PathBuf,
+    /// Replace the weights in that folder, even if no export wrote them
+    #[arg(long)]
+    overwrite: bool,
     /// The network to convert, if there are several
     #[arg(long, value_name = "NAME")]
     network: Option<String>,
@@ -59,9 +62,11 @@ impl Conversion {
         checkpoint = self.weights.into_iter().fold(checkpoint, Checkpoint::weights);
         let base = self.base.map(|base| ModelFiles::open(Source::new(base), &world)).transpose()?;
         checkpoint = base.iter().fold(checkpoint, Checkpoint::base);
+        let to =
+            Destination::from(&self.output).overwrite(self.overwrite).keep_earlier(!self.overwrite);
         let mut export = match &base {
-            Some(base) => Export::like(base, &self.output)?,
-            None => Export::new(&self.output, &world)?,
+            Some(base) => Export::like(base, to)?,
+            None => Export::new(to, &world)?,
         };
         export = self.dtype.into_iter().fold(export, Export::dtype);
         export = self.prefix.into_iter().fold(export, Export::prefix);
@@ -95,7 +100,7 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {error}");
+            candle_fsdp::say(format_args!("error: {}", error.with_flags(&[])));
             ExitCode::FAILURE
         }
     }

@@ -9,25 +9,25 @@ use clap::Parser;
 
 /// Runs a program as several ranks on this host, with the variables that torchrun sets.
 ///
-/// When a rank fails, the others are ended and the first failure is named. SIGTERM and Ctrl-C are
-/// passed on to the ranks, and a second Ctrl-C ends them at once.
+/// When a rank fails, the others are ended and the first failure is named. SIGTERM, SIGHUP, SIGUSR1,
+/// SIGUSR2 and Ctrl-C are passed on to the ranks, and a second Ctrl-C ends them at once.
 #[derive(Parser)]
 #[command(version)]
 struct Args {
     /// How many ranks to start on this host; each gets an equal share of the cores
-    #[arg(long, short, visible_alias = "nproc-per-node")]
+    #[arg(long, short, visible_alias = "nproc-per-node", env = "PET_NPROC_PER_NODE")]
     nproc: usize,
     /// How many hosts the job has; each runs this command with its own --node-rank
-    #[arg(long, default_value_t = 1)]
+    #[arg(long, default_value_t = 1, env = "PET_NNODES")]
     nnodes: usize,
     /// Which of them this is, from 0
-    #[arg(long, default_value_t = 0)]
+    #[arg(long, default_value_t = 0, env = "PET_NODE_RANK")]
     node_rank: usize,
     /// The name or address of host 0, if there are several
-    #[arg(long, value_name = "HOST")]
+    #[arg(long, value_name = "HOST", env = "PET_MASTER_ADDR")]
     master_addr: Option<String>,
     /// The port of host 0 that ranks meet on [default: 29500, or a free one if there is one host]
-    #[arg(long, value_name = "PORT")]
+    #[arg(long, value_name = "PORT", env = "PET_MASTER_PORT")]
     master_port: Option<u16>,
     /// How many times to start all ranks again after a failure
     #[arg(long, value_name = "N", default_value_t = 0)]

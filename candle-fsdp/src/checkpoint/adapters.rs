@@ -1,20 +1,19 @@
 //! LoRA files of other trainers, in their several spellings.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
-use candle_core::{DType, Shape};
+use candle_core::{DType, Shape, Tensor};
+use candle_nn::Init;
 use serde_json::{Value, json};
 
-use super::Import;
-use super::export::adapter::{self, COMFYUI_PREFIX, DIFFUSERS_PREFIX, PEFT_PREFIX};
-use crate::load::{Catalog, read_header};
+use super::export::adapter::{self, COMFYUI_PREFIX, DIFFUSERS_PREFIX, KOHYA_PREFIX, PEFT_PREFIX};
+use super::{Import, peft};
+use crate::load::{Catalog, Drawn, read_header};
 use crate::{Error, Lora, ModelFiles, Network, Renaming, Result, Source, Strictness};
 
 /// What may stand before a layer's dotted name. The last is DiffSynth's.
 const PREFIXES: [&str; 5] =
     [PEFT_PREFIX, DIFFUSERS_PREFIX, COMFYUI_PREFIX, "model.diffusion_model.", "pipe.dit."];
-/// After this, a layer's name has underscores for dots.
-const KOHYA_PREFIX: &str = "lora_unet_";
 
 const DOWN: &str = ".lora_A.weight";
 const UP: &str = ".lora_B.weight";
@@ -31,7 +30,7 @@ const SUFFIXES: [(&str, &str); 7] = [
 ];
 
 const NO_ALPHA: &str = "it has PEFT's names, whose alpha is in the adapter_config.json beside an \
-    adapter_model.safetensors, and there is none: put that back, or give `--lora-alpha`";
+    adapter_model.safetensors, and there is none: put that back, or give `alpha`";
 
 /// LoRA adapters to go on training from, as PEFT, diffusers, kohya's trainers, ComfyUI or DiffSynth
 /// spell them. Build the model with [`lora`](Self::lora), and then [`load`](Self::load) them into it.
@@ -49,8 +48,9 @@ impl Adapters {
     /// `source` is a `.safetensors` file, or has PEFT's or diffusers'. Layers may have the names of the
     /// model in `base`, or those of its [`ModelFiles::comfyui_names`].
     ///
-    /// All layers must have one rank and one alpha. An alpha that is stated nowhere equals the rank, but
-    /// PEFT always states one, so its spelling without one is refused.
+    /// Layers of different ranks or scales are brought to the largest rank and its scale, and compute the
+    /// same. An alpha that is stated nowhere equals the rank, but PEFT always states one, so its spelling
+    /// without one is refused.
     pub fn open(source: Source, base: &ModelFiles) -> Result<Self> {
         Self::read(source, base, None)
     }
@@ -70,35 +70,41 @@ impl Adapters {
             Error::Load(format!("{} is not a LoRA that can be trained: {cause}", files.source))
         };
         let layers = base.naming.comfyui.clone().unwrap_or_default();
-        let catalog = Catalog::of_first(&files, &names)?;
+        let catalog = Catalog::of_first(&files, &names)?.unwrapped()?;
         let is_of_peft = catalog.entries.keys().any(|name| name.starts_with(PEFT_PREFIX));
         let mut catalog =
             catalog.renamed(|name| respell(name, &layers).map(Some).map_err(unfit))?;
         let config = files.group.share(|| config_of(&files, &names))?;
-        if let Some(cause) = adapter::why_not_plain(&config) {
+        if let Some(cause) = peft::why_not_plain(&config) {
             return Err(unfit(cause));
         }
 
         let mut sizes = BTreeMap::new();
         for layer in layers_of(&catalog) {
             let rank = rank_of(layer, &catalog).map_err(unfit)?;
-            let stated = alpha_of(layer, &catalog, &files)?.or(config["lora_alpha"].as_f64());
+            let stated = alpha_of(layer, &catalog, &files)?
+                .or(peft::alpha_of(&config, layer).map_err(unfit)?);
             let alpha = stated.or(given_alpha);
             if alpha.is_none() && is_of_peft {
-                return Err(unfit(NO_ALPHA.into()));
+                return Err(Error::argument("alpha", unfit(NO_ALPHA.into()).to_string()));
             }
-            sizes.insert(layer, (rank, alpha.unwrap_or(rank as f64)));
+            let alpha = alpha.map_or(rank as f64, |alpha| peft::plain_alpha(&config, alpha, rank));
+            sizes.insert(layer.to_owned(), (rank, alpha));
         }
-        let (first, (rank, alpha)) =
-            sizes.pop_first().ok_or_else(|| unfit("it has no tensors".into()))?;
-        if let Some((other, size)) = sizes.iter().find(|(_, size)| **size != (rank, alpha)) {
-            return Err(unfit(format!(
-                "all layers must have one rank and alpha, but `{first}` has {rank} and {alpha}, and `{other}` has {} and {}",
-                size.0, size.1
-            )));
-        }
+        let largest =
+            sizes.values().copied().max_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        let (rank, alpha) = largest.ok_or_else(|| unfit("it has no tensors".into()))?;
         catalog.entries.retain(|name, _| !name.ends_with(ALPHA));
+        if sizes.values().any(|size| *size != (rank, alpha)) {
+            let evened = || evened(&catalog, &sizes, (rank, alpha));
+            catalog = Catalog::in_memory(&catalog.name, &files.group, evened)?;
+        }
         Ok(Self { files, catalog, rank, alpha })
+    }
+
+    /// The files that they are in.
+    pub fn files(&self) -> &ModelFiles {
+        &self.files
     }
 
     /// Their rank.
@@ -121,7 +127,7 @@ impl Adapters {
     /// Sets the model's adapters, which must be just these. If they are not, it changes nothing.
     pub fn load(self, model: &dyn Network) -> Result<()> {
         let (model, config) = (model.handle(), json!({"r": self.rank, "lora_alpha": self.alpha}));
-        if let Some(cause) = adapter::why_unlike(&config, adapter::lora_of(&model)?) {
+        if let Some(cause) = peft::why_unlike(&config, adapter::lora_of(&model)?) {
             return Err(Error::Load(format!("{}: {cause}", self.files.source)));
         }
         let import = Import::new(&self.files).strictness(Strictness::Strict);
@@ -142,13 +148,40 @@ fn respell(name: &str, layers: &Renaming) -> std::result::Result<String, String>
         .find_map(|(theirs, ours)| Some((name.strip_suffix(theirs)?, ours)))
         .ok_or_else(|| format!("`{name}` is neither a matrix of plain LoRA nor an alpha"))?;
     let layer = match layer.strip_prefix(KOHYA_PREFIX) {
-        Some(underscored) => layers.of_underscored(underscored),
+        // Wan-Fun has one more underscore.
+        Some(underscored) => layers.of_underscored(underscored.trim_start_matches('_')),
         None => {
             let bare = PREFIXES.iter().find_map(|prefix| layer.strip_prefix(prefix));
             layers.in_model(bare.unwrap_or(layer))
         }
     };
     Ok(layer.ok_or_else(|| format!("`{name}` is of no layer of this model"))? + suffix)
+}
+
+/// On rank 0: the matrices of layers of any `sizes`, as those of one rank and alpha. A layer's own scale goes
+/// into its B. New columns of B are zeros, and new rows of A start as a new adapter's do, so that they train.
+fn evened(
+    catalog: &Catalog,
+    sizes: &BTreeMap<String, (usize, f64)>,
+    (rank, alpha): (usize, f64),
+) -> Result<HashMap<String, Tensor>> {
+    let read = |name: &String| {
+        let shape = Shape::from_dims(&catalog.entries[name].shape);
+        let values = catalog.get(name, &shape)?.part(0..shape.elem_count())?;
+        Result::Ok(values.to_dtype(DType::F32)?.reshape(shape)?)
+    };
+    let mut matrices = HashMap::new();
+    for (layer, (own_rank, own_alpha)) in sizes {
+        let [down, up] = [DOWN, UP].map(|end| format!("{layer}{end}"));
+        let (a, b, more) = (read(&down)?, read(&up)?, rank - own_rank);
+        let (shape, bound) = (Shape::from((more, a.dim(1)?)), (a.dim(1)? as f64).powf(-0.5));
+        let rows =
+            || Drawn::new(0, &down, &shape, Init::Uniform { lo: -bound, up: bound })?.whole(&shape);
+        let a = if more > 0 { Tensor::cat(&[a, rows()?], 0)? } else { a };
+        let factor = (own_alpha / *own_rank as f64) / (alpha / rank as f64);
+        matrices.extend([(down, a), (up, (b * factor)?.pad_with_zeros(1, 0, more)?.contiguous()?)]);
+    }
+    Ok(matrices)
 }
 
 fn layers_of(catalog: &Catalog) -> std::collections::BTreeSet<&str> {
@@ -161,7 +194,7 @@ fn layers_of(catalog: &Catalog) -> std::collections::BTreeSet<&str> {
 fn rank_of(layer: &str, catalog: &Catalog) -> std::result::Result<usize, String> {
     let shape = |end| catalog.entries.get(&format!("{layer}{end}")).map(|entry| &entry.shape[..]);
     match (shape(DOWN), shape(UP)) {
-        (Some(&[rank, _]), Some(&[_, columns])) if rank == columns => Ok(rank),
+        (Some(&[rank, _]), Some(&[_, columns])) if rank == columns && rank > 0 => Ok(rank),
         (Some(down), Some(up)) => Err(format!(
             "the matrices of `{layer}` are {down:?} and {up:?}, not [rank, inputs] and [outputs, rank]"
         )),
@@ -192,8 +225,7 @@ fn config_of(files: &ModelFiles, names: &[&str]) -> Result<Value> {
             None => break,
         };
         let Some(text) = text else { break };
-        let config: BTreeMap<String, Value> =
-            serde_json::from_slice(&text).map_err(|cause| files.invalid(place, cause))?;
+        let config: BTreeMap<String, Value> = files.parse(place, &text)?;
         let bare = |key: String| key.trim_start_matches(DIFFUSERS_PREFIX).to_owned();
         return Ok(config.into_iter().map(|(key, value)| (bare(key), value)).collect());
     }

@@ -1,20 +1,24 @@
 //! What a model needs beside its weights.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use safetensors::Dtype;
 use serde_json::{Map, Value};
 
-use crate::load::{CONFIG, Catalog, Naming, read_header};
+use crate::load::{CONFIG, Catalog, Naming};
 use crate::{Error, ModelFiles, Result};
 
-/// In the header of a model that is exported under its original's own file name.
-pub(super) const MARK: (&str, &str) = ("exported_by", "candle-fsdp");
+const TEMPLATE: &str = "chat_template.jinja";
+/// The folder of a tokenizer's other templates. The Hub is asked for those that transformers names.
+pub(super) const TEMPLATES: &str = "additional_chat_templates";
+const USUAL_TEMPLATES: [&str; 2] = ["tool_use.jinja", "rag.jinja"];
 
 pub(super) const NAMES: [&str; 9] = [
     "added_tokens.json",
-    "chat_template.jinja",
+    TEMPLATE,
     "generation_config.json",
     "merges.txt",
     "special_tokens_map.json",
@@ -31,12 +35,58 @@ pub struct Companions {
     pub source: String,
     /// The canonical path of its folder, on rank 0's disk.
     pub folder: Option<PathBuf>,
-    /// The canonical path of the file that it was found by, which a link may put in another folder.
-    pub found_by: Option<PathBuf>,
+    /// Its files, on rank 0.
+    pub paths: Vec<PathBuf>,
     /// The text of a JSON object.
     pub config: Option<String>,
     pub files: BTreeMap<String, Arc<[u8]>>,
+    /// Those of the files that are not the model's own.
+    pub replaced: Vec<String>,
+    pub other_models: Vec<Untouched>,
     pub(crate) naming: Naming,
+}
+
+/// A tensor of another model in the same file, such as a repack's VAE. An export copies it.
+#[derive(Clone)]
+pub struct Untouched {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    /// It stays open, so that the export does not depend on what becomes of its path. A rank that cannot
+    /// open it has `None`.
+    pub file: Option<Arc<File>>,
+    pub offset: u64,
+}
+
+/// Whether a tokenizer can have a file of this name.
+pub(super) fn is_companion(name: &str) -> bool {
+    let template = name.strip_prefix(TEMPLATES).and_then(|rest| rest.strip_prefix('/'));
+    NAMES.contains(&name)
+        || template.is_some_and(|name| name.ends_with(".jinja") && !name.contains('/'))
+}
+
+pub(super) fn other_models(model: &ModelFiles) -> Result<Vec<Untouched>> {
+    let names = &model.naming.weights;
+    if !names.has_prefix() {
+        return Ok(Vec::new());
+    }
+    let catalog = Catalog::of_all_models(model)?;
+    let (mut open, mut others) = (BTreeMap::new(), Vec::new());
+    for (name, entry) in &catalog.entries {
+        let is_own = names.in_model(name).is_some();
+        if let Some((path, offset)) = catalog.place_of(entry).filter(|_| !is_own) {
+            let file =
+                open.entry(path).or_insert_with(|| File::open(path).ok().map(Arc::new)).clone();
+            others.push(Untouched {
+                name: name.clone(),
+                dtype: entry.dtype,
+                shape: entry.shape.clone(),
+                file,
+                offset,
+            });
+        }
+    }
+    Ok(others)
 }
 
 impl Companions {
@@ -45,13 +95,19 @@ impl Companions {
             model.config::<Map<String, Value>>()?;
             Result::Ok(String::from_utf8_lossy(&model.read(CONFIG)?).replace('\u{feff}', ""))
         };
-        let [folder, found_by] = place_of(model)?;
+        if let Some(name) = model.replaced.keys().find(|name| !is_companion(name)) {
+            return Err(Error::Invalid(format!(
+                "`{name}` is none of the files of a tokenizer, so it cannot be replaced"
+            )));
+        }
         let mut found = Self {
             source: model.source.to_string(),
-            folder,
-            found_by,
+            folder: folder_of(model)?,
+            paths: model.paths(),
             config: model.has_config().then(read_config).transpose()?,
-            files: BTreeMap::new(),
+            files: model.replaced.clone(),
+            replaced: model.replaced.keys().cloned().collect(),
+            other_models: other_models(model)?,
             naming: model.naming.clone(),
         };
         if found.config.is_none() || found.is_of_diffusers() {
@@ -59,11 +115,21 @@ impl Companions {
         }
         let names: Vec<String> = model.group.share(|| -> Result<_> {
             let mut names = Vec::new();
-            for name in NAMES {
-                names.extend(model.fetch(name)?.map(|_| name.to_owned()));
+            let mut templates = model.names_in(TEMPLATES);
+            templates.extend(USUAL_TEMPLATES.map(String::from));
+            // They would be used in the place of a template that replaces the model's.
+            templates.retain(|_| !model.replaced.contains_key(TEMPLATE));
+            let templates = templates.iter().map(|name| format!("{TEMPLATES}/{name}"));
+            for name in NAMES
+                .map(String::from)
+                .into_iter()
+                .chain(templates)
+                .filter(|name| is_companion(name))
+            {
+                names.extend(model.fetch(&name)?.map(|_| name));
             }
             if model.is_offline() && !names.iter().any(|name| name.starts_with("tokenizer")) {
-                tracing::warn!("{}, so none will be saved", model.lacks("tokenizer"));
+                crate::warn!("{}, so none will be saved", model.lacks("tokenizer"));
             }
             Ok(names)
         })?;
@@ -78,22 +144,13 @@ impl Companions {
         self.naming.file.as_deref()?.rsplit('/').next()
     }
 
-    /// On rank 0. A file of that name in `folder` is likely the stock model, unless an export wrote it.
-    pub fn check_file_may_be_replaced(&self, folder: &Path) -> Result<()> {
-        let Some(path) = self.own_file_name().map(|name| folder.join(name)) else { return Ok(()) };
-        let Ok(real) = path.canonicalize() else { return Ok(()) };
-        let metadata = read_header(&path).ok().and_then(|(_, header)| header.metadata().clone());
-        let cause = if self.found_by == Some(real) {
-            "is the original model"
-        } else if metadata.unwrap_or_default().get(MARK.0).is_none_or(|mark| mark != MARK.1) {
-            "is not an earlier export"
-        } else {
-            return Ok(());
-        };
-        Err(Error::Invalid(format!(
-            "saving would overwrite {}, which {cause}: choose another folder",
-            path.display()
-        )))
+    /// Takes over the files that `run` put in the place of its model's.
+    pub fn replace_as(&mut self, run: &Self) {
+        for (name, bytes) in run.files.iter().filter(|(name, _)| run.replaced.contains(name)) {
+            self.files.retain(|own, _| name != TEMPLATE || !own.starts_with(TEMPLATES));
+            self.files.insert(name.clone(), bytes.clone());
+            self.replaced.push(name.clone());
+        }
     }
 
     pub fn parsed_config(&self) -> Option<Map<String, Value>> {
@@ -106,9 +163,9 @@ impl Companions {
     }
 }
 
-/// The folder and the file of a model's config or, if it has none or is one file, of its weights. One of
+/// The canonical folder of a model's config or, if it has none or is one file, of its weights. One of
 /// the two must be there.
-fn place_of(model: &ModelFiles) -> Result<[Option<PathBuf>; 2]> {
+fn folder_of(model: &ModelFiles) -> Result<Option<PathBuf>> {
     let names = match model.has_config() && model.naming.file.is_none() {
         true => vec![CONFIG],
         false => Catalog::file_names(model),
@@ -118,12 +175,12 @@ fn place_of(model: &ModelFiles) -> Result<[Option<PathBuf>; 2]> {
     let place = model.group.share(|| {
         for name in names.iter().flat_map(|name| [name.to_string(), format!("{name}.index.json")]) {
             if let Some(path) = model.fetch(&name)? {
-                return Ok([path.parent().and_then(real), real(&path)]);
+                return Ok(path.parent().and_then(real));
             }
         }
         Err(model.lacks(model.naming.file.as_deref().unwrap_or(CONFIG)))
     })?;
-    Ok(place.map(|path| path.map(PathBuf::from)))
+    Ok(place.map(PathBuf::from))
 }
 
 impl std::fmt::Debug for Companions {

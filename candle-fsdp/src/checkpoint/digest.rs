@@ -2,7 +2,7 @@
 //!
 //! A digest is a sum over elements, so each rank adds up its own and every mesh gets the same.
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 use candle_fsdp_kernels::cpu::digest_term;
 use serde::{Deserialize, Serialize};
 
@@ -35,15 +35,20 @@ pub(super) fn of_weight(weight: &Tensor) -> Result<Digest> {
     Ok(Digest(finish_digests(&[start_digest(weight)?])?[0]))
 }
 
-/// The same for sharded weights, on every rank.
-pub(super) fn of_weights(group: &Group, params: &[&Param]) -> Result<Vec<Digest>> {
+/// The same for sharded weights, on every rank. With `undither`, a dithered one counts as it was stored.
+pub(super) fn of_weights(group: &Group, params: &[&Param], undither: bool) -> Result<Vec<Digest>> {
     if params.is_empty() {
         return Ok(Vec::new());
     }
     let own = params.iter().map(|param| {
         let region = param.layout.own_region();
+        let is_rounded = undither && param.is_dithered() && param.shard.elem_count() > 0;
         start_digest_of_runs(
-            &param.shard,
+            &param.shard.detach().to_dtype(if is_rounded {
+                DType::BF16
+            } else {
+                param.shard.dtype()
+            })?,
             region.runs().filter(|_| param.layout.is_first_replica()),
         )
     });

@@ -5,10 +5,9 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use candle_core::DType;
+use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::agree::first_failure;
 use crate::{Error, Group, Result};
 
 /// The start of the name of each folder that holds unfinished work, and that may go once its job has.
@@ -28,19 +27,20 @@ pub(super) fn rename(from: &Path, to: &Path) -> Result<()> {
     std::fs::rename(from, to).map_err(Error::io(to))
 }
 
-/// Adds `suffix` to a name, and then a number if that is taken. Returns the new path.
-pub(super) fn rename_aside(path: &Path, suffix: &str) -> Result<PathBuf> {
-    let with = |ending: &str| {
-        let mut name = path.to_owned();
+/// Adds `suffix` to some names, and then a number if any of those is taken. Returns what it added.
+pub(super) fn rename_aside(paths: &[PathBuf], suffix: &str) -> Result<String> {
+    let with = |path: &PathBuf, ending: &str| {
+        let mut name = path.clone();
         name.as_mut_os_string().push(ending);
         name
     };
-    let (mut aside, mut tries) = (with(suffix), 1);
-    while aside.symlink_metadata().is_ok() {
+    let (mut ending, mut tries) = (suffix.to_owned(), 1);
+    while paths.iter().any(|path| with(path, &ending).symlink_metadata().is_ok()) {
         tries += 1;
-        aside = with(&format!("{suffix}-{tries}"));
+        ending = format!("{suffix}-{tries}");
     }
-    rename(path, &aside).map(|()| aside)
+    paths.iter().try_for_each(|path| rename(path, &with(path, &ending)))?;
+    Ok(ending)
 }
 
 pub(super) fn names_in(folder: &Path) -> std::io::Result<Vec<String>> {
@@ -57,7 +57,7 @@ pub(super) fn discard(scratch: &Path) {
     if let Err(cause) = std::fs::remove_dir_all(scratch)
         && cause.kind() != std::io::ErrorKind::NotFound
     {
-        tracing::warn!("cannot remove {}: {cause}", scratch.display());
+        crate::warn!("cannot remove {}: {cause}", scratch.display());
     }
 }
 
@@ -107,20 +107,21 @@ pub(super) fn check_shared(folder: &Path, group: &Group) -> Result<()> {
         ),
         other => format!("{} cannot be written: {other}", folder.display()),
     });
-    let cause = first_failure(group, "the check for a shared disk", cause)?;
-    cause.map_or(Ok(()), |cause| Err(Error::Checkpoint(cause)))
+    group
+        .first_failure("the check for a shared disk", cause.map(Error::Checkpoint))?
+        .map_or(Ok(()), Err)
 }
 
 /// The start of a safetensors file whose tensors follow in this order.
 pub(super) fn safetensors_header(
-    tensors: impl Iterator<Item = (String, DType, Vec<usize>)>,
+    tensors: impl Iterator<Item = (String, Dtype, Vec<usize>)>,
     metadata: impl IntoIterator<Item = (String, String)>,
 ) -> candle_core::Result<Vec<u8>> {
     let mut end = 0;
     let infos = tensors.map(|(name, dtype, shape)| {
         let start = end;
-        end += shape.iter().product::<usize>() * dtype.size_in_bytes();
-        (name, TensorInfo { dtype: dtype.into(), shape, data_offsets: (start, end) })
+        end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
     });
     let metadata: HashMap<_, _> =
         [("format".into(), "pt".into())].into_iter().chain(metadata).collect();

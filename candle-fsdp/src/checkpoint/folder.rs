@@ -39,7 +39,7 @@ pub(super) fn has_set_aside(folder: &Path) -> Result<bool> {
 
 /// Renames a damaged checkpoint, so that its step can be saved again and it does not count as kept.
 pub(super) fn set_aside(folder: &Path, step: u64) -> Result<()> {
-    rename_aside(&path_of(folder, step), DAMAGED).map(drop)
+    rename_aside(&[path_of(folder, step)], DAMAGED).map(drop)
 }
 
 /// Gives a whole checkpoint its name, and prunes.
@@ -61,7 +61,7 @@ pub(super) fn prune(folder: &Path, step: u64, keep: Option<NonZeroUsize>) -> Res
         steps(folder)?.into_iter().filter(|old| *old <= step).map(|old| path_of(folder, old));
     for path in older.filter(|path| path.join(MANIFEST).is_file()).skip(keep.get()) {
         if let Err(cause) = remove(folder, &path) {
-            tracing::warn!("an old checkpoint stays: {cause}");
+            crate::warn!("an old checkpoint stays: {cause}");
         }
     }
     Ok(())

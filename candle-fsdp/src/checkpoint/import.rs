@@ -1,15 +1,15 @@
 //! Loading files in the Hub's layout into what is already built.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering;
 
 use candle_core::{DType, Shape, Tensor};
 use serde_json::Value;
 
-use super::agree::first_failure;
 use super::bytes::with_bytes;
 use super::export::{adapter, state_files};
 use super::state::{Known, Stored, overwrite};
-use super::{Loader, State};
+use super::{Loader, State, peft};
 use crate::error::some_of;
 use crate::load::Catalog;
 use crate::shard::{Handle, Layout};
@@ -50,12 +50,13 @@ impl Import {
     pub fn load_adapter(&self, model: &dyn Network) -> Result<LoadReport> {
         let (model, files) = (model.handle(), &self.files);
         let lora = adapter::lora_of(&model)?;
-        let config: Value = serde_json::from_slice(&files.read(adapter::CONFIG)?)
-            .map_err(|cause| files.invalid(adapter::CONFIG, cause))?;
-        if let Some(cause) = adapter::why_unlike(&config, lora) {
+        let config: Value = files.parse(adapter::CONFIG, &files.read(adapter::CONFIG)?)?;
+        if let Some(cause) = peft::why_unlike(&config, lora) {
             return Err(files.invalid(adapter::CONFIG, cause));
         }
-        let catalog = Catalog::of_first(files, &[adapter::OF_PEFT])?.under(adapter::PEFT_PREFIX)?;
+        let catalog = Catalog::of_first(files, &[adapter::OF_PEFT])?
+            .unwrapped()?
+            .under(adapter::PEFT_PREFIX)?;
         self.fill(&model, catalog, true)
     }
 
@@ -94,6 +95,8 @@ impl Import {
         model.forget_gathered()?;
         for (param, stored) in weights {
             param.mark_changed();
+            param.dithered.store(false, Ordering::Relaxed);
+            param.drawn.store(false, Ordering::Relaxed);
             stored.fill(&param.layout, false, |start, values| param.fill(start, values))?;
         }
         for (buffer, stored) in buffers {
@@ -149,12 +152,11 @@ impl Import {
         for warning in loaded.warnings {
             match self.strictness {
                 Strictness::Strict => cause = cause.or(Some(warning)),
-                _ if files.group.rank() == 0 && cause.is_none() => tracing::warn!("{warning}"),
+                _ if files.group.rank() == 0 && cause.is_none() => crate::warn!("{warning}"),
                 _ => {}
             }
         }
-        first_failure(&files.group, "an import", cause)?
-            .map_or(Ok(()), |cause| Err(Error::Load(cause)))
+        files.group.first_failure("an import", cause.map(Error::Load))?.map_or(Ok(()), Err)
     }
 }
 

@@ -5,13 +5,19 @@
 use std::fs::{File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::disk::{SCRATCH, discard, names_in};
 use crate::{Error, Result};
 
 const OF_A_JOB: &str = ".candle-fsdp-lock";
 const OF_EXPORTS: &str = ".candle-fsdp-export-lock";
+const OF_A_RESULT: &str = ".candle-fsdp-output-lock";
+/// Time for the ranks of a job that was just killed to end.
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Lock {
     file: File,
@@ -32,12 +38,35 @@ impl Lock {
         match &attempt {
             Attempt::Taken(_) => discard_leftovers(folder)?,
             Attempt::Busy => {}
-            Attempt::Unsupported(cause) => tracing::warn!(
+            Attempt::Unsupported(cause) => crate::warn!(
                 "{} cannot be locked, so other jobs are not kept out and unfinished saves are not removed: {cause}",
                 folder.display()
             ),
         }
         Ok(attempt)
+    }
+
+    /// Keeps the exports of other jobs out of `folder`. Those of this process share the lock. It is `None`
+    /// if the file system has no locks.
+    pub fn for_result(folder: &Path) -> Result<Option<Arc<Self>>> {
+        static HELD: Mutex<Vec<Weak<Lock>>> = Mutex::new(Vec::new());
+        let (path, mut held) = (folder.join(OF_A_RESULT), HELD.lock());
+        held.retain(|lock| lock.strong_count() > 0);
+        if let Some(lock) =
+            held.iter().filter_map(Weak::upgrade).find(|lock| is_at(&lock.file, &path))
+        {
+            return Ok(Some(lock));
+        }
+        match Self::within(PATIENCE, &path, File::try_lock)? {
+            Attempt::Taken(lock) => {
+                Ok(Some(Arc::new(lock)).inspect(|lock| held.push(Arc::downgrade(lock))))
+            }
+            Attempt::Unsupported(_) => Ok(None),
+            Attempt::Busy => Err(Error::Checkpoint(format!(
+                "another job is going to save its result in {}",
+                folder.display()
+            ))),
+        }
     }
 
     /// Keeps an export's unfinished work from being taken for a leftover. Any number can hold it.
@@ -74,7 +103,7 @@ impl Lock {
 
 /// The last holder may have removed the file since it was opened.
 fn is_at(file: &File, path: &Path) -> bool {
-    matches!((file.metadata(), path.metadata()), (Ok(open), Ok(named)) if open.ino() == named.ino())
+    matches!((file.metadata(), path.metadata()), (Ok(open), Ok(named)) if (open.dev(), open.ino()) == (named.dev(), named.ino()))
 }
 
 /// The caller holds the job's lock, so no checkpoint is in flight.

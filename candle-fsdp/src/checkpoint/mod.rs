@@ -5,7 +5,6 @@
 //! one checkpoint outside its run.
 
 mod adapters;
-mod agree;
 mod bytes;
 mod companions;
 mod digest;
@@ -16,6 +15,7 @@ mod format;
 mod import;
 mod lock;
 mod offline;
+mod peft;
 mod restore;
 mod series;
 mod settings;
@@ -24,9 +24,11 @@ mod state;
 mod writer;
 
 pub use adapters::Adapters;
-pub use export::Export;
+pub(crate) use export::is_of_a_model;
+pub use export::{Destination, Export};
 pub use import::Import;
 pub use offline::Checkpoint;
 pub use restore::Resumed;
 pub use series::Checkpoints;
+pub use settings::Change;
 pub use state::{Loader, Saver, State};

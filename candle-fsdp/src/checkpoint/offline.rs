@@ -40,8 +40,9 @@ impl Checkpoint {
         group: &Group,
         states: &mut [(&str, &mut dyn State)],
     ) -> Result<Resumed> {
-        let path = group.share(|| newest_in(path.as_ref()))?;
-        match restore(&path, group, &mut Known::default(), states)? {
+        let path =
+            group.share(|| newest_in(path.as_ref()).map(std::path::PathBuf::into_os_string))?;
+        match restore(path.as_ref(), group, &mut Known::default(), states)? {
             Restored::Whole(resumed, _) => Ok(resumed.logged(group)),
             Restored::Damaged(cause) => Err(Unreadable::Damaged(cause).into()),
         }
@@ -110,7 +111,9 @@ impl Checkpoint {
         let names_of_run = naming.filter(|naming| naming.renames());
         let own = &export.options.companions;
         let is_described = own.naming.renames() || (own.config.is_some() && names_of_run.is_none());
-        let companions = if is_described { own.clone() } else { self.companions(name, network)? };
+        let of_run = self.companions(name, network)?;
+        let mut companions = if is_described { own } else { &of_run }.clone();
+        companions.replace_as(&of_run);
         let sources = Sources {
             name,
             overlay: self.weights.as_deref(),
@@ -118,11 +121,16 @@ impl Checkpoint {
             tensors: &manifest.tensors,
             values: &BTreeMap::new(),
         };
-        let catalog = |base: &ModelFiles| match names_of_run.filter(|_| !base.naming.renames()) {
-            Some(naming) => Catalog::of(&base.clone().renamed(naming.weights.clone())),
-            None => Catalog::of(base),
+        let as_in_run = |base: &ModelFiles| match names_of_run.filter(|_| !base.naming.renames()) {
+            Some(naming) => base.clone().renamed(naming.weights.clone()),
+            None => base.clone(),
         };
-        let base = self.base.as_ref().map(catalog).transpose()?;
+        let base = self.base.as_ref().map(as_in_run);
+        if let Some(base) = &base {
+            (companions.paths, companions.other_models) =
+                (base.paths(), companions::other_models(base)?);
+        }
+        let base = base.as_ref().map(Catalog::of).transpose()?;
         let whole = |key: &str| match manifest.tensors.contains_key(key) {
             true => self.reader.whole(key),
             false => self.frozen(network, &key[name.len() + 1..], base.as_ref(), &export.group),
@@ -144,7 +152,7 @@ impl Checkpoint {
         let Some(origin) = &network.origin else { return Ok(Companions::default()) };
         let mut files = BTreeMap::new();
         // Only names that we know, so that a manifest cannot point outside the folder.
-        for file in origin.files.iter().filter(|file| companions::NAMES.contains(&file.as_str())) {
+        for file in origin.files.iter().filter(|file| companions::is_companion(file)) {
             let bytes =
                 self.reader.whole(&format!("{name}/{}", file_key(file)))?.to_vec1::<u8>()?;
             files.insert(file.clone(), bytes.into());
@@ -153,10 +161,11 @@ impl Checkpoint {
         Ok(Companions {
             source: origin.name.clone(),
             folder,
-            found_by: None,
+            replaced: origin.replaced.clone(),
             config: origin.config.clone(),
             files,
             naming: origin.naming.clone(),
+            ..Companions::default()
         })
     }
 
@@ -177,12 +186,22 @@ impl Checkpoint {
             )));
         };
         let shape = weight.shape.clone().into();
-        let values = base.get(name, &shape)?.broadcast(&shape, group)?;
-        match weight.digest == Some(digest::of_weight(&values)?) {
-            true => Ok(values),
-            false => Err(self
-                .error(format!("its base is not {}, whose `{name}` has other values", base.name))),
+        // A tied weight may be stored under its other name alone, and then its digest finds it.
+        let alike = base.entries.iter().filter(|(_, entry)| entry.shape == weight.shape);
+        let others = alike
+            .map(|(key, _)| key.as_str())
+            .filter(|_| base.find(name, &shape).is_ok_and(|own| own.is_none()));
+        for stored in
+            others.map(|key| base.find(key, &shape)).chain([base.get(name, &shape).map(Some)])
+        {
+            let values = stored?.map(|stored| stored.broadcast(&shape, group)).transpose()?;
+            if let Some(values) = values
+                && weight.digest == Some(digest::of_weight(&values)?)
+            {
+                return Ok(values);
+            }
         }
+        Err(self.error(format!("its base is not {}, whose `{name}` has other values", base.name)))
     }
 
     fn error(&self, cause: String) -> Error {
@@ -233,7 +252,12 @@ impl fmt::Display for Checkpoint {
         let tensors = manifest.tensors.keys().map(|key| (key, 0));
         for (key, kind) in tensors.chain(indices[0].values.keys().map(|key| (key, 1))) {
             let state = key.rsplit_once('/').map_or("", |(state, _)| state);
-            if !manifest.networks.contains_key(state.trim_end_matches("/files")) {
+            if !manifest.networks.contains_key(
+                state
+                    .trim_end_matches(companions::TEMPLATES)
+                    .trim_end_matches('/')
+                    .trim_end_matches("/files"),
+            ) {
                 states.entry(state).or_default()[kind] += 1;
             }
         }

@@ -5,10 +5,9 @@ use std::path::Path;
 use candle_core::DType;
 use serde_json::Value;
 
-use super::agree::first_failure;
-use super::format::{NetworkInfo, Reader, Unreadable};
+use super::format::{Manifest, NetworkInfo, Reader, Unreadable};
 use super::state::{Known, Stored};
-use super::{Loader, State};
+use super::{Change, Loader, State};
 use crate::error::some_of;
 use crate::shard::{Layout, Region};
 use crate::{Error, Group, Result};
@@ -22,6 +21,8 @@ pub struct Resumed {
     /// Damaged checkpoints that were passed over, settings that differ, and state that was not
     /// loaded or cannot carry over exactly. Rank 0 has logged them through `tracing`.
     pub warnings: Vec<String>,
+    /// How the run's [settings](super::Checkpoints::settings) differ from the checkpoint's.
+    pub changes: Vec<Change>,
     /// Bytes of tensors that this rank read.
     pub bytes_read: u64,
 }
@@ -29,7 +30,7 @@ pub struct Resumed {
 impl Resumed {
     pub(super) fn logged(self, group: &Group) -> Self {
         for warning in self.warnings.iter().filter(|_| group.rank() == 0) {
-            tracing::warn!("{warning}");
+            crate::warn!("{warning}");
         }
         self
     }
@@ -37,8 +38,7 @@ impl Resumed {
 
 /// The outcome is the same on every rank.
 pub(super) enum Restored {
-    /// With the settings that it was saved with.
-    Whole(Resumed, Value),
+    Whole(Resumed, Box<Manifest>),
     /// The states hold some of it.
     Damaged(String),
 }
@@ -61,15 +61,18 @@ pub(super) fn restore(
     let failed_read = loaded.failed_read.map(Unreadable::from);
     let inaccessible =
         failed_read.as_ref().filter(|cause| !matches!(cause, Unreadable::Damaged(_)));
-    if let Some(cause) = first_failure(group, "reaching a checkpoint", inaccessible)? {
-        return Err(Error::Checkpoint(cause));
+    fn as_error(cause: impl ToString) -> Error {
+        Error::Checkpoint(cause.to_string())
     }
-    if let Some(cause) = first_failure(group, "reading a checkpoint", failed_read)? {
-        return Ok(Restored::Damaged(cause));
+    group
+        .first_failure("reaching a checkpoint", inaccessible.map(as_error))?
+        .map_or(Ok(()), Err)?;
+    if let Some(cause) = group.first_failure("reading a checkpoint", failed_read.map(as_error))? {
+        return Ok(Restored::Damaged(cause.to_string()));
     }
-    if let Some(cause) = first_failure(group, "loading a checkpoint", loaded.outcome.err())? {
-        return Err(Error::Checkpoint(cause));
-    }
+    group
+        .first_failure("loading a checkpoint", loaded.outcome.err().map(as_error))?
+        .map_or(Ok(()), Err)?;
     let (saved_on, differing) = (reader.manifest.ranks, view.differing_by_rank());
     if saved_on != group.size() && !differing.is_empty() {
         loaded.warnings.push(format!(
@@ -79,8 +82,8 @@ pub(super) fn restore(
         ));
     }
     let (step, bytes_read) = (reader.manifest.step, reader.bytes_read.get());
-    let resumed = Resumed { step, warnings: loaded.warnings, bytes_read };
-    Ok(Restored::Whole(resumed, reader.manifest.settings))
+    let resumed = Resumed { step, warnings: loaded.warnings, changes: Vec::new(), bytes_read };
+    Ok(Restored::Whole(resumed, reader.manifest.into()))
 }
 
 struct View<'a> {

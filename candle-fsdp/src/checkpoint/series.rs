@@ -2,7 +2,6 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -10,17 +9,14 @@ use serde_json::{Map, Value};
 use super::companions::Companions;
 use super::disk::{check_shared, make_folder};
 use super::folder;
-use super::format::MANIFEST;
-use super::lock::{Attempt, Lock};
+use super::format::{MANIFEST, Manifest};
+use super::lock::{Attempt, Lock, PATIENCE};
 use super::restore::{Restored, restore};
-use super::settings::differences;
+use super::settings::changes;
 use super::state::{Contents, Known, from_exact, to_exact};
 use super::writer::{Job, Writer};
 use super::{Resumed, State};
 use crate::{Error, Group, ModelFiles, Network, Result};
-
-/// Time for the ranks of a job that was just killed to end.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A folder that a run saves its state in and resumes from, on any number of ranks.
 ///
@@ -53,6 +49,8 @@ pub struct Checkpoints {
     folder: PathBuf,
     group: Group,
     keep: Option<NonZeroUsize>,
+    /// Whether a resume takes that count from its checkpoint.
+    inherits_keep: bool,
     settings: Map<String, Value>,
     known: Known,
     /// Whether the folder has checkpoints that this run has not taken up.
@@ -84,7 +82,7 @@ impl Checkpoints {
                     folder.display()
                 )));
             }
-            match Lock::for_job(&folder, LOCK_PATIENCE)? {
+            match Lock::for_job(&folder, PATIENCE)? {
                 Attempt::Taken(taken) => lock = Some(taken),
                 Attempt::Unsupported(_) => {}
                 Attempt::Busy => {
@@ -101,6 +99,7 @@ impl Checkpoints {
             folder,
             group: group.clone(),
             keep: None,
+            inherits_keep: false,
             settings: Map::new(),
             known: Known::default(),
             must_resume,
@@ -114,7 +113,13 @@ impl Checkpoints {
     pub fn keep(self, count: usize) -> Result<Self> {
         let count = NonZeroUsize::new(count)
             .ok_or_else(|| Error::Invalid("at least one checkpoint must be kept".into()))?;
-        Ok(Self { keep: Some(count), ..self })
+        Ok(Self { keep: Some(count), inherits_keep: false, ..self })
+    }
+
+    /// [`keep`](Self::keep), for a new run. One that resumes keeps as many as its checkpoint's run did or,
+    /// if that does not say, at least as many as there are.
+    pub fn keep_by_default(self, count: usize) -> Result<Self> {
+        Ok(Self { inherits_keep: true, ..self.keep(count)? })
     }
 
     /// Makes [`save`](Self::save) return once the state is copied, and write while training goes on.
@@ -147,13 +152,26 @@ impl Checkpoints {
     /// another model, of a later format or cannot be read, it is an error: the folder is left as it is,
     /// but `states` may be partly overwritten.
     pub fn resume(&mut self, states: &mut [(&str, &mut dyn State)]) -> Result<Option<Resumed>> {
+        self.resume_if(states, |_| Ok(()))
+    }
+
+    /// [`resume`](Self::resume), which `accept` may refuse before anything in the folder changes. It must
+    /// answer alike on every rank. The changes that it leaves in the list become a warning.
+    pub fn resume_if<E: From<Error>>(
+        &mut self,
+        states: &mut [(&str, &mut dyn State)],
+        accept: impl FnOnce(&mut Resumed) -> std::result::Result<(), E>,
+    ) -> std::result::Result<Option<Resumed>, E> {
         self.wait()?;
         let mut damaged: Vec<(u64, String)> = Vec::new();
         for step in self.group.share(|| folder::steps(&self.folder))? {
             let path = folder::path_of(&self.folder, step);
             match restore(&path, &self.group, &mut self.known, states)? {
-                Restored::Whole(resumed, settings) if resumed.step == step => {
-                    return self.take_up(resumed, &settings, &damaged).map(Some);
+                Restored::Whole(mut resumed, manifest) if resumed.step == step => {
+                    let settings = from_exact(&manifest.settings).unwrap_or_default();
+                    resumed.changes = changes(&settings, &self.settings);
+                    accept(&mut resumed)?;
+                    return Ok(Some(self.take_up(resumed, &manifest, &damaged)?));
                 }
                 Restored::Whole(other, _) => {
                     damaged.push((step, format!("{} holds step {}", path.display(), other.step)));
@@ -168,15 +186,20 @@ impl Checkpoints {
         Err(Error::Checkpoint(format!(
             "every checkpoint in {} is damaged; to start afresh, use another folder{causes}",
             self.folder.display()
-        )))
+        ))
+        .into())
     }
 
     fn take_up(
         &mut self,
         mut resumed: Resumed,
-        settings: &Value,
+        manifest: &Manifest,
         damaged: &[(u64, String)],
     ) -> Result<Resumed> {
+        if self.inherits_keep {
+            let present = self.group.share(|| folder::steps(&self.folder))?.len();
+            self.keep = manifest.keep.or(self.keep.max(NonZeroUsize::new(present)));
+        }
         self.group.share(|| {
             damaged.iter().try_for_each(|(step, _)| folder::set_aside(&self.folder, *step))?;
             // A kill may have come between publishing and pruning, and this run may never save.
@@ -186,7 +209,7 @@ impl Checkpoints {
             format!("skipping the damaged checkpoint of step {step}, which is set aside: {cause}")
         });
         resumed.warnings.splice(..0, skipped);
-        let changes = differences(&from_exact(settings).unwrap_or_default(), &self.settings);
+        let changes = Vec::from_iter(resumed.changes.iter().map(ToString::to_string));
         if !changes.is_empty() {
             resumed.warnings.push(format!(
                 "the settings differ from those of step {}: {}",
@@ -220,6 +243,7 @@ impl Checkpoints {
             parent: run.clone(),
             step,
             settings: to_exact(&self.settings).map_err(candle_core::Error::wrap)?,
+            keep,
             finish: Box::new(move |whole| folder::publish(&run, whole, step, keep)),
         };
         self.writer.save(job, contents)?;

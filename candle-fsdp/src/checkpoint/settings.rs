@@ -2,20 +2,55 @@
 
 use serde_json::{Map, Value};
 
-/// A phrase for each setting that differs, with nested ones under dotted names.
-pub(super) fn differences(old: &Map<String, Value>, new: &Map<String, Value>) -> Vec<String> {
-    let show = |value: &Value| if value.is_null() { "unset".into() } else { value.to_string() };
+/// A setting that differs from the checkpoint's.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Change {
+    /// Nested settings have dotted names.
+    pub name: String,
+    /// `None` if the checkpoint's run had no such setting.
+    pub was: Option<Value>,
+    /// `None` if this run has none.
+    pub is: Option<Value>,
+}
+
+impl std::fmt::Display for Change {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [was, is] = [&self.was, &self.is].map(|side| {
+            side.as_ref().filter(|value| !value.is_null()).map_or("unset".into(), Value::to_string)
+        });
+        write!(f, "{} was {was} and is {is}", self.name)
+    }
+}
+
+pub(super) fn changes(old: &Map<String, Value>, new: &Map<String, Value>) -> Vec<Change> {
     let mut found = Vec::new();
     for key in old.keys().chain(new.keys().filter(|key| !old.contains_key(*key))) {
-        match [old, new].map(|side| side.get(key).unwrap_or(&Value::Null)) {
+        let [was, is] = [old, new].map(|side| side.get(key));
+        match [was, is].map(|side| side.unwrap_or(&Value::Null)) {
             [Value::Object(old), Value::Object(new)] => {
-                found.extend(differences(old, new).iter().map(|inner| format!("{key}.{inner}")));
+                let within =
+                    |inner: Change| Change { name: format!("{key}.{}", inner.name), ..inner };
+                found.extend(changes(old, new).into_iter().map(within));
             }
             [old, new] if old == new => {}
             // One writer's 10000 is another's 10000.0.
             [old, new] if old.is_f64() != new.is_f64() && old.as_f64() == new.as_f64() => {}
-            [old, new] => found.push(format!("{key} was {} and is {}", show(old), show(new))),
+            _ => found.push(Change { name: key.clone(), was: was.cloned(), is: is.cloned() }),
         }
     }
     found
+}
+
+/// Between two texts of `config.json`, in what the model computes.
+pub(super) fn config_changes(old: &[u8], new: &[u8]) -> Vec<Change> {
+    // These say how the files were written.
+    let of_files =
+        ["_name_or_path", "_diffusers_version", "transformers_version", "dtype", "torch_dtype"];
+    let [old, new] = [old, new].map(|json| {
+        let mut config: Map<String, Value> = serde_json::from_slice(json).unwrap_or_default();
+        config.retain(|key, _| !of_files.contains(&key.as_str()));
+        config
+    });
+    changes(&old, &new)
 }

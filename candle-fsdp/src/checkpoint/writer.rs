@@ -5,6 +5,7 @@
 //! compare outcomes when they next wait.
 
 use std::cmp::Reverse;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
@@ -12,7 +13,6 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::agree::first_failure;
 use super::digest;
 use super::disk::{discard, scratch_name};
 use super::format::{FORMAT, Manifest, Outgoing, claim, write_part};
@@ -34,6 +34,7 @@ pub(super) struct Job {
     pub parent: PathBuf,
     pub step: u64,
     pub settings: Value,
+    pub keep: Option<NonZeroUsize>,
     pub finish: Finish,
 }
 
@@ -94,7 +95,7 @@ impl Writer {
                 .and_then(|()| own.finish_if_last());
             // The error itself may not be asked for until the next save.
             if let (Err(cause), true) = (&outcome, warn) {
-                tracing::warn!("{} has failed on rank {rank}: {cause}", own.what);
+                crate::warn!("{} has failed on rank {rank}: {cause}", own.what);
             }
             // So that a lock which `finish` holds is gone once the wait is over.
             drop(own);
@@ -123,7 +124,7 @@ impl Writer {
                 let ranks = self.group.members().ranks.iter().zip(&all);
                 let writing: Vec<_> =
                     ranks.filter(|(_, words)| words[0] == 0).map(|(rank, _)| rank).collect();
-                tracing::warn!(
+                crate::warn!(
                     "{} has been awaited for {} s, and rank(s) [{}] are still writing in {}",
                     target.what,
                     start.elapsed().as_secs(),
@@ -133,14 +134,14 @@ impl Writer {
                 patience = patience.saturating_mul(2);
             }
         };
-        let mut cause = first_failure(&self.group, &target.what, outcome.and_then(Result::err))?;
+        let mut cause = self.group.first_failure(&target.what, outcome.and_then(Result::err))?;
         if cause.is_none() && !is_finished {
             // A network file system can show each rank an old listing, in which it is not the last.
             let finish = || match target.finish_if_last()? {
                 true => Ok(()),
                 false => Err(Error::Checkpoint("rank 0 does not see every rank's part".into())),
             };
-            cause = self.group.share(finish).err().map(|error| error.to_string());
+            cause = self.group.share(finish).err();
         }
         let Some(cause) = cause else { return Ok(()) };
         self.group.share(|| {
@@ -214,6 +215,7 @@ fn share_out(group: &Group, job: &Job, contents: Contents) -> Result<(Manifest, 
         step: job.step,
         ranks: group.size(),
         settings: job.settings.clone(),
+        keep: job.keep,
         parts: Vec::new(),
         networks: contents.networks,
         tensors: infos,

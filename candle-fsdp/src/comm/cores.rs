@@ -16,7 +16,7 @@ pub(super) fn threads_per_rank(ranks: usize) -> usize {
 /// Sizes the thread pool, unless `RAYON_NUM_THREADS` does. Every rank must call it.
 pub(super) fn take_share(world: &Group, placement: &Placement) -> Result<()> {
     let rivals = match placement.starter {
-        Starter::Torchrun => placement.local_size,
+        Starter::Torchrun | Starter::Kubeflow { .. } => placement.local_size,
         Starter::Mpirun | Starter::Srun => ranks_bound_alike(world)?,
     };
     if std::env::var_os("RAYON_NUM_THREADS").is_none() {

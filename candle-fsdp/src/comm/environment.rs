@@ -1,5 +1,7 @@
 //! What a launcher tells a rank through its environment.
 
+use std::io::IsTerminal;
+use std::net::IpAddr;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -10,9 +12,12 @@ use crate::{Error, Result};
 /// The most ranks on one host.
 pub(super) const MAX_RANKS: usize = 256;
 pub(super) const TIMEOUT: &str = "CANDLE_FSDP_TIMEOUT";
+pub(super) const TOKEN: &str = "CANDLE_FSDP_TOKEN";
 pub(super) const RESTARTS: &str = "TORCHELASTIC_RESTART_COUNT";
 pub(super) const MAX_RESTARTS: &str = "TORCHELASTIC_MAX_RESTARTS";
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
+/// The same as torchrun's.
+pub(super) const DEFAULT_PORT: u16 = 29500;
 /// From a `MASTER_PORT` that torchrun's agent holds to ours. Not 1, as jobs often take ports in a row.
 const PAST_THE_AGENT: u16 = 1000;
 
@@ -23,10 +28,14 @@ pub(super) enum Starter {
     Torchrun,
     Mpirun,
     Srun,
+    /// It starts one process on each host, which is to start this many ranks, if it says so.
+    Kubeflow {
+        nproc: Option<usize>,
+    },
 }
 
 /// A rank's place in a job of several processes.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(super) struct Placement {
     pub rank: usize,
     pub size: usize,
@@ -35,6 +44,8 @@ pub(super) struct Placement {
     pub starter: Starter,
     /// Tells this job from others.
     pub job: String,
+    /// The secret of its ranks, if that is not the one in the user's home.
+    pub token: Option<String>,
     /// The host of rank 0, if the launcher names it.
     pub first_host: Option<String>,
     /// Where rank 0 listens, if the back end needs it to.
@@ -45,7 +56,8 @@ impl Placement {
     /// `None` if no launcher started this process, or if it is the only task of mpirun or srun,
     /// which leaves it free to start ranks of its own.
     pub fn from_env() -> Result<Option<Self>> {
-        Variables::OF_THIS_PROCESS.placement()
+        Variables { at_a_terminal: std::io::stdin().is_terminal(), ..Variables::OF_THIS_PROCESS }
+            .placement()
     }
 
     /// The place of a process that no launcher started.
@@ -57,7 +69,17 @@ impl Placement {
         let [rank, size, local_rank, local_size] = numbers;
         // Below the ports that Linux hands to outgoing connections.
         let port = 20_000 + (stable_hash(job.bytes()) % 9000) as u16;
-        Self { rank, size, local_rank, local_size, starter, job, first_host: None, port }
+        Self {
+            rank,
+            size,
+            local_rank,
+            local_size,
+            starter,
+            job,
+            token: None,
+            first_host: None,
+            port,
+        }
     }
 
     pub fn is_on_one_host(&self) -> bool {
@@ -65,17 +87,27 @@ impl Placement {
     }
 }
 
-struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+struct Variables<'a> {
+    value_of: &'a dyn Fn(&str) -> Option<String>,
+    at_a_terminal: bool,
+}
 
 impl Variables<'_> {
-    const OF_THIS_PROCESS: Variables<'static> = Variables(&|name| std::env::var(name).ok());
+    const OF_THIS_PROCESS: Variables<'static> =
+        Variables { value_of: &|name| std::env::var(name).ok(), at_a_terminal: false };
 
     /// Launchers nest, and each leaves its variables, so the innermost is tried first.
     fn placement(&self) -> Result<Option<Placement>> {
+        let is_pod = self.text("PET_NODE_RANK").is_some() && self.text("LOCAL_RANK").is_none();
         let mut placement = match self.size_from("WORLD_SIZE")? {
-            Some(size) if size > 1 || self.text("RANK").is_some() => self.torchrun(size)?,
-            _ => match self.task()? {
-                Some(placement) if placement.size > 1 => placement,
+            _ if is_pod => self.kubeflow()?,
+            Some(size) if self.text("RANK").is_some() => self.torchrun(size)?,
+            // A batch script may export the size alone, and srun passes it on.
+            size => match (self.task()?, size) {
+                (Some(placement), _) if placement.size > 1 => placement,
+                (_, Some(size @ 2..)) if self.text("SLURM_STEP_NUM_TASKS").is_none() => {
+                    self.torchrun(size)?
+                }
                 _ => return Ok(None),
             },
         };
@@ -95,7 +127,8 @@ impl Variables<'_> {
                 _ => port,
             };
         }
-        placement.job += &self.joined(&["MASTER_PORT", "CANDLE_FSDP_TOKEN"]);
+        placement.job += &self.joined(&["MASTER_PORT", "SLURM_JOB_ID"]);
+        placement.token = self.text(TOKEN);
         Ok(Some(placement))
     }
 
@@ -106,10 +139,50 @@ impl Variables<'_> {
                 "MASTER_PORT is not set; it tells this job's ranks from another's".into(),
             ));
         }
-        let local_size = self.number("LOCAL_WORLD_SIZE")?.unwrap_or(size);
+        let local_size = self.number("LOCAL_WORLD_SIZE")?;
+        // A script under srun or mpirun may export the rank and the size, but not those on the host.
+        if let Some(task) = local_size.map_or_else(|| self.task(), |_| Ok(None))?
+            && task.size == size
+        {
+            return Ok(task);
+        }
+        let is_here = |host: &String| {
+            host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+        };
+        if let Some(host) = self.text("MASTER_ADDR").filter(|host| !is_here(host))
+            && local_size.is_none()
+            && size > 1
+        {
+            return Err(Error::Launch(format!(
+                "MASTER_ADDR is {host}, so the job may span hosts, but LOCAL_WORLD_SIZE does not say \
+                 how many of its {size} ranks are on this one"
+            )));
+        }
+        let local_size = local_size.unwrap_or(size);
         let local_rank = self.number("LOCAL_RANK")?.unwrap_or(rank % local_size.max(1));
-        let job = self.joined(&["TORCHELASTIC_RUN_ID", RESTARTS]);
+        // Not the count of restarts, in which torchrun's agents can differ.
+        let job = self.joined(&["TORCHELASTIC_RUN_ID"]);
         Ok(Placement::new(Starter::Torchrun, [rank, size, local_rank, local_size], job))
+    }
+
+    /// Its `RANK` numbers pods, and its `WORLD_SIZE` counts ranks, so neither is read.
+    fn kubeflow(&self) -> Result<Placement> {
+        let size = self.size_from("PET_NNODES")?.unwrap_or(1);
+        let numbers = [self.rank_from("PET_NODE_RANK", "PET_NNODES", size)?, size, 0, 1];
+        // It may also be a word, such as `auto`.
+        let nproc = self.number("PET_NPROC_PER_NODE").unwrap_or_default();
+        Ok(Placement {
+            first_host: self.text("PET_MASTER_ADDR"),
+            port: self.number("PET_MASTER_PORT")?.unwrap_or(DEFAULT_PORT),
+            ..Placement::new(Starter::Kubeflow { nproc }, numbers, String::new())
+        })
+    }
+
+    /// The shell of `srun --pty` is a task, and what is typed in it inherits its variables.
+    fn is_in_a_shell_of_srun(&self) -> bool {
+        self.at_a_terminal
+            && self.text("SLURM_PTY_PORT").is_some()
+            && self.text("SLURM_TASK_PID") != Some(std::process::id().to_string())
     }
 
     /// A task of mpirun or srun.
@@ -122,6 +195,7 @@ impl Variables<'_> {
             return self.mpich(size, local_size).map(Some);
         }
         match (self.size_from("SLURM_STEP_NUM_TASKS")?, pmi_size) {
+            _ if self.is_in_a_shell_of_srun() => Ok(None),
             (Some(size @ 2..), _) => self.srun(size).map(Some),
             // Each process would otherwise train a copy of its own.
             (_, Some(size @ 2..)) => Err(Error::Launch(format!(
@@ -208,7 +282,7 @@ impl Variables<'_> {
     }
 
     fn text(&self, name: &str) -> Option<String> {
-        self.0(name).filter(|text| !text.is_empty())
+        (self.value_of)(name).filter(|text| !text.is_empty())
     }
 }
 
@@ -257,13 +331,17 @@ mod tests {
     const TORCHRUN: &str =
         "WORLD_SIZE=16 RANK=9 LOCAL_WORLD_SIZE=8 LOCAL_RANK=1 MASTER_ADDR=head MASTER_PORT=29500";
 
+    const POD: &str = "WORLD_SIZE=16 RANK=1 MASTER_ADDR=master-0 MASTER_PORT=23456 PET_NNODES=2 \
+        PET_NODE_RANK=1 PET_NPROC_PER_NODE=8";
+    const PTY: &str = "SLURM_PTY_PORT=1 SLURM_TASK_PID=1 TERMINAL=yes";
+
     /// Later settings win.
     fn placement(settings: &[&str]) -> Result<Option<Placement>> {
         let value = |name: &str| {
             let mut all = settings.iter().flat_map(|some| some.split_whitespace()).rev();
             all.find_map(|one| Some(one.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
         };
-        Variables(&value).placement()
+        Variables { value_of: &value, at_a_terminal: value("TERMINAL").is_some() }.placement()
     }
 
     fn placed(settings: &[&str]) -> Placement {
@@ -277,12 +355,28 @@ mod tests {
             (&[SRUN, OPEN_MPI], Starter::Mpirun, [3, 4, 1, 2]),
             (&[SRUN, MPICH], Starter::Mpirun, [3, 6, 0, 3]),
             (&[SRUN, OPEN_MPI, TORCHRUN], Starter::Torchrun, [9, 16, 1, 8]),
+            (&[SRUN, "WORLD_SIZE=7"], Starter::Srun, [5, 7, 1, 3]),
+            (
+                &[SRUN, "WORLD_SIZE=7 RANK=5 MASTER_ADDR=a MASTER_PORT=1"],
+                Starter::Srun,
+                [5, 7, 1, 3],
+            ),
+            (&[SRUN, "SLURM_PTY_PORT=1"], Starter::Srun, [5, 7, 1, 3]),
+            (
+                &[SRUN, PTY, &format!("SLURM_TASK_PID={}", std::process::id())],
+                Starter::Srun,
+                [5, 7, 1, 3],
+            ),
+            (&[POD], Starter::Kubeflow { nproc: Some(8) }, [1, 2, 0, 1]),
+            (&[POD, "PET_NPROC_PER_NODE=auto"], Starter::Kubeflow { nproc: None }, [1, 2, 0, 1]),
+            (&[POD, TORCHRUN], Starter::Torchrun, [9, 16, 1, 8]),
         ] {
             let got = placed(settings);
             assert_eq!(got.starter, starter);
             assert_eq!([got.rank, got.size, got.local_rank, got.local_size], numbers);
         }
         assert!(placement(&[]).unwrap().is_none());
+        assert!(placement(&[SRUN, PTY, "PMI_SIZE=7"]).unwrap().is_none());
         assert!(placement(&["SLURM_STEP_NUM_TASKS=1"]).unwrap().is_none());
     }
 
@@ -291,7 +385,14 @@ mod tests {
         let (step, next) = (placed(&[SRUN]), placed(&[SRUN, "SLURM_STEP_ID=1"]));
         assert_eq!(step.first_host.as_deref(), Some("gpu07"));
         assert!(step.job != next.job && step.port != next.port);
-        assert_ne!(step.job, placed(&[SRUN, "CANDLE_FSDP_TOKEN=secret"]).job);
+        assert_eq!(placed(&[SRUN, "CANDLE_FSDP_TOKEN=secret"]).token.unwrap(), "secret");
+        for starter in [TORCHRUN, MPICH] {
+            assert_ne!(placed(&[starter]).job, placed(&[starter, "SLURM_JOB_ID=7"]).job);
+        }
+        assert_eq!(
+            placed(&[TORCHRUN]).job,
+            placed(&[TORCHRUN, "TORCHELASTIC_RESTART_COUNT=1"]).job
+        );
         let chosen = placed(&[SRUN, "MASTER_ADDR=gpu07-ib MASTER_PORT=1234"]);
         assert_eq!((chosen.first_host.as_deref(), chosen.port), (Some("gpu07-ib"), 1234));
 
@@ -305,6 +406,7 @@ mod tests {
     fn variables_that_do_not_add_up_are_named() {
         for (settings, message) in [
             (&["WORLD_SIZE=2"][..], "RANK is not set"),
+            (&[TORCHRUN, "LOCAL_WORLD_SIZE="], "may span hosts"),
             (&["PMI_SIZE=2"], "unknown launcher"),
             (&[TORCHRUN, "LOCAL_RANK=8"], "local rank 8 of 8"),
             (&[TORCHRUN, "LOCAL_WORLD_SIZE=0"], "not 0"),
@@ -312,7 +414,7 @@ mod tests {
             (&[OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE="], "LOCAL_SIZE is not set"),
             (&[SRUN, "SLURM_NODEID=3"], "does not place node 3"),
         ] {
-            let error = placement(settings).unwrap_err().to_string();
+            let error = placement(settings).err().unwrap().to_string();
             assert!(error.contains(message), "{error}");
         }
     }

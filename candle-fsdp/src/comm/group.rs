@@ -225,16 +225,32 @@ impl Group {
     pub fn share<T, E>(&self, make: impl FnOnce() -> std::result::Result<T, E>) -> Result<T>
     where
         T: Serialize + DeserializeOwned,
-        E: std::fmt::Display,
+        E: std::fmt::Display + 'static,
     {
-        self.share_from(0, "a shared value", true, || make().map_err(|error| format!("{error:#}")))?
-            .map_err(|cause| {
-                Error::Load(if self.rank() == 0 {
-                    cause
-                } else {
-                    format!("{cause} (says rank {})", self.members.ranks[0])
-                })
-            })
+        let outcome =
+            self.share_from(0, "a shared value", true, || make().map_err(Error::of_any))?;
+        outcome.map_err(|error| if self.rank() == 0 { error } else { self.said_by(0, error) })
+    }
+
+    /// Whether `own` is true on any member. Unlike [`share`](Self::share) it is under the timeout, so it suits
+    /// a decision at every step.
+    pub fn any(&self, own: bool) -> Result<bool> {
+        let all = self.all_gather_integers("a yes or no".into(), &[u8::from(own)])?;
+        Ok(all.iter().any(|theirs| theirs[0] != 0))
+    }
+
+    /// The error of the first member that has one, on every member.
+    pub(crate) fn first_failure(&self, what: &str, own: Option<Error>) -> Result<Option<Error>> {
+        let failed =
+            self.all_gather_integers(format!("the end of {what}"), &[u8::from(own.is_some())])?;
+        let Some(first) = failed.iter().position(|failed| failed[0] != 0) else { return Ok(None) };
+        let error = self.share_from(first, "the cause of a failure", false, || own)?;
+        let is_of_all = failed.iter().all(|failed| failed[0] != 0);
+        Ok(error.map(|error| if is_of_all { error } else { self.said_by(first, error) }))
+    }
+
+    fn said_by(&self, member: usize, error: Error) -> Error {
+        error.reworded(|text| format!("{text} (says rank {})", self.members.ranks[member]))
     }
 
     fn share_from<T>(
@@ -265,7 +281,9 @@ impl Group {
         patient: bool,
         bytes: Vec<u8>,
     ) -> Result<Vec<u8>> {
-        let route = Route { personal: false, root: Some(root), patient };
+        // Only the root has work that may last, so it gives the others no more time than usual.
+        let route =
+            Route { personal: false, root: Some(root), patient: patient && self.rank() != root };
         let description = format!("{what} from member {root}");
         let len = self.move_from_root(
             description.clone(),

@@ -4,8 +4,6 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_fsdp_kernels::memory::unfilled;
-
 use super::transport::{Call, Payload, Transport};
 use super::{Collective, Traffic};
 use crate::Result;
@@ -117,7 +115,7 @@ impl Link {
     fn swap_bytes(&mut self, call: Call, input: &[u8]) -> Result<Vec<u8>> {
         let Call { members, len, personal, root, .. } = call;
         let senders = root.map_or(0..members.size(), |root| root..root + 1);
-        let output = unfilled(senders.len() * len);
+        let output = bytemuck::zeroed_vec(senders.len() * len);
         let stride = if personal { len } else { 0 };
         let mut payload = Bytes { me: members.me, senders, len, stride, input, output };
         self.exchange(&call, &mut payload)?;

@@ -25,6 +25,7 @@ mod shards;
 mod shm;
 mod slurm;
 mod spans;
+mod stopwatch;
 mod timeline;
 mod traffic;
 mod transit;

@@ -90,7 +90,7 @@ impl Queue {
                     Some(recorder) => recorder.watch(link, job),
                     None => job(link),
                 })
-                .inspect_err(|error| alarm.raise(&error.to_string()));
+                .inspect_err(|error| alarm.raise_error(error));
             let _ = done.send(outcome);
         });
         if let Some((sender, _)) = &self.running {

@@ -5,8 +5,6 @@ use std::ops::Range;
 
 use candle_fsdp_kernels::cpu::{Target, Values, ValuesMut, sum_in_order};
 
-use candle_fsdp_kernels::memory::unfilled;
-
 use super::link::{Link, Members};
 use super::transport::{ALIGNMENT, Call, Payload};
 use crate::Result;
@@ -127,7 +125,7 @@ impl Link {
     ) -> Result<Vec<Buffer>> {
         let shard_len = |term: &Values| Sharding::new(term.len(), members.size()).shard_len;
         let mut shards: Vec<Vec<f32>> =
-            terms.iter().map(|term| unfilled(shard_len(term))).collect();
+            terms.iter().map(|term| bytemuck::zeroed_vec(shard_len(term))).collect();
         let mut summands: Vec<Summand> = terms
             .iter()
             .zip(&mut shards)

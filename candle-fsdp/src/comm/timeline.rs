@@ -87,7 +87,7 @@ impl Timeline {
             (self.ranks.recorder().take(), self.ranks.members());
         let rank = members.ranks[members.me];
         if dropped > 0 {
-            tracing::warn!("the timeline of rank {rank} had no room for {dropped} events");
+            crate::warn!("the timeline of rank {rank} had no room for {dropped} events");
         }
         let text: String =
             events.iter().map(|event| format!(",\n{}", slice_of(event, rank, origin))).collect();

@@ -50,6 +50,13 @@ impl World {
 
     fn join_job(hardware: Hardware, timeout: Duration) -> Result<Self> {
         let (placement, timeout) = (Placement::from_env()?, environment::check_timeout(timeout)?);
+        if let Some(Placement { starter: Starter::Kubeflow { nproc: Some(nproc @ 2..) }, .. }) =
+            placement
+        {
+            return Err(Error::Launch(format!(
+                "PET_NPROC_PER_NODE asks for {nproc} ranks on this host; start them with candle-fsdp-run"
+            )));
+        }
         candle_fsdp_kernels::cpu::Isa::from_env().map_err(Error::Invalid)?;
         let world = match (hardware, &placement) {
             (Hardware::Cuda, _) => {
@@ -69,7 +76,7 @@ impl World {
             (Starter::Mpirun, true) if mpi::IS_BUILT => Self(mpi::join(placement, timeout)?),
             (_, true) => Self::accept(shm::rendezvous(placement, timeout)?, timeout)?,
             (Starter::Mpirun | Starter::Srun, false) => Self(mpi::join(placement, timeout)?),
-            (Starter::Torchrun, false) => {
+            (Starter::Torchrun | Starter::Kubeflow { .. }, false) => {
                 return Err(Error::Launch(format!(
                     "only {} of this job's {} ranks are on this host; between hosts, CPU ranks need a \
                      build with the `mpi` feature, started by mpirun or srun",
@@ -162,8 +169,8 @@ impl World {
             .map_or(Ok(values), |(_, error)| Err(error))
     }
 
-    /// How many times the launcher, ours or torchrun, has started this job again after a failure. If it
-    /// has, the program should resume from its last checkpoint.
+    /// How many times the launcher, ours or torchrun, has started this job again after a failure. torchrun
+    /// does not count every restart, so a program should resume whenever it finds a checkpoint.
     pub fn restarts(&self) -> usize {
         environment::restarts().unwrap_or(0)
     }

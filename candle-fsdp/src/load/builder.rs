@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::PoisonError;
+use std::sync::{Arc, PoisonError};
 
 use candle_core::{Shape, Tensor};
 use candle_nn::{VarBuilder, VarMap};
@@ -110,11 +110,21 @@ impl ShardedVarBuilder {
         self
     }
 
-    /// For weights that are stored in bf16 and train in it: starts each f32 master at a random one of the
-    /// numbers that round to its stored value. The first forward pass is the same, but small updates count at
-    /// once, on average, and not only after half a step of bf16. It is an error if there is no such weight.
+    /// By default, a weight that is stored in bf16 and trains in it starts its f32 master at a random one of
+    /// the numbers that round to its stored value. The first forward pass is the same, but small updates count
+    /// at once, on average, and not only after half a step of bf16.
+    ///
+    /// With `false` masters start at the stored values, as PyTorch's do. With `true` it is an error if there
+    /// is no such weight.
     pub fn dither(mut self, dither: bool) -> Self {
-        self.options.dither = dither;
+        self.options.dither = Some(dither);
+        self
+    }
+
+    /// Tensors of these names are known to be of no use, as a stored `*.inv_freq` is. They are neither an
+    /// error nor a warning if the model does not ask for them.
+    pub fn leftover(mut self, pattern: impl Into<String>) -> Self {
+        self.options.leftovers.push(pattern);
         self
     }
 
@@ -186,13 +196,14 @@ impl ShardedVarBuilder {
         let Self { origin, mesh, config, options } = self;
         let (all, agreed) = (mesh.all(), format!("weights from {} ({options:?})", origin.kind()));
         crate::random::set_rank(all.members().ranks[all.rank()]);
-        let loader = Loader { catalog: origin.open(&options, &mesh)?, options: &options, all };
+        let loader =
+            Arc::new(Loader { catalog: origin.open(&options, &mesh)?, options, all: all.clone() });
 
-        let (model, blueprint) = Blueprint::record(&mesh, &config, &loader, construct)?;
+        let (model, blueprint) = Blueprint::record(&mesh, &config, loader.clone(), construct)?;
         let report = loader.report(&blueprint)?;
         let mut model = Sharded::new(model, choose, blueprint, &agreed)?;
         loader.fill(model.params()).inspect_err(|error| all.abort(error))?;
-        model.bytes_read = loader.catalog.map_or(0, |catalog| catalog.bytes_read());
+        model.bytes_read = loader.catalog.as_ref().map_or(0, |catalog| catalog.bytes_read());
         model.report = report;
         Ok(model)
     }

@@ -1,10 +1,11 @@
 //! Where each tensor of a checkpoint lies. Every rank has this, and none of the data.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use candle_core::Tensor;
@@ -14,7 +15,8 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::{Deserialize, Serialize};
 
-use super::{ModelFiles, pickle};
+use super::wrappers::Lookup;
+use super::{ModelFiles, pickle, whole_of};
 use crate::memory::to_bytes;
 use crate::{Error, Group, Renaming, Result};
 
@@ -30,7 +32,12 @@ pub(crate) struct Catalog {
     /// For messages.
     pub name: String,
     pub entries: BTreeMap<String, Entry>,
-    paths: Vec<PathBuf>,
+    /// What the headers of its files say besides.
+    pub metadata: BTreeMap<String, String>,
+    /// Not as paths, which can be sent only if they are UTF-8.
+    paths: Vec<OsString>,
+    #[serde(skip)]
+    pub(super) lookup: Lookup,
     /// On rank 0.
     #[serde(skip)]
     in_memory: HashMap<String, Tensor>,
@@ -75,13 +82,36 @@ struct Index {
 impl Catalog {
     /// A model's weights, under the model's names.
     pub fn of(files: &ModelFiles) -> Result<Self> {
-        let (catalog, names) =
-            (Self::of_first(files, &Self::file_names(files))?, &files.naming.weights);
+        let (catalog, names) = (Self::of_all_models(files)?, &files.naming.weights);
         if *names == Renaming::default() {
             return Ok(catalog);
         }
         let name = format!("{}, once renamed,", catalog.name);
         Ok(Self { name, ..catalog.renamed(|name| Ok(names.in_model(name)))? })
+    }
+
+    /// Every tensor of a model's files, before any renaming.
+    pub fn of_all_models(files: &ModelFiles) -> Result<Self> {
+        let catalog = Self::of_first(files, &Self::file_names(files))?;
+        if files.naming.weights.names_wrappers() { Ok(catalog) } else { catalog.unwrapped() }
+    }
+
+    /// Without what PyTorch's wrappers add to names. A model or a prefix that has those still finds them.
+    pub fn unwrapped(self) -> Result<Self> {
+        let lookup = Lookup::unwrapping(self.entries.keys());
+        let renamed = self.renamed(|name| Ok(Some(lookup.unwrapped(name))))?;
+        Ok(Self { lookup, ..renamed })
+    }
+
+    /// The key of the entry that a model calls `name`.
+    pub fn key(&self, name: &str) -> Option<String> {
+        self.lookup.key(name, &self.entries)
+    }
+
+    /// The file and the offset of an entry's bytes, if they lie in one as they are.
+    pub fn place_of(&self, entry: &Entry) -> Option<(&Path, u64)> {
+        let Home::Safetensors { file, offset } = entry.home else { return None };
+        Some((self.paths[file].as_ref(), offset))
     }
 
     /// Where a model's weights may be: in the file that was named, or else in safetensors or `.bin` files.
@@ -110,8 +140,7 @@ impl Catalog {
             }
             let name = format!("{name}.index.json");
             if let Some(index) = files.read_here(&name)? {
-                let index =
-                    serde_json::from_slice(&index).map_err(|cause| files.invalid(&name, cause))?;
+                let index = files.parse(&name, &index)?;
                 return catalog.add_indexed(files, &name, index, is_pickle).map(|()| Some(catalog));
             }
         }
@@ -141,6 +170,7 @@ impl Catalog {
 
     /// The tensors whose names start with `prefix`, without it.
     pub fn under(self, prefix: &str) -> Result<Self> {
+        let prefix = &self.lookup.unwrapped(prefix);
         if prefix.is_empty() {
             return Ok(self);
         }
@@ -220,22 +250,25 @@ impl Catalog {
             }
         } else {
             let (start, header) = read_header(path)?;
+            self.metadata.extend(header.metadata().clone().unwrap_or_default());
             for (name, info) in header.tensors() {
                 let offset = start + info.data_offsets.0 as u64;
                 add(name, info.dtype, &info.shape, Home::Safetensors { file, offset });
             }
         }
-        self.paths.push(std::path::absolute(path).map_err(Error::io(path))?);
+        self.paths.push(std::path::absolute(path).map_err(Error::io(path))?.into());
         Ok(())
     }
 
     pub(super) fn open(&self, entry: &Entry) -> Result<Contents<'_>> {
         Ok(match &entry.home {
-            &Home::Safetensors { file, offset } => {
-                Contents::InFile { path: &self.paths[file], offset, bytes_read: &self.bytes_read }
-            }
+            &Home::Safetensors { file, offset } => Contents::InFile {
+                path: self.paths[file].as_ref(),
+                offset,
+                bytes_read: &self.bytes_read,
+            },
             Home::Pickle { file, key } => {
-                let (path, pickles) = (&self.paths[*file], &mut *self.pickles.lock());
+                let (path, pickles) = (Path::new(&self.paths[*file]), &mut *self.pickles.lock());
                 if !pickles.contains_key(file) {
                     pickles.insert(*file, pickle::open(path)?);
                 }
@@ -273,6 +306,14 @@ impl Contents<'_> {
         }
         Ok(())
     }
+}
+
+/// Whether a file of this name is a model's weights under one of the usual names, a part, or an index.
+pub(crate) fn is_of_weights(name: &str) -> bool {
+    let name = name.strip_suffix(".index.json").unwrap_or(name);
+    let is_pickle =
+        |whole: &&str| name.ends_with(".bin") && name.starts_with(whole.trim_end_matches(".bin"));
+    WEIGHTS.contains(&whole_of(name).as_deref().unwrap_or(name)) || PICKLES.iter().any(is_pickle)
 }
 
 /// Where the data of a safetensors file starts, and its header, which must describe the whole file.

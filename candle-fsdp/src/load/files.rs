@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::source::Store;
-use super::{Catalog, Naming, Renaming, Source};
+use super::{Catalog, Naming, Renaming, Source, Variant};
 use crate::{Error, Group, Result};
 
 pub(crate) const CONFIG: &str = "config.json";
@@ -25,6 +25,8 @@ pub struct ModelFiles {
     pub(crate) source: Source,
     pub(crate) group: Group,
     pub(crate) naming: Naming,
+    /// Small files that stand in for the model's own.
+    pub(crate) replaced: BTreeMap<String, Arc<[u8]>>,
     is_on_hub: bool,
     /// On rank 0.
     store: Option<Arc<Store>>,
@@ -39,6 +41,7 @@ impl ModelFiles {
             source: source.in_folder_of_file(),
             group: group.clone(),
             naming: Naming::default(),
+            replaced: BTreeMap::new(),
             is_on_hub: false,
             store: None,
             config: Ok(String::new()),
@@ -84,6 +87,52 @@ impl ModelFiles {
         self
     }
 
+    /// Gives the model these `bytes` in the place of one of its tokenizer's files, its `chat_template.jinja`
+    /// or its `generation_config.json`. Exports and checkpoints carry them, and so do adapters.
+    pub fn replace_file(mut self, name: &str, bytes: &[u8]) -> Self {
+        self.replaced.insert(name.into(), bytes.into());
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn variant(mut self, variant: Option<Variant>) -> Self {
+        self.naming.variant = variant;
+        self
+    }
+
+    /// What the headers of the weights' files say besides their tensors. The files are downloaded whole.
+    #[doc(hidden)]
+    pub fn metadata(&self) -> Result<BTreeMap<String, String>> {
+        Ok(Catalog::find_first(self, &Catalog::file_names(self))?.unwrap_or_default().metadata)
+    }
+
+    /// On rank 0, the paths of the model's weights, config, tokenizer and adapters, so that a program can
+    /// keep from writing over them. Of a model on the Hub, those that are in the cache.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let is_own =
+            |name: &String| crate::checkpoint::is_of_a_model(name, self.naming.file.as_deref());
+        let names = self.names_in("").into_iter().filter(is_own);
+        let names = names.chain([format!("../{PIPELINE}")]);
+        names
+            .filter_map(|name| Some(self.folder()?.join(name)))
+            .filter(|path| path.is_file())
+            .collect()
+    }
+
+    /// On rank 0: the names in a folder beside the config, as far as they are on this disk.
+    pub(crate) fn names_in(&self, folder: &str) -> Vec<String> {
+        let entries = self.folder().and_then(|own| own.join(folder).read_dir().ok());
+        entries
+            .into_iter()
+            .flatten()
+            .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+            .collect()
+    }
+
+    fn folder(&self) -> Option<PathBuf> {
+        Some(self.store.as_ref()?.folder()?.join(self.source.within("")))
+    }
+
     /// Whether reading a file may mean downloading it.
     pub fn is_on_hub(&self) -> bool {
         self.is_on_hub
@@ -103,15 +152,16 @@ impl ModelFiles {
                 return Ok(None);
             };
             let bytes = self.read_small(PIPELINE, &path)?;
-            let config: Map<_, _> = self.parse(PIPELINE, &String::from_utf8_lossy(&bytes))?;
+            let config: Map<_, _> = self.parse(PIPELINE, &bytes)?;
             Ok(config.contains_key(&folder).then_some(config))
         })
     }
 
-    /// The shape of each tensor, by its name in the files; `None` if there are no weights. Rank 0 reads
+    /// The shape of each tensor, by its name in the files, less any wrapper's part; `None` if there are no weights. Rank 0 reads
     /// only the files' headers, but must download them whole.
     pub fn shapes(&self) -> Result<Option<BTreeMap<String, Vec<usize>>>> {
         let catalog = Catalog::find_first(self, &Catalog::file_names(self))?;
+        let catalog = catalog.map(Catalog::unwrapped).transpose()?;
         let shapes = |catalog: Catalog| {
             catalog.entries.into_iter().map(|(name, entry)| (name, entry.shape)).collect()
         };
@@ -121,11 +171,11 @@ impl ModelFiles {
     /// The model's `config.json`.
     pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
         let text = self.config.as_ref().map_err(|missing| Error::Load(missing.clone()))?;
-        self.parse(CONFIG, text)
+        self.parse(CONFIG, text.as_bytes())
     }
 
-    fn parse<T: DeserializeOwned>(&self, name: &str, text: &str) -> Result<T> {
-        serde_json::from_str(text.trim_start_matches('\u{feff}'))
+    pub(crate) fn parse<T: DeserializeOwned>(&self, name: &str, json: &[u8]) -> Result<T> {
+        serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
             .map_err(|cause| self.invalid(name, cause))
     }
 
@@ -140,6 +190,9 @@ impl ModelFiles {
 
     /// The same, for a file that a model may lack.
     pub fn read_if_present(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        if let Some(bytes) = self.replaced.get(name) {
+            return Ok(Some(bytes.to_vec()));
+        }
         let mut bytes = None;
         let is_present = self.group.share(|| {
             bytes = self.read_here(name)?;
@@ -174,7 +227,7 @@ impl ModelFiles {
     }
 
     pub(crate) fn lacks(&self, what: &str) -> Error {
-        let hint = self.store.as_ref().map_or("", |store| store.missing_file_hint());
+        let hint = self.store.as_ref().map(|store| store.missing_file_hint()).unwrap_or_default();
         Error::Load(format!("{} has no {what}{hint}", self.source))
     }
 

@@ -1,6 +1,7 @@
 //! Where each of a model's tensors gets its values: from the checkpoint, the init callback or the seed.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::atomic::Ordering;
 
 use candle_core::{Shape, Tensor};
 use candle_nn::Init;
@@ -15,11 +16,11 @@ use crate::memory::Float;
 use crate::shard::{Blueprint, LoadReport, Param, Supply};
 use crate::{Error, Group, Result};
 
-pub(super) struct Loader<'a> {
+pub(super) struct Loader {
     /// `None` for a model from a seed.
     pub catalog: Option<Catalog>,
-    pub options: &'a Options,
-    pub all: &'a Group,
+    pub options: Options,
+    pub all: Group,
 }
 
 enum Values<'a> {
@@ -28,7 +29,7 @@ enum Values<'a> {
     Computed(Compute),
 }
 
-impl Loader<'_> {
+impl Loader {
     /// A tensor that is `optional` may be in neither the checkpoint nor the callback's answers.
     fn values(&self, name: &str, shape: &Shape, hint: Init, optional: bool) -> Result<Values<'_>> {
         if let Some(stored) = self.find(name, shape)? {
@@ -66,7 +67,7 @@ impl Loader<'_> {
 
     /// A catalog of the one tensor that rank 0 makes.
     fn compute(&self, name: &str, shape: &Shape, compute: Compute) -> Result<Catalog> {
-        Catalog::in_memory("what the init callback computed", self.all, || {
+        Catalog::in_memory("what the init callback computed", &self.all, || {
             let tensor =
                 compute(shape).map_err(|error| error.context(format!("computing `{name}`")))?;
             Ok(HashMap::from([(name.into(), tensor)]))
@@ -93,6 +94,8 @@ impl Loader<'_> {
             }
         }
         missing.sort();
+        let repeats = catalog.repeats();
+        unexpected.retain(|name| !repeats.contains(name));
         let (source, unexpected) = (&catalog.name, Vec::from_iter(unexpected.into_iter().cloned()));
         if !missing.is_empty() && unexpected.len() == catalog.entries.len() {
             return Err(Error::Load(format!(
@@ -101,16 +104,19 @@ impl Loader<'_> {
                 some_of(&unexpected)
             )));
         }
+        let unknown =
+            Vec::from_iter(unexpected.iter().filter(|name| !self.options.leftovers.matches(name)));
         let unused =
-            format!("{source} has tensors that the model does not use: {}", some_of(&unexpected));
-        if !unexpected.is_empty() && self.options.strictness == Strictness::Strict {
-            return Err(Error::Load(unused));
+            format!("{source} has tensors that the model does not use: {}", some_of(&unknown));
+        if !unknown.is_empty() && self.options.strictness == Strictness::Strict {
+            let cause = format!("{unused}. Check its config; `strictness` can leave them out");
+            return Err(Error::argument("strictness", cause));
         }
-        if !unexpected.is_empty() && self.all.rank() == 0 {
-            tracing::warn!("{unused}");
+        if !unknown.is_empty() && self.all.rank() == 0 {
+            crate::warn!("{unused}");
         }
         if !left_to_chance.is_empty() && self.all.rank() == 0 {
-            tracing::warn!(
+            crate::warn!(
                 "{source} lacks weights, which are drawn afresh: {}",
                 some_of(&left_to_chance)
             );
@@ -135,15 +141,20 @@ impl Loader<'_> {
         });
         let dithers = |values: &Values, param: &Param| {
             let Values::Stored(stored) = values else { return false };
-            self.options.dither && stored.float().is_ok_and(|float| dither::applies(param, float))
+            self.options.dither != Some(false)
+                && stored.float().is_ok_and(|float| dither::applies(param, float))
         };
-        if self.options.dither && !order.iter().any(|(values, param)| dithers(values, param)) {
+        if self.options.dither == Some(true)
+            && !order.iter().any(|(values, param)| dithers(values, param))
+        {
             return Err(Error::Invalid(
                 "dither is for weights that are stored in bf16, computed in bf16 and trained, but there are none".into(),
             ));
         }
         for (values, param) in order {
             let (layout, dithers) = (&*param.layout, dithers(&values, param));
+            param.dithered.store(dithers, Ordering::Relaxed);
+            param.drawn.store(!matches!(values, Values::Stored(_)), Ordering::Relaxed);
             let write = |start, values: &Tensor| match dithers {
                 true => {
                     param.fill(start, &dither::dithered(param, self.options.seed, start, values)?)
@@ -165,9 +176,17 @@ impl Loader<'_> {
     }
 }
 
-impl Supply for Loader<'_> {
+impl Supply for Loader {
     fn shape_of(&self, name: &str) -> Option<Shape> {
-        self.catalog.as_ref()?.entries.get(name).map(|entry| Shape::from_dims(&entry.shape))
+        let catalog = self.catalog.as_ref()?;
+        Some(Shape::from_dims(&catalog.entries[&catalog.key(name)?].shape))
+    }
+
+    fn tie(&self, first: &str, second: &str) -> candle_core::Result<bool> {
+        Ok(self
+            .catalog
+            .as_ref()
+            .map_or(Ok(true), |catalog| catalog.tie(first, second, &self.all))?)
     }
 
     fn check(&self, name: &str, shape: &Shape) -> candle_core::Result<Float> {
@@ -180,10 +199,10 @@ impl Supply for Loader<'_> {
     /// A hint cannot stand in for a buffer that a checkpoint lacks: that of a table is zeros.
     fn buffer(&self, name: &str, shape: &Shape, hint: Init) -> candle_core::Result<Tensor> {
         Ok(match self.values(name, shape, hint, false)? {
-            Values::Stored(stored) => stored.broadcast(shape, self.all)?,
+            Values::Stored(stored) => stored.broadcast(shape, &self.all)?,
             Values::Drawn(drawn) => drawn.whole(shape)?,
             Values::Computed(compute) => {
-                self.compute(name, shape, compute)?.get(name, shape)?.broadcast(shape, self.all)?
+                self.compute(name, shape, compute)?.get(name, shape)?.broadcast(shape, &self.all)?
             }
         })
     }

@@ -13,10 +13,12 @@ mod renaming;
 mod seeded;
 mod source;
 mod stored;
+mod variant;
+mod wrappers;
 
 pub use builder::ShardedVarBuilder;
 pub use catalog::read_header;
-pub(crate) use catalog::{Catalog, WEIGHTS};
+pub(crate) use catalog::{Catalog, WEIGHTS, is_of_weights};
 pub(crate) use files::CONFIG;
 pub use files::ModelFiles;
 pub use options::{Initial, Strictness};
@@ -25,3 +27,4 @@ pub use renaming::Renaming;
 pub(crate) use seeded::Drawn;
 pub use source::Source;
 pub(crate) use source::{EXTENSION, whole_of};
+pub use variant::Variant;

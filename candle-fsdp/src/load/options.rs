@@ -3,6 +3,8 @@
 use candle_core::{Result, Shape, Tensor};
 use candle_nn::Init;
 
+use crate::pattern::Patterns;
+
 /// How closely the names in a checkpoint must match the model's. A tensor of the wrong shape is an
 /// error in any case, and one that [`super::ShardedVarBuilder::init`] provides for is never one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,7 +61,9 @@ type Callback = dyn Fn(&str, &Shape) -> Option<Initial> + Send + Sync;
 pub(super) struct Options {
     pub seed: u64,
     pub shared_disk: bool,
-    pub dither: bool,
+    /// `None` for wherever it applies.
+    pub dither: Option<bool>,
+    pub leftovers: Patterns,
     pub prefix: String,
     pub strictness: Strictness,
     pub init: Option<Box<Callback>>,
@@ -71,7 +75,7 @@ impl std::fmt::Debug for Options {
         let Self { seed, shared_disk, dither, prefix, strictness, .. } = self;
         write!(
             f,
-            "seed {seed}, prefix {prefix:?}, {strictness:?}, shared disk {shared_disk}, dither {dither}"
+            "seed {seed}, prefix {prefix:?}, {strictness:?}, shared disk {shared_disk}, dither {dither:?}"
         )
     }
 }

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::{Variant, wrappers};
+
 /// A two-way table between the names in a model's files and those that its constructor asks for.
 ///
 /// A rule replaces the leading parts of a dotted name, and `*` in it is a number that is kept. The
@@ -45,6 +47,19 @@ impl Renaming {
         format!("{}{}", self.prefix, renamed.as_deref().unwrap_or(name))
     }
 
+    /// Whether the files may hold other models too.
+    pub(crate) fn has_prefix(&self) -> bool {
+        !self.prefix.is_empty()
+    }
+
+    pub(super) fn names_wrappers(&self) -> bool {
+        self.rules
+            .iter()
+            .map(|(files, _)| files)
+            .chain([&self.prefix])
+            .any(|text| wrappers::are_in(text))
+    }
+
     /// The model's name for a layer that a rule names, on either side, with `_` in place of each dot.
     pub(crate) fn of_underscored(&self, name: &str) -> Option<String> {
         let mut sides =
@@ -73,6 +88,8 @@ pub(crate) struct Naming {
     pub weights: Renaming,
     /// Of the layers, for a diffusion model that ComfyUI knows.
     pub comfyui: Option<Renaming>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub variant: Option<Variant>,
 }
 
 impl Naming {

@@ -9,8 +9,8 @@ pub(crate) const EXTENSION: &str = ".safetensors";
 
 /// A model on the Hugging Face Hub, in a folder or in one file. Only rank 0 ever looks there.
 ///
-/// The Hub is reached with the usual variables: `HF_TOKEN`, `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`
-/// and `HF_HUB_OFFLINE`. The cache is shared with Python's.
+/// The Hub is reached with the variables of Python's `huggingface_hub`, such as `HF_TOKEN`, `HF_HOME` and
+/// `HF_HUB_OFFLINE`, and the cache is shared with it.
 #[derive(Clone)]
 pub struct Source {
     kind: Kind,
@@ -137,7 +137,8 @@ impl Source {
                 Err(Error::Load(format!("there is no file {name}")))
             }
             (Kind::Hub | Kind::Either, true) => {
-                Repository::open(&name, self.revision.clone(), self.token.clone()).map(Store::Hub)
+                Repository::open(&name, self.revision.clone(), self.token.clone())
+                    .map(|hub| Store::Hub(hub.into()))
             }
             (Kind::Hub, false) => {
                 Err(Error::Load(format!("`{name}` is not a Hub id, which looks like `owner/name`")))
@@ -186,7 +187,7 @@ fn is_hub_id(name: &str) -> bool {
 /// An opened [`Source`].
 pub(super) enum Store {
     Folder(PathBuf),
-    Hub(Repository),
+    Hub(Box<Repository>),
 }
 
 impl Store {
@@ -224,19 +225,24 @@ impl Store {
 
     /// Whether a file that is missing may only be missing from the cache.
     pub fn is_offline(&self) -> bool {
-        matches!(self, Self::Hub(repository) if repository.is_offline())
+        matches!(self, Self::Hub(repository) if repository.offline().is_some())
     }
 
     /// Why a file may be missing, other than that the model lacks it.
-    pub fn missing_file_hint(&self) -> &'static str {
+    pub fn missing_file_hint(&self) -> String {
+        let Self::Hub(repository) = self else { return String::new() };
+        match repository.offline() {
+            Some(cause) => format!(" in the local cache, and {cause}"),
+            None => " on the Hub (check the id and the revision; it is not a local folder either)"
+                .into(),
+        }
+    }
+
+    /// The model's top on this disk. For the Hub, it has only what has been fetched.
+    pub fn folder(&self) -> Option<PathBuf> {
         match self {
-            Self::Folder(_) => "",
-            Self::Hub(_) if self.is_offline() => {
-                " in the local cache, and the Hub is out of reach or HF_HUB_OFFLINE is set"
-            }
-            Self::Hub(_) => {
-                " on the Hub (check the id and the revision; it is not a local folder either)"
-            }
+            Self::Folder(folder) => Some(folder.clone()),
+            Self::Hub(repository) => repository.snapshot(),
         }
     }
 }

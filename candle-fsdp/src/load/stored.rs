@@ -25,14 +25,60 @@ pub(crate) struct Stored<'a> {
 impl Catalog {
     /// The entries that would hold a tensor. A stack may also be there in one piece.
     pub fn parts_of(&self, name: &str, shape: &Shape) -> Vec<FileTensor> {
-        match self.entries.contains_key(name) {
-            true => vec![FileTensor {
-                name: name.into(),
+        match self.key(name) {
+            Some(name) => vec![FileTensor {
+                name,
                 shape: shape.dims().into(),
                 elements: 0..shape.elem_count(),
             }],
-            false => FileTensor::list(name, shape),
+            None => {
+                let as_key = |part: FileTensor| FileTensor {
+                    name: self.key(&part.name).unwrap_or(part.name),
+                    ..part
+                };
+                FileTensor::list(name, shape).into_iter().map(as_key).collect()
+            }
         }
+    }
+
+    /// Takes `second` for another name of `first`, unless both are here with different values. Every member
+    /// of `group` must call it, and the first compares them.
+    pub fn tie(&self, first: &str, second: &str, group: &Group) -> Result<bool> {
+        let keys = [first, second].map(|name| self.lookup.own_key(name, &self.entries));
+        if let [Some(first_key), Some(second_key)] = keys
+            && !group.share(|| self.are_equal([(first, &first_key), (second, &second_key)]))?
+        {
+            return Ok(false);
+        }
+        self.lookup.tied.lock().insert(first.into(), second.into());
+        Ok(true)
+    }
+
+    /// The entries that only repeat a tied weight.
+    pub fn repeats(&self) -> Vec<String> {
+        self.lookup
+            .tied
+            .lock()
+            .values()
+            .filter_map(|name| self.lookup.own_key(name, &self.entries))
+            .collect()
+    }
+
+    /// Each tensor is given by its name and its key.
+    fn are_equal(&self, tensors: [(&str, &String); 2]) -> Result<bool> {
+        const PIECE: usize = 1 << 20;
+        let [shape, other] = tensors.map(|(_, key)| Shape::from_dims(&self.entries[key].shape));
+        let both = [self.get(tensors[0].0, &shape)?, self.get(tensors[1].0, &other)?];
+        for start in (0..shape.elem_count()).step_by(PIECE).filter(|_| shape == other) {
+            let within = start..shape.elem_count().min(start + PIECE);
+            let [one, other] = both.each_ref().map(|stored| {
+                Result::Ok(stored.part(within.clone())?.to_dtype(DType::F32)?.to_vec1::<f32>()?)
+            });
+            if one? != other? {
+                return Ok(false);
+            }
+        }
+        Ok(shape == other)
     }
 
     /// `None` if none of it is there. Another shape, or part of a stack, is an error.
@@ -90,6 +136,13 @@ impl<'a> Stored<'a> {
 
     pub(super) fn position(&self) -> &'a Home {
         &self.parts[0].0.home
+    }
+
+    /// Some of its elements, flat and on the CPU, for a rank that can open its files.
+    pub fn part(&self, elements: Range<usize>) -> Result<Tensor> {
+        let mut bytes = vec![0; elements.len() * self.dtype.size_in_bytes()];
+        self.read(elements.start * self.dtype.size_in_bytes(), &mut bytes)?;
+        Ok(Tensor::from_raw_buffer(&bytes, self.dtype, &[elements.len()], &Device::Cpu)?)
     }
 
     /// The whole of it, on the CPU of every member of `group`, through member 0.

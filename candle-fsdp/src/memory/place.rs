@@ -6,7 +6,7 @@ use candle_core::{CpuStorage, CudaStorage, DType, Device, Result, Shape, Storage
 use candle_fsdp_kernels::cpu::{Target, Values, ValuesMut};
 use candle_fsdp_kernels::gpu::Gpu;
 use candle_fsdp_kernels::memory::ledger::{self, Scope};
-use candle_fsdp_kernels::memory::unfilled;
+use candle_fsdp_kernels::memory::uninit_output;
 use candle_fsdp_kernels::{Input, Output};
 
 use super::cuda::Stream;
@@ -73,12 +73,18 @@ impl Place {
     }
 
     pub(super) fn allocate(&self, float: Float, len: usize) -> Result<Storage> {
-        Ok(match (self, float) {
-            (Self::Cuda(stream), _) => Storage::Cuda(stream.allocate(Some(float), len)?),
-            (_, Float::F32) => Storage::Cpu(CpuStorage::F32(unfilled(len))),
-            (_, Float::Bf16) => Storage::Cpu(CpuStorage::BF16(unfilled(len))),
-            (_, Float::F16) => Storage::Cpu(CpuStorage::F16(unfilled(len))),
-        })
+        if let Self::Cuda(stream) = self {
+            return Ok(Storage::Cuda(stream.allocate(Some(float), len)?));
+        }
+        // SAFETY: only a `Buffer` takes it, whose makers give all of it to a kernel that overwrites.
+        #[allow(unsafe_code)]
+        Ok(Storage::Cpu(unsafe {
+            match float {
+                Float::F32 => CpuStorage::F32(uninit_output(len)),
+                Float::Bf16 => CpuStorage::BF16(uninit_output(len)),
+                Float::F16 => CpuStorage::F16(uninit_output(len)),
+            }
+        }))
     }
 
     /// A storage with no data. candle computes nothing on its dtype, so a stray use is an error, where

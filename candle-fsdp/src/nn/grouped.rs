@@ -1,10 +1,10 @@
 use std::ops::Range;
 
 use candle_core::{Module, Result, Tensor};
-use candle_fsdp_kernels::{self as kernels, Product};
+use candle_fsdp_kernels as kernels;
 
 use super::Linear;
-use super::operand::for_kernel;
+use super::operand::for_product;
 use crate::autograd::{Saved, record};
 use crate::error::refuse;
 use crate::memory::{Buffer, read};
@@ -26,38 +26,40 @@ pub fn grouped_linear(xs: &Tensor, weight: &Tensor, counts: &[usize]) -> Result<
         );
     }
     let groups = Group::all(counts, inputs, outputs);
-    let Some([x, weight]) = for_kernel([xs, weight])? else { return plain(xs, weight, &groups) };
+    let Some((x, weight)) = for_product(xs, weight)? else { return plain(xs, weight, &groups) };
     let y = Buffer::like(&x, rows * outputs, |mut y| {
-        let (x, weight) = (read(&x)?, read(&weight)?);
-        let (x, weight) = (x.input(), weight.input());
+        let values = weight.values()?;
+        let (x, values) = (read(&x)?, read(&values)?);
+        let (x, values) = (x.input(), values.input());
         groups.iter().try_for_each(|group| {
-            let product = Product::forward(group.rows.len(), inputs, outputs);
+            let product = weight.forward(group.rows.len());
             kernels::matmul(
                 product,
                 x.slice(group.x()),
-                weight.slice(group.weight()),
+                values.slice(group.weight()),
                 x.none_like(),
                 y.slice(group.y()),
             )
         })
     })?;
-    let (saved_x, saved_weight) = (weight.track_op().then(|| Saved::of(&x)), weight.detach());
-    record([&x, &weight], y, (rows, outputs), move |dy, sinks| {
+    let (saved_x, saved_weight) =
+        (weight.stored.track_op().then(|| Saved::of(&x)), weight.detach());
+    record([&x, &weight.stored], y, (rows, outputs), move |dy, sinks| {
         let (dy, no_bias) = (dy.input(), dy.input().none_like());
         if let Some(x) = saved_x.filter(|_| sinks.wants(1)) {
             let x = x.get()?;
             let (x, mut term) = (read(&x)?, sinks.term(1)?);
             for group in &groups {
-                let product = Product::weight_gradient(group.rows.len(), inputs, outputs);
                 let (x, d_weight) =
                     (x.input().slice(group.x()), term.output().narrow(group.weight()));
-                kernels::matmul(product, dy.slice(group.y()), x, no_bias, d_weight)?;
+                saved_weight.gradient(group.rows.len(), dy.slice(group.y()), x, d_weight)?;
             }
         }
         if sinks.wants(0) {
-            let (weight, mut term) = (read(&saved_weight)?, sinks.term(0)?);
+            let values = saved_weight.values()?;
+            let (weight, mut term) = (read(&values)?, sinks.term(0)?);
             for group in &groups {
-                let product = Product::input_gradient(group.rows.len(), inputs, outputs);
+                let product = saved_weight.input_gradient(group.rows.len());
                 let (weight, dx) =
                     (weight.input().slice(group.weight()), term.output().narrow(group.x()));
                 kernels::matmul(product, dy.slice(group.y()), weight, no_bias, dx)?;

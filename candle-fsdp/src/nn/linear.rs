@@ -1,13 +1,13 @@
 use candle_core::{Module, Result, Tensor};
-use candle_fsdp_kernels::{self as kernels, Product};
+use candle_fsdp_kernels as kernels;
 use candle_nn::VarBuilder;
 
 use super::loss::{IGNORED, cross_entropy, linear_cross_entropy_sum};
-use super::operand::{for_kernel, integers};
+use super::operand::{for_product, integers};
 use crate::autograd::{Saved, record};
 use crate::error::refuse;
 use crate::memory::{Buffer, Reading, read};
-use crate::shard::{Adapter, Layer};
+use crate::shard::Layer;
 
 /// `y = x · weightᵀ + bias`, from `[..., inputs]` to `[..., outputs]`.
 ///
@@ -26,15 +26,13 @@ use crate::shard::{Adapter, Layer};
 pub struct Linear {
     weight: Tensor,
     bias: Option<Tensor>,
-    adapter: Option<Adapter>,
     layer: Layer,
 }
 
 impl Linear {
     /// `weight` is `[outputs, inputs]` and `bias` is `[outputs]`.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        let (layer, adapter) = Layer::linear(&weight, bias.as_ref());
-        Self { weight, bias, adapter, layer }
+        Self { layer: Layer::linear(&weight, bias.as_ref()), weight, bias }
     }
 
     /// The weight, `[outputs, inputs]`, without the update of any adapter.
@@ -50,7 +48,7 @@ impl Linear {
     /// The summed loss of this layer's outputs as logits, against integer targets. Without a bias or an
     /// adapter it is [`linear_cross_entropy_sum`], and the logits never exist all at once.
     pub fn cross_entropy_sum(&self, x: &Tensor, target: &Tensor) -> Result<Tensor> {
-        self.layer.call(x, |x| match (&self.bias, &self.adapter) {
+        self.layer.call(x, |x| match (&self.bias, self.layer.adapter()) {
             (None, None) => linear_cross_entropy_sum(x, &self.weight, target),
             _ => {
                 let counted = integers("the targets of a cross-entropy", target)?
@@ -70,14 +68,12 @@ impl Linear {
             refuse!("a linear layer of {outputs} outputs cannot have a bias of {:?}", bias.shape());
         }
         let (rows, shape) = (outer.iter().product(), [outer, &[outputs]].concat());
-        let Some([x, weight]) = for_kernel([x, &self.weight])? else {
+        let adapter = self.layer.adapter();
+        let Some((x, weight)) = for_product(x, &self.weight)? else {
             let x = x.reshape((rows, inputs))?;
             let y = x.matmul(&self.weight.to_dtype(x.dtype())?.t()?)?;
-            let y = self
-                .adapter
-                .iter()
-                .try_fold(y, |y, adapter| y + adapter.plain(&x)?)?
-                .reshape(shape)?;
+            let y =
+                adapter.iter().try_fold(y, |y, adapter| y + adapter.plain(&x)?)?.reshape(shape)?;
             return self
                 .bias
                 .iter()
@@ -85,47 +81,39 @@ impl Linear {
         };
         let bias = self.bias.as_ref().map(Tensor::contiguous).transpose()?;
         let mut y = Buffer::like(&x, rows * outputs, |y| {
-            let (x, weight, bias) =
-                (read(&x)?, read(&weight)?, bias.as_ref().map(read).transpose()?);
+            let values = weight.values()?;
+            let (x, values, bias) =
+                (read(&x)?, read(&values)?, bias.as_ref().map(read).transpose()?);
             let bias = bias.as_ref().map_or(x.input().none_like(), Reading::input);
-            kernels::matmul(
-                Product::forward(rows, inputs, outputs),
-                x.input(),
-                weight.input(),
-                bias,
-                y,
-            )
+            kernels::matmul(weight.forward(rows), x.input(), values.input(), bias, y)
         })?;
-        let update = self
-            .adapter
-            .as_ref()
-            .map(|adapter| adapter.add_to(&x, rows, y.output(true)))
-            .transpose()?;
-        let matrices = self.adapter.iter().flat_map(|adapter| [&adapter.down, &adapter.up]);
+        let update = adapter.map(|adapter| adapter.add_to(&x, rows, y.output(true))).transpose()?;
+        let matrices = adapter.iter().flat_map(|adapter| [&adapter.down, &adapter.up]);
         let (has_bias, of_down) = (bias.is_some(), 2 + usize::from(bias.is_some()));
         // The input is needed only for the weight's gradient.
-        let (saved_x, saved_weight) = (weight.track_op().then(|| Saved::of(&x)), weight.detach());
+        let (saved_x, saved_weight) =
+            (weight.stored.track_op().then(|| Saved::of(&x)), weight.detach());
         record(
-            [&x, &weight].into_iter().chain(&bias).chain(matrices),
+            [&x, &weight.stored].into_iter().chain(&bias).chain(matrices),
             y,
             shape,
             move |dy, sinks| {
                 let (dy, no_bias) = (dy.input(), dy.input().none_like());
                 // First, so that an input that is made again is freed before its gradient takes as much.
                 if let Some(x) = saved_x.filter(|_| sinks.wants(1)) {
-                    let (product, x) = (Product::weight_gradient(rows, inputs, outputs), x.get()?);
+                    let x = x.get()?;
+                    saved_weight.gradient(rows, dy, read(&x)?.input(), sinks.term(1)?.output())?;
+                }
+                if sinks.wants(0) {
+                    let (product, values) =
+                        (saved_weight.input_gradient(rows), saved_weight.values()?);
                     kernels::matmul(
                         product,
                         dy,
-                        read(&x)?.input(),
+                        read(&values)?.input(),
                         no_bias,
-                        sinks.term(1)?.output(),
+                        sinks.term(0)?.output(),
                     )?;
-                }
-                if sinks.wants(0) {
-                    let (product, weight) =
-                        (Product::input_gradient(rows, inputs, outputs), read(&saved_weight)?);
-                    kernels::matmul(product, dy, weight.input(), no_bias, sinks.term(0)?.output())?;
                 }
                 if has_bias && sinks.wants(2) {
                     kernels::sum_rows(dy, sinks.term(2)?.output())?;

@@ -3,9 +3,9 @@
 //! Targets are checked on the host, so they are best left on the CPU even if the rest is on a GPU.
 
 use candle_core::{D, DType, Result, Tensor};
-use candle_fsdp_kernels::{self as kernels, Product};
+use candle_fsdp_kernels as kernels;
 
-use super::operand::{for_kernel, full_precision, integers};
+use super::operand::{for_kernel, for_product, full_precision, integers};
 pub use super::routing::load_balancing;
 use crate::autograd::Node;
 use crate::error::refuse;
@@ -53,10 +53,10 @@ pub fn linear_cross_entropy_sum(
         refuse!("a head of {:?} cannot take {:?}", weight.shape(), hidden.shape());
     }
     let targets = classes(hidden, target, count)?;
-    let Some([hidden, weight]) = for_kernel([hidden, weight])? else {
+    let Some((hidden, matrix)) = for_product(hidden, weight)? else {
         return plain_sum(&hidden.apply(&super::Linear::new(weight.clone(), None))?, &targets);
     };
-    let node = Node::new([&hidden, &weight], None)?;
+    let (node, weight) = (Node::new([&hidden, &matrix.stored], None)?, matrix.values()?);
     let (place, float) = (Place::of(hidden.device())?, float_of(hidden.dtype())?);
     let is_all_bf16 = [hidden.dtype(), weight.dtype()] == [DType::BF16; 2];
     let counted: Vec<usize> = (0..targets.len()).filter(|row| targets[*row].is_some()).collect();
@@ -77,13 +77,7 @@ pub fn linear_cross_entropy_sum(
             kernels::take_rows(rows, width, hidden.input(), x)
         })?;
         let mut logits = Buffer::filled(&place, Float::F32, rows.len() * count, |logits| {
-            kernels::matmul(
-                Product::forward(rows.len(), width, count),
-                x.input(),
-                weight,
-                none,
-                logits,
-            )
+            kernels::matmul(matrix.forward(rows.len()), x.input(), weight, none, logits)
         })?;
         let classes: Vec<_> = rows.iter().map(|row| targets[*row]).collect();
         kernels::cross_entropy(&classes, logits.output(false), sum.output(true))?;
@@ -94,23 +88,11 @@ pub fn linear_cross_entropy_sum(
             })?;
         }
         if let Some(d_weight) = &mut d_weight {
-            kernels::matmul(
-                Product::weight_gradient(rows.len(), width, count),
-                logits.input(),
-                x.input(),
-                none,
-                d_weight.output(batch > 0),
-            )?;
+            matrix.gradient(rows.len(), logits.input(), x.input(), d_weight.output(batch > 0))?;
         }
         if let Some(d_hidden) = &mut d_hidden {
             let dx = Buffer::filled(&place, Float::F32, x.len(), |dx| {
-                kernels::matmul(
-                    Product::input_gradient(rows.len(), width, count),
-                    logits.input(),
-                    weight,
-                    none,
-                    dx,
-                )
+                kernels::matmul(matrix.input_gradient(rows.len()), logits.input(), weight, none, dx)
             })?;
             let rows: Vec<_> = rows.iter().copied().map(Some).collect();
             kernels::spread_rows(&rows, width, dx.input(), d_hidden.output(batch > 0))?;

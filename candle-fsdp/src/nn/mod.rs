@@ -16,6 +16,7 @@ mod grouped;
 mod linear;
 mod lora;
 pub mod loss;
+mod matrix;
 mod norm;
 mod operand;
 mod residual;

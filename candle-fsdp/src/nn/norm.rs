@@ -7,6 +7,7 @@ use super::operand::{
 };
 
 use crate::memory::{Reading, read};
+use crate::shard::Layer;
 
 /// `y = (x - mean) / sqrt(variance + eps) · weight + bias`, over the last dimension.
 #[derive(Clone, Debug)]
@@ -20,12 +21,16 @@ pub struct LayerNorm {
 impl LayerNorm {
     /// `weight` and `bias` are as long as the last dimension.
     pub fn new(weight: Tensor, bias: Tensor, eps: f64) -> Self {
-        Self { weight, bias: Some(bias), remove_mean: true, eps }
+        Self::of(weight, Some(bias), true, eps)
     }
 
     /// A layer norm without the bias.
     pub fn new_no_bias(weight: Tensor, eps: f64) -> Self {
-        Self { weight, bias: None, remove_mean: true, eps }
+        Self::of(weight, None, true, eps)
+    }
+
+    fn of(weight: Tensor, bias: Option<Tensor>, remove_mean: bool, eps: f64) -> Self {
+        Self { weight: Layer::scale_of_norm(weight), bias, remove_mean, eps }
     }
 
     /// The scale.
@@ -52,7 +57,7 @@ pub struct RmsNorm(LayerNorm);
 impl RmsNorm {
     /// `weight` is as long as the last dimension.
     pub fn new(weight: Tensor, eps: f64) -> Self {
-        Self(LayerNorm { weight, bias: None, remove_mean: false, eps })
+        Self(LayerNorm::of(weight, None, false, eps))
     }
 
     /// The scale.
@@ -74,12 +79,12 @@ pub fn layer_norm<C: Into<LayerNormConfig>>(
     vb: VarBuilder,
 ) -> Result<LayerNorm> {
     let stock = candle_nn::layer_norm(size, config, vb)?;
-    Ok(LayerNorm {
-        weight: stock.weight().clone(),
-        bias: stock.bias().cloned(),
-        remove_mean: stock.remove_mean(),
-        eps: stock.eps(),
-    })
+    Ok(LayerNorm::of(
+        stock.weight().clone(),
+        stock.bias().cloned(),
+        stock.remove_mean(),
+        stock.eps(),
+    ))
 }
 
 /// [`layer_norm`] without the bias.

@@ -5,16 +5,14 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor};
 use candle_fsdp_kernels::{Output, Rows};
 
+use super::matrix::Matrix;
 use crate::autograd::{Edge, Sinks, record};
 use crate::error::refuse;
 use crate::memory::{Buffer, Place, float_of, has_kernels};
 
 /// The arguments, contiguous, if our kernels can take them all.
 pub(super) fn for_kernel<const N: usize>(tensors: [&Tensor; N]) -> Result<Option<[Tensor; N]>> {
-    if !tensors
-        .iter()
-        .all(|tensor| has_kernels(tensor.device()) && float_of(tensor.dtype()).is_ok())
-    {
+    if !tensors.into_iter().all(suits_kernels) {
         return Ok(None);
     }
     Ok(tensors
@@ -23,6 +21,16 @@ pub(super) fn for_kernel<const N: usize>(tensors: [&Tensor; N]) -> Result<Option
         .collect::<Result<Vec<_>>>()?
         .try_into()
         .ok())
+}
+
+/// [`for_kernel`] for the input and the weight of a linear layer.
+pub(super) fn for_product(x: &Tensor, weight: &Tensor) -> Result<Option<(Tensor, Matrix)>> {
+    let both = || Ok((x.contiguous()?, Matrix::of(weight)?));
+    (suits_kernels(x) && suits_kernels(weight)).then(both).transpose()
+}
+
+fn suits_kernels(tensor: &Tensor) -> bool {
+    has_kernels(tensor.device()) && float_of(tensor.dtype()).is_ok()
 }
 
 /// An output of the size and dtype of `like`.

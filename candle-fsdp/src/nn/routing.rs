@@ -115,8 +115,25 @@ impl Routing {
     /// `[2, experts]`, for [`super::loss::load_balancing`]: the share of the tokens that went to each expert,
     /// and its mean probability.
     pub fn load(&self) -> Result<Tensor> {
-        let (mean, tokens) = (self.probabilities.mean(0)?, self.probabilities.dim(0)? as f64);
-        let shares = self.counts.iter().map(|count| *count as f64 / tokens);
+        self.load_of(&vec![true; self.probabilities.dim(0)?])
+    }
+
+    /// The [`load`](Self::load) of the tokens that are `counted`, which padding should not be.
+    pub fn load_of(&self, counted: &[bool]) -> Result<Tensor> {
+        if counted.len() != self.probabilities.dim(0)? {
+            refuse!("a routing of {:?} tokens cannot count among {}", self.outer, counted.len());
+        }
+        let kept = Vec::from_iter((0..counted.len()).filter(|token| counted[*token]));
+        let tokens = kept.len().max(1) as f64;
+        let probabilities = match kept.len() == counted.len() {
+            true => self.probabilities.clone(),
+            false if kept.is_empty() => (&self.probabilities * 0.)?,
+            false => take_rows(&self.probabilities, kept.into(), self.counts.len())?,
+        };
+        let (mean, mut rows) = (probabilities.mean(0)?, self.tokens.iter());
+        let shares = self.counts.iter().map(|count| {
+            rows.by_ref().take(*count).filter(|token| counted[**token]).count() as f64 / tokens
+        });
         let shares = Tensor::from_iter(shares, &Device::Cpu)?.to_dtype(mean.dtype())?;
         Tensor::stack(&[shares.to_device(mean.device())?, mean], 0)
     }

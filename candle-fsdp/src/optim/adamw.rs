@@ -9,11 +9,13 @@ use super::clip::{clip_factor, grad_norm};
 use super::group::{ParamGroup, assign};
 use crate::error::refuse;
 use crate::memory::{has_kernels, read, update};
+use crate::shard::CURE;
 use crate::{Mesh, Result};
 
 /// PyTorch's AdamW, fused, on f32 variables such as a model's shards.
 ///
-/// Each variable counts its own steps: one without a gradient is left alone, decay included.
+/// Each variable counts its own steps: one without a gradient is left alone, decay included. A step in
+/// which none has one is an error.
 #[derive(Debug)]
 pub struct AdamW {
     pub(super) vars: Vec<Var>,
@@ -125,6 +127,11 @@ impl AdamW {
         gradients: &GradStore,
         gradient_scale: f64,
     ) -> candle_core::Result<()> {
+        if !self.vars.is_empty() && self.vars.iter().all(|var| gradients.get(var).is_none()) {
+            refuse!(
+                "none of the optimizer's variables has a gradient, so its step would train nothing. {CURE}"
+            );
+        }
         for (var, state) in self.vars.iter().zip(&mut self.states) {
             let Some(gradient) = gradients.get(var) else { continue };
             if gradient.shape() != var.shape() {

@@ -83,7 +83,7 @@ impl<M> Sharded<M> {
         let (own, source) = (self.handle(), source.handle());
         let lacks = |name: &str, like: &candle_core::Shape| {
             Error::Invalid(format!(
-                "`{}` cannot follow `{}`: it needs an f32 master `{name}` of shape {like:?}; frozen weights have one only in a network whose name starts with `ema`",
+                "`{}` cannot follow `{}`: it needs an f32 master `{name}` of shape {like:?}; frozen weights have one only in a network named `ema`, or like `ema_2`",
                 own.name(),
                 source.name()
             ))

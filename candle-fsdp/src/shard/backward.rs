@@ -116,7 +116,9 @@ impl Engine {
             if !still_gathered {
                 self.unshard(unit)?;
             }
-            let trace = self.graph_of(unit, saved)?;
+            let mut trace = self.graph_of(unit, saved)?;
+            let unused = std::mem::take(&mut trace.unused);
+            trace.watched.iter().for_each(|weight| self.usage.lock().note_gradient(*weight));
             // Its inputs then get none either, but candle's ops before it are given zeros, which would hide that.
             let is_cut_off = gradients.iter().all(Option::is_none);
             self.usage
@@ -134,6 +136,7 @@ impl Engine {
             }
             if trains {
                 self.collect(store)?;
+                self.note_rows_left_out(unit, &unused)?;
             }
             self.reshard(unit, After::Backward)?;
             if trains {

@@ -17,7 +17,7 @@ use crate::error::refuse;
 use crate::memory::{Float, float_of};
 
 /// Where a model's values come from.
-pub(crate) trait Supply: Sync {
+pub(crate) trait Supply: Send + Sync {
     fn shape_of(&self, name: &str) -> Option<Shape>;
 
     /// The dtype that a weight is stored in, or why it cannot be supplied.
@@ -25,12 +25,19 @@ pub(crate) trait Supply: Sync {
 
     /// The whole of a buffer, on every rank.
     fn buffer(&self, name: &str, shape: &Shape, init: Init) -> Result<Tensor>;
+
+    /// Takes `second` for another name of `first`, unless both are stored with different values. Returns
+    /// whether it does.
+    fn tie(&self, _first: &str, _second: &str) -> Result<bool> {
+        Ok(true)
+    }
 }
 
 /// What a constructor asked for.
 pub(crate) struct Blueprint {
     pub(super) config: ShardConfig,
     pub(super) mesh: Mesh,
+    pub(super) supply: Arc<dyn Supply>,
     pub(super) drafts: Vec<Draft>,
     /// Ignored weights are among them.
     pub(super) buffers: BTreeMap<String, Tensor>,
@@ -39,8 +46,8 @@ pub(crate) struct Blueprint {
     pub(super) modules: Modules,
     /// The layers that could take an adapter, and whether each did.
     pub(super) linears: Vec<(String, bool)>,
-    /// From a layer's constructor, which cannot return it.
-    pub(super) error: Option<candle_core::Error>,
+    /// Whether anything that was asked for so far may train.
+    pub(super) trains_so_far: bool,
     by_name: HashMap<String, usize>,
     by_storage: HashMap<usize, usize>,
 }
@@ -50,24 +57,33 @@ thread_local! {
     static BUILDING: RefCell<Option<Arc<Mutex<Blueprint>>>> = const { RefCell::new(None) };
 }
 
+/// Puts back what the thread was building before, also after a panic.
+struct Building(Option<Arc<Mutex<Blueprint>>>);
+
+impl Drop for Building {
+    fn drop(&mut self) {
+        BUILDING.set(self.0.take());
+    }
+}
+
 impl Blueprint {
     pub fn record<M>(
         mesh: &Mesh,
         config: &ShardConfig,
-        supply: &dyn Supply,
+        supply: Arc<dyn Supply>,
         construct: impl FnOnce(VarBuilder) -> Result<M>,
     ) -> Result<(M, Self)> {
         float_of(config.precision.compute).map_err(|error| error.context("the compute dtype"))?;
         config.lora.iter().try_for_each(|lora| lora.check())?;
-        let blueprint = Arc::new(Mutex::new(Self::new(mesh, config)));
-        let backend = Backend { blueprint: &blueprint, supply };
-        let outer = BUILDING.replace(Some(blueprint.clone()));
+        let blueprint = Arc::new(Mutex::new(Self::new(mesh, config, supply.clone())));
+        let backend = Backend { blueprint: &blueprint, supply: &*supply };
+        let building = Building(BUILDING.replace(Some(blueprint.clone())));
         let model = construct(VarBuilder::from_backend(
             Box::new(backend),
             config.precision.compute,
             mesh.all().device(),
         ));
-        BUILDING.set(outer);
+        drop(building);
         let model = model.map_err(|error| match is_about_a_hollow_weight(&error) {
             true => error.context(
                 "the model's constructor computed with a sharded weight, which has no data yet; it may only \
@@ -78,11 +94,13 @@ impl Blueprint {
         })?;
         let mut blueprint =
             Arc::into_inner(blueprint).ok_or(candle_core::Error::UnwrapNone)?.into_inner();
-        blueprint.error.take().map_or(Ok((model, blueprint)), Err)
+        blueprint.add_adapters()?;
+        Ok((model, blueprint))
     }
 
-    fn new(mesh: &Mesh, config: &ShardConfig) -> Self {
+    fn new(mesh: &Mesh, config: &ShardConfig, supply: Arc<dyn Supply>) -> Self {
         Self {
+            supply,
             config: config.clone(),
             mesh: mesh.clone(),
             drafts: Vec::new(),
@@ -90,7 +108,7 @@ impl Blueprint {
             variables: BTreeMap::new(),
             modules: Modules::new(),
             linears: Vec::new(),
-            error: None,
+            trains_so_far: false,
             by_name: HashMap::new(),
             by_storage: HashMap::new(),
         }
@@ -151,15 +169,8 @@ impl Blueprint {
         self.config.compute_dtype_of(name).filter(|_| asked.is_float()).unwrap_or(asked)
     }
 
-    fn add(
-        &mut self,
-        supply: &dyn Supply,
-        name: &str,
-        shape: &Shape,
-        init: Init,
-        dtype: DType,
-    ) -> Result<()> {
-        let config = &self.config;
+    fn add(&mut self, name: &str, shape: &Shape, init: Init, dtype: DType) -> Result<()> {
+        let (config, supply) = (&self.config, self.supply.clone());
         let is_base = config.lora.as_ref().is_some_and(|lora| !lora.also_trained.matches(name));
         let (trainable, is_buffer) =
             (!is_base && !config.frozen.matches(name), self.is_buffer(name, dtype));
@@ -184,8 +195,16 @@ impl Blueprint {
         let stored = supply.check(name, shape)?;
         let master = if trainable || config.is_average() && !is_base { Float::F32 } else { stored };
         let (part, expert_dim) = self.own_part(name, shape)?;
-        let draft = Draft::new(name, &part, float, init, trainable, self.mesh.all().place())?;
-        self.add_draft(Draft { stored, master, shape: shape.clone(), expert_dim, ..draft });
+        // Nothing before the first weight that trains needs a gradient, and tracking it would cost a graph.
+        let is_watched = !trainable
+            && self.trains_so_far
+            && is_scale_of_a_norm(name, shape)
+            && !config.possibly_unused.matches(name);
+        self.trains_so_far |= trainable;
+        let tracked = trainable || is_watched;
+        let draft = Draft::new(name, &part, float, init, tracked, self.mesh.all().place())?;
+        let shape = shape.clone();
+        self.add_draft(Draft { trainable, is_watched, stored, master, shape, expert_dim, ..draft });
         Ok(())
     }
 
@@ -203,6 +222,14 @@ impl Blueprint {
         }
         Ok((dims.into(), Some(*dim)))
     }
+}
+
+/// As `input_layernorm.weight`, `LayerNorm.weight` and `ln_1.weight` are.
+fn is_scale_of_a_norm(name: &str, shape: &Shape) -> bool {
+    let module = name.strip_suffix(".weight").and_then(|module| module.rsplit('.').next());
+    let module = module.unwrap_or_default().to_lowercase();
+    let mut words = module.split(|c: char| !c.is_alphabetic());
+    shape.rank() == 1 && (module.contains("norm") || words.any(|word| word == "ln"))
 }
 
 fn is_statistic(name: &str) -> bool {
@@ -232,7 +259,7 @@ impl SimpleBackend for Backend<'_> {
         }
         let dtype = blueprint.dtype_of(name, dtype);
         if !blueprint.has(name) {
-            blueprint.add(self.supply, name, &shape, init, dtype)?;
+            blueprint.add(name, &shape, init, dtype)?;
         }
         let (weight, is_variable) =
             (blueprint.weight_named(name), blueprint.variables.contains_key(name));

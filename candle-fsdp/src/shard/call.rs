@@ -157,48 +157,43 @@ impl Engine {
             let members = self.mesh.all().members();
             crate::random::set_rank(members.ranks[members.me]);
         }
-        self.in_pass(
-            outermost.then_some(Pass::Forward { unit, recorded }),
-            self.trains(unit),
-            || {
-                self.unshard(unit)?;
-                if recorded {
-                    return self
-                        .record(unit, inputs, body, replay)
-                        .map(|(outputs, core)| (outputs, Some(core)));
-                }
-                let inputs: Vec<Tensor> = inputs.iter().map(Tensor::detach).collect();
-                let outputs = if grad_enabled() {
-                    // A frozen unit is traced all the same, to check that it captures nothing tracked.
-                    let untracked = vec![Tracked::No; inputs.len()];
-                    let (outputs, trace) = self.trace(unit, inputs, &untracked, body, false)?;
-                    if trace.uses_variables && self.gradients_wanted.is_on() {
-                        refuse!(
-                            "{} is frozen, but uses a weight that trains, whose gradient would be \
-                             lost; declare it with Sharder::tie",
-                            self.unit_name(unit)
-                        );
-                    }
-                    outputs
-                } else {
-                    self.evaluate(inputs, body)?
-                };
-                let outputs = outputs
-                    .iter()
-                    .map(|output| self.outlive(unit, output))
-                    .collect::<Result<_>>()?;
-                // Without gradients inside a recorded call, it is part of a checkpointed unit and will run again.
-                let in_recorded = matches!(
-                    self.residency.lock().pass,
-                    Some(Pass::Forward { recorded: true, .. })
-                );
-                self.reshard(
-                    unit,
-                    After::Forward { backward_follows: in_recorded && !grad_enabled() },
-                )?;
-                Ok((outputs, None))
-            },
-        )
+        let pass = outermost.then_some(Pass::Forward { unit, recorded });
+        self.in_pass(pass, self.trains(unit), || {
+            self.unshard(unit)?;
+            if !recorded {
+                return Ok((self.run_unrecorded(unit, inputs, body)?, None));
+            }
+            self.record(unit, inputs, body, replay).map(|(outputs, core)| (outputs, Some(core)))
+        })
+    }
+
+    fn run_unrecorded(&self, unit: usize, inputs: Vec<Tensor>, body: Body) -> Result<Vec<Tensor>> {
+        let inputs: Vec<Tensor> = inputs.iter().map(Tensor::detach).collect();
+        let outputs = match grad_enabled() {
+            true => self.run_frozen(unit, inputs, body)?,
+            false => self.evaluate(inputs, body)?,
+        };
+        let outputs =
+            outputs.iter().map(|output| self.outlive(unit, output)).collect::<Result<_>>()?;
+        // Without gradients inside a recorded call, it is part of a checkpointed unit and will run again.
+        let in_recorded =
+            matches!(self.residency.lock().pass, Some(Pass::Forward { recorded: true, .. }));
+        self.reshard(unit, After::Forward { backward_follows: in_recorded && !grad_enabled() })?;
+        Ok(outputs)
+    }
+
+    /// A frozen unit is traced all the same, to check that it captures nothing tracked.
+    fn run_frozen(&self, unit: usize, inputs: Vec<Tensor>, body: Body) -> Result<Vec<Tensor>> {
+        let untracked = vec![Tracked::No; inputs.len()];
+        let (outputs, trace) = self.trace(unit, inputs, &untracked, body, false)?;
+        if trace.uses_variables && self.gradients_wanted.is_on() {
+            refuse!(
+                "{} is frozen, but uses a weight that trains, whose gradient would be lost; \
+                 declare it with Sharder::tie",
+                self.unit_name(unit)
+            );
+        }
+        Ok(outputs)
     }
 
     fn record(

@@ -1,7 +1,9 @@
 //! The state that the units of one model share.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
+use std::thread::ThreadId;
 
 use candle_core::{Result, Tensor, TensorId, Var};
 use parking_lot::Mutex;
@@ -19,12 +21,12 @@ use crate::accumulator::Accumulator;
 use crate::autograd::Switch;
 use crate::error::refuse;
 use crate::memory::Float;
-use crate::{Mesh, Span};
+use crate::{Error, Mesh, Span};
 
 /// The name of a network that was given none.
 const UNNAMED: &str = "model";
 
-/// It is used from its rank's thread only, and no lock is held while a unit's body runs.
+/// It is used from one thread at a time, and no lock is held while a unit's body runs.
 pub(super) struct Engine {
     pub name: String,
     pub mesh: Mesh,
@@ -45,6 +47,9 @@ pub(super) struct Engine {
     /// The core that every outermost call depends on, so that its backward runs last. A model with
     /// nothing to train has none.
     pub anchor: OnceLock<Tensor>,
+    /// The thread that is in a pass, and whether one has panicked there.
+    pub caller: Mutex<Option<ThreadId>>,
+    pub panicked: AtomicBool,
     /// The bodies that are running, outermost first.
     pub scopes: Mutex<Vec<Scope>>,
     pub residency: Mutex<Residency>,
@@ -73,6 +78,8 @@ impl Engine {
             buffer_ids: buffers.values().map(Tensor::id).collect(),
             ignored: ignored.collect(),
             anchor: OnceLock::new(),
+            caller: Mutex::default(),
+            panicked: AtomicBool::new(false),
             scopes: Mutex::default(),
             residency: Mutex::new(Residency::new(&params, &units, config.gathered_budget)),
             usage: Mutex::new(Usage::new(&params, &units, &config)),
@@ -154,8 +161,10 @@ impl Engine {
         crate::autograd::fresh_core(self.mesh.all().place())
     }
 
-    /// The other ranks cannot go on without this one, so they are told at once why it cannot.
+    /// Runs a part of a pass. The other ranks cannot go on without this one, so they are told at once why
+    /// it cannot.
     pub fn ending_job_on_error<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _caller = self.enter()?;
         work().inspect_err(|error| self.mesh.all().abort(error))
     }
 
@@ -171,6 +180,6 @@ impl Engine {
             }
             false => "",
         };
-        candle_core::Error::Msg(format!("in {}{cure}: {error}", self.unit_name(unit)))
+        Error::from(error).context(format!("in {}{cure}", self.unit_name(unit))).into()
     }
 }

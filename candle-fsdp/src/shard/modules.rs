@@ -4,6 +4,8 @@ use std::sync::{Arc, Weak};
 
 use super::Experts;
 use super::config::ModuleInfo;
+use super::layer::LinearLayer;
+use super::param::Draft;
 use super::unit::Slot;
 
 /// The name of the unit that is the whole model.
@@ -18,6 +20,8 @@ pub(super) struct Module {
     pub is_layer: bool,
     /// What it asked for outside its children. A weight that two modules have is tied.
     pub weights: Vec<usize>,
+    /// The linear layer that it is, until the adapters are made.
+    pub linear: Option<LinearLayer>,
     /// Whether it asked for an ignored weight that trains.
     pub has_variable: bool,
     pub experts: Option<Weak<dyn Experts>>,
@@ -54,6 +58,7 @@ impl Modules {
         let is_a_layer = matches!(&self.all[self.open..], [unit, layer] if layer.is_layer && layer.type_name == unit.type_name);
         if is_a_layer && let Some(layer) = self.all.pop() {
             self.current().weights.extend(layer.weights);
+            self.current().linear = layer.linear;
         }
         self.open = self.current().parent;
     }
@@ -64,7 +69,7 @@ impl Modules {
         name: String,
         type_name: &'static str,
         weights: Vec<usize>,
-    ) -> &Module {
+    ) -> &mut Module {
         let asked = &mut self.current().weights;
         for weight in &weights {
             if let Some(at) = asked.iter().rposition(|asked| asked == weight) {
@@ -72,11 +77,37 @@ impl Modules {
             }
         }
         let at = self.add(name, type_name, true, weights);
-        &self.all[at]
+        &mut self.all[at]
     }
 
-    pub fn is_in_a_block(&self) -> bool {
-        self.lineage(self.open).any(|at| self.all[at].info(0, 0).is_block())
+    pub fn is_in_a_unit(&self) -> bool {
+        self.open > 0
+    }
+
+    /// For each module, whether it is a block: a unit whose type has `Block` in its name, or a numbered one
+    /// such as `layers.3`, unless that holds such a type, lies in a block, or is a single layer.
+    pub fn blocks(&self, drafts: &[Draft]) -> Vec<bool> {
+        let mut blocks =
+            Vec::from_iter(self.all.iter().map(|unit| unit.type_name.contains("Block")));
+        let (mut holds_one, mut has_parts) = (vec![false; blocks.len()], vec![false; blocks.len()]);
+        for (at, module) in self.all.iter().enumerate() {
+            for around in self.lineage(at) {
+                let is_of_a_part = |weight: &usize| {
+                    let leaf = drafts[*weight].name.strip_prefix(&self.all[around].name);
+                    !drafts[*weight].is_new && !matches!(leaf, Some(".weight" | ".bias"))
+                };
+                holds_one[around] |= blocks[at];
+                has_parts[around] |= module.weights.iter().any(is_of_a_part);
+            }
+        }
+        // Those around a unit come before it, so they are settled by its turn.
+        for (at, unit) in self.all.iter().enumerate().filter(|(_, module)| !module.is_layer) {
+            let is_numbered =
+                unit.name.rsplit('.').next().is_some_and(|last| last.parse::<u64>().is_ok());
+            let lies_in_one = self.lineage(at).any(|around| blocks[around]);
+            blocks[at] |= is_numbered && has_parts[at] && !holds_one[at] && !lies_in_one;
+        }
+        blocks
     }
 
     /// A module and those around it, from the inside out.
@@ -98,6 +129,7 @@ impl Modules {
             parent,
             is_layer,
             weights,
+            linear: None,
             has_variable: false,
             experts: None,
             binding,

@@ -35,6 +35,9 @@ pub(super) fn storage_address(tensor: &Tensor) -> usize {
 pub(super) struct Draft {
     pub name: String,
     pub whole: Tensor,
+    pub trainable: bool,
+    /// Whether it is a frozen weight that candle tracks all the same, to show if its norm cuts the graph.
+    pub is_watched: bool,
     pub float: Float,
     pub stored: Float,
     /// The dtype of its shard.
@@ -43,6 +46,8 @@ pub(super) struct Draft {
     pub is_new: bool,
     pub is_embedding: bool,
     pub is_adapted: bool,
+    /// Whether a linear layer with an adapter uses it as `[inputs, outputs]`.
+    pub is_transposed: bool,
     /// That of all of it. `whole` is less if it is split over the expert axis, along `expert_dim`.
     pub shape: Shape,
     pub expert_dim: Option<usize>,
@@ -71,6 +76,9 @@ impl Draft {
             is_new: false,
             is_embedding: false,
             is_adapted: false,
+            is_transposed: false,
+            trainable,
+            is_watched: false,
             shape: shape.clone(),
             expert_dim: None,
         })
@@ -88,6 +96,16 @@ pub(crate) struct Param {
     pub init: Init,
     /// Whether it is added to the model, as an adapter is, so that the model's files need not have it.
     pub is_new: bool,
+    /// Whether a linear layer with an adapter uses it as `[inputs, outputs]`.
+    pub is_transposed: bool,
+    pub(super) is_embedding: bool,
+    pub(super) is_adapted: bool,
+    /// Whether it is frozen, but must be reached by a gradient.
+    pub(super) is_watched: bool,
+    /// Whether its master started at random within the rounding of the stored value.
+    pub dithered: AtomicBool,
+    /// Whether its first values came from no file.
+    pub drawn: AtomicBool,
     pub layout: Arc<Layout>,
     /// This rank's share of the master weight: f32, or the stored dtype if it is frozen.
     pub shard: Var,
@@ -115,6 +133,7 @@ impl Param {
     /// `wanted` is on while its network's weights are to get gradients.
     pub(super) fn new(draft: Draft, layout: Layout, rules: Rules, wanted: &Switch) -> Result<Self> {
         let Draft { name, whole, float, stored, master, init, is_new, is_embedding, .. } = draft;
+        let Draft { trainable, is_watched, is_adapted, is_transposed, .. } = draft;
         let rules = if is_embedding {
             Rules { fp8: rules.fp8.map(Fp8::for_embedding), ..rules }
         } else {
@@ -122,7 +141,7 @@ impl Param {
         };
         let (layout, place) = (Arc::new(layout), Place::of(whole.device())?);
         let home = rules.transit().home(&place);
-        let gradient = whole.is_variable().then(|| {
+        let gradient = trainable.then(|| {
             let [sum, partial, shard] = [
                 (&place, whole.elem_count()),
                 (&home, layout.shard_len()),
@@ -142,6 +161,12 @@ impl Param {
         Ok(Self {
             gradient: gradient.transpose()?,
             changed: AtomicBool::new(false),
+            dithered: AtomicBool::new(false),
+            drawn: AtomicBool::new(false),
+            is_transposed,
+            is_embedding,
+            is_adapted,
+            is_watched,
             _listing: layout.list(&shard),
             name,
             whole,
@@ -157,6 +182,10 @@ impl Param {
 
     pub fn is_trainable(&self) -> bool {
         self.gradient.is_some()
+    }
+
+    pub fn is_dithered(&self) -> bool {
+        self.dithered.load(Ordering::Relaxed)
     }
 
     /// Whether it can differ from what the model was built with.

@@ -15,7 +15,7 @@ use super::unit::Slot;
 use super::{Blueprint, Experts, Layout, Param, Placement, ShardConfig};
 use crate::autograd::Switch;
 use crate::error::refuse;
-use crate::pattern::Patterns;
+use crate::pattern::{Patterns, never_first};
 use crate::{Error, Mesh};
 
 /// A module that is sharded, checkpointed or split experts. Each is followed by those inside it, and the root is first.
@@ -56,7 +56,7 @@ pub(super) fn plan_units(
                 .into_iter()
                 .flat_map(|own| config.policies_of(&module.name).chain([own]));
             let rules = Rules::new(policies, at == 0, config, mesh).map_err(|error| {
-                candle_core::Error::Msg(format!(
+                Error::Invalid(format!(
                     "the policy of unit `{}` cannot be used: {error}",
                     module.name
                 ))
@@ -75,8 +75,8 @@ pub(super) fn plan_units(
             });
             bindings.push(module.binding.clone());
         }
-        let trains = module.has_variable
-            || module.weights.iter().any(|weight| drafts[*weight].whole.is_variable());
+        let trains =
+            module.has_variable || module.weights.iter().any(|weight| drafts[*weight].trainable);
         let (owner, end) =
             (modules.lineage(at).find(|around| roles[*around].policy.is_some()), units.len());
         for around in modules.lineage(at) {
@@ -158,17 +158,26 @@ fn check_patterns(blueprint: &Blueprint, roles: &[Role], units: &[UnitPlan]) -> 
     )?;
     check("ShardConfig::policy_for", &Patterns::keys(&config.unit_policies), &sharded)?;
     check("the parallel plan", &Patterns::keys(&config.parallel_plan.0), &weights)?;
+    let dtypes = Vec::from_iter(config.compute_dtypes.iter().rev().map(|(pattern, _)| &**pattern));
+    let splits = Vec::from_iter(config.parallel_plan.0.iter().map(|(pattern, _)| &**pattern));
+    for (option, patterns, names, winner) in [
+        ("ShardConfig::keep_f32 or compute_dtype", dtypes, &asked_for, "a later"),
+        ("the parallel plan", splits, &weights, "an earlier"),
+    ] {
+        if let Some(pattern) = never_first(&patterns, names) {
+            refuse!(
+                "the pattern `{pattern}` of {option} does nothing, as {winner} one wins wherever it matches"
+            );
+        }
+    }
     let Some(lora) = &config.lora else { return Ok(()) };
     let linears: Vec<&str> = blueprint.linears.iter().map(|(name, _)| &**name).collect();
-    const KIND: &str =
-        "a `candle_fsdp::nn::Linear` whose weight is a whole matrix and no embedding's";
+    const KIND: &str = "a `candle_fsdp::nn::Linear` whose weight is a whole matrix, or its transpose, and no embedding's";
     for targets in lora.targets.iter() {
         check(&format!("Lora::target, which needs the name of {KIND},"), targets, &linears)?;
     }
     if !blueprint.linears.iter().any(|(_, is_adapted)| *is_adapted) {
-        refuse!(
-            "LoRA is on, but no unit whose type has `Block` in its name holds {KIND}; name the layers with Lora::target"
-        );
+        refuse!("LoRA is on, but no block holds {KIND}; name the layers with Lora::target");
     }
     // Merging the adapter would change the weight for those other users too.
     let others = blueprint.modules.all.iter().filter(|module| module.type_name != "Linear");

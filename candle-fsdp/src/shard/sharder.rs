@@ -160,11 +160,16 @@ impl<'a> Sharder<'a> {
             refuse!("activation checkpointing cannot take every 0th unit");
         }
         let mut passes = Vec::new();
-        self.visit_children_first(|module, is_layer, _| {
-            passes
-                .push(!is_layer && when.as_ref().map_or(module.is_block(), |when| when.0(module)));
-        });
-        let roles = self.roles[1..].iter_mut().zip(passes.into_iter().rev());
+        match &when {
+            Some(when) => {
+                self.visit_children_first(|module, is_layer, _| {
+                    passes.push(!is_layer && when.0(module))
+                });
+                passes.reverse();
+            }
+            None => passes = self.blueprint.modules.blocks(&self.blueprint.drafts).split_off(1),
+        }
+        let roles = self.roles[1..].iter_mut().zip(passes);
         for (role, _) in roles.filter(|(_, passes)| *passes).step_by(every) {
             role.checkpointed = true;
         }
@@ -172,7 +177,7 @@ impl<'a> Sharder<'a> {
             let cause = if when.is_some() {
                 "no unit passes its test"
             } else {
-                "no unit's type has `Block` in its name"
+                "no unit's type has `Block` in its name, and no numbered unit has several layers"
             };
             refuse!(
                 "activation checkpointing is on, but {cause}; pick the units with \

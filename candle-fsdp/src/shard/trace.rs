@@ -8,6 +8,7 @@ use candle_core::{Result, Tensor, TensorId};
 
 use super::call::{Body, Scope};
 use super::engine::Engine;
+use super::left_out::{Share, unused_shares};
 use super::usage::Reach;
 use crate::accumulator::Accumulator;
 use crate::autograd::{Edge, Recipe, is_tracked, zero_after};
@@ -21,6 +22,10 @@ pub(super) struct Trace {
     pub reach: Reach,
     /// Whether an output depends on a weight that trains.
     pub uses_variables: bool,
+    /// The watched frozen weights that an output depends on.
+    pub watched: Vec<usize>,
+    /// Until the unit's first backward: of each tensor that was split, the share that leads to no output.
+    pub unused: Vec<Share>,
 }
 
 /// Whether an input needs a gradient and, if it does, how it can be made again.
@@ -66,12 +71,11 @@ impl Engine {
         let edges = outputs.iter().map(Edge::to).collect::<Result<Vec<_>>>()?;
 
         let root = join(edges.iter().flatten(), &scope.last)?;
-        let mut leaves: HashSet<TensorId> = root
-            .sorted_nodes()
-            .into_iter()
-            .filter(|node| node.is_variable())
-            .map(Tensor::id)
-            .collect();
+        let nodes = root.sorted_nodes();
+        let mut leaves: HashSet<TensorId> =
+            nodes.iter().filter(|node| node.is_variable()).map(|node| node.id()).collect();
+        let is_new = !self.usage.lock().has_run_backward(unit);
+        let unused = if is_new { unused_shares(&nodes) } else { Vec::new() };
         let reach = Reach::of(
             entries.iter().map(|entry| entry.as_ref().map(|(core, _)| leaves.remove(core))),
         );
@@ -86,14 +90,22 @@ impl Engine {
                 self.units[unit].name
             );
         }
-        let uses_variables = leaves.iter().any(|leaf| {
-            self.param_by_id.contains_key(leaf)
-                || self.ignored.iter().any(|(var, _)| var.id() == *leaf)
-        });
+        let weights = || leaves.iter().filter_map(|leaf| self.param_by_id.get(leaf).copied());
+        let uses_variables = weights().any(|at| self.params[at].is_trainable())
+            || self.ignored.iter().any(|(var, _)| leaves.contains(&var.id()));
+        let watched = weights().filter(|at| self.params[*at].is_watched).collect();
         let inputs = entries.into_iter().map(|entry| entry.map(|(_, sum)| sum)).collect();
         Ok((
             outputs,
-            Trace { inputs, outputs: edges, last_call: scope.last, reach, uses_variables },
+            Trace {
+                inputs,
+                outputs: edges,
+                last_call: scope.last,
+                reach,
+                uses_variables,
+                watched,
+                unused,
+            },
         ))
     }
 }

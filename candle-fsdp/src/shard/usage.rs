@@ -33,10 +33,15 @@ impl Reach {
     }
 }
 
+/// What a rank has seen of a weight, as bits.
+const GOT_GRADIENT: u8 = 1;
+const ROWS_LEFT_OUT: u8 = 2;
+
 #[derive(Clone, Copy, Default)]
 struct WeightState {
     /// On this rank, in this backward.
-    got_gradient: bool,
+    seen: u8,
+    possibly_unused: bool,
     /// Every rank skipped its unit since the last backward.
     excused: bool,
     /// On any rank, since its gradient was last handed out.
@@ -55,9 +60,8 @@ pub(super) struct Usage {
 impl Usage {
     pub fn new(params: &[Param], units: &[UnitPlan], config: &ShardConfig) -> Self {
         let state = |param: &Param| WeightState {
-            cleared: !param.is_trainable()
-                || param.whole.elem_count() == 0
-                || config.possibly_unused.matches(&param.name),
+            possibly_unused: config.possibly_unused.matches(&param.name),
+            cleared: !(param.is_trainable() || param.is_watched) || param.whole.elem_count() == 0,
             ..WeightState::default()
         };
         Self {
@@ -69,7 +73,11 @@ impl Usage {
     }
 
     pub fn note_gradient(&mut self, param: usize) {
-        self.weights[param].got_gradient = true;
+        self.weights[param].seen |= GOT_GRADIENT;
+    }
+
+    pub fn note_rows_left_out(&mut self, param: usize) {
+        self.weights[param].seen |= ROWS_LEFT_OUT;
     }
 
     pub fn note_call(&mut self, unit: usize, reach: Reach) {
@@ -92,11 +100,8 @@ impl Usage {
 
     /// What this rank saw in this backward, as bytes that can be OR-ed with those of other ranks.
     pub fn take_report(&mut self) -> Vec<u8> {
-        let mut report: Vec<u8> = self
-            .weights
-            .iter_mut()
-            .map(|state| std::mem::take(&mut state.got_gradient).into())
-            .collect();
+        let mut report: Vec<u8> =
+            self.weights.iter_mut().map(|state| std::mem::take(&mut state.seen)).collect();
         report.extend(bytemuck::cast_slice(&self.reaches));
         self.reaches.fill(Reach::default());
         report
@@ -109,20 +114,22 @@ impl Usage {
         for report in reports.chunks_exact(joint.len()) {
             joint.iter_mut().zip(report).for_each(|(joint, byte)| *joint |= byte);
         }
-        let (got_gradient, reaches) = joint.split_at(params.len());
-        let mut cut = Vec::new();
-        for ((state, param), &got_gradient) in self.weights.iter_mut().zip(params).zip(got_gradient)
-        {
-            state.used |= got_gradient != 0;
-            state.cleared |= got_gradient != 0;
-            if !std::mem::take(&mut state.excused) && !state.cleared {
+        let (seen, reaches) = joint.split_at(params.len());
+        let reaches: Vec<Reach> = bytemuck::pod_collect_to_vec(reaches);
+        let (needed, mut cut) = (self.frozen_norms_needed(params, units, &reaches), Vec::new());
+        for (at, (state, param)) in self.weights.iter_mut().zip(params).enumerate() {
+            state.used |= seen[at] & GOT_GRADIENT != 0;
+            state.cleared |= state.used;
+            let is_excused = std::mem::take(&mut state.excused) || state.possibly_unused;
+            if !is_excused && !state.cleared && (param.is_trainable() || needed[at]) {
                 cut.push(format!("`{}`", param.name));
+            } else if !state.possibly_unused && seen[at] & ROWS_LEFT_OUT != 0 {
+                cut.push(format!("a block of the rows of `{}`", param.name));
             }
         }
-        for ((cleared, unit), reach) in
-            self.units_cleared.iter_mut().zip(units).zip(reaches.chunks_exact(size_of::<Reach>()))
+        for ((cleared, unit), Reach { tracked, reached }) in
+            self.units_cleared.iter_mut().zip(units).zip(reaches)
         {
-            let Reach { tracked, reached } = bytemuck::pod_read_unaligned(reach);
             let lost = (0..64).filter(|at| !*cleared && (tracked & !reached) >> at & 1 == 1);
             cut.extend(lost.map(|at| format!("input {at} of unit `{}`", unit.name)));
             *cleared |= tracked != 0;
@@ -130,10 +137,31 @@ impl Usage {
         if !cut.is_empty() {
             refuse!(
                 "no gradient reached {}. {CURE}. If these are meant to go unused, name them in \
-                 ShardConfig::possibly_unused or ShardConfig::freeze",
+                 ShardConfig::possibly_unused",
                 some_of(&cut)
             );
         }
         Ok(())
+    }
+
+    /// For each weight, whether a gradient must pass it on the way to something that trains: its unit has
+    /// an input that needs one, or has run and has a later weight that trains.
+    fn frozen_norms_needed(
+        &self,
+        params: &[Param],
+        units: &[UnitPlan],
+        reaches: &[Reach],
+    ) -> Vec<bool> {
+        let mut needed = vec![false; params.len()];
+        for (at, unit) in units.iter().enumerate().filter(|(at, _)| self.units_run[*at]) {
+            let trains = |at: &&usize| {
+                params[**at].is_adapted || params[**at].is_trainable() && !params[**at].is_new
+            };
+            let last = unit.subtree.iter().filter(trains).max();
+            for weight in &unit.params {
+                needed[*weight] |= reaches[at].tracked != 0 || Some(weight) < last;
+            }
+        }
+        needed
     }
 }

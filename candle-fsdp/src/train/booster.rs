@@ -196,6 +196,7 @@ impl Booster {
             ema: rules.ema_decay.map(|decay| Ema::new(&model, decay)).transpose()?,
             loss_sum: Box::new(loss_sum),
             progress: Progress::default(),
+            before_failure: None,
             model,
             loader,
             schedule,

@@ -2,7 +2,6 @@
 
 use candle_core::{DType, Device, Shape, Tensor};
 use candle_fsdp_kernels::memory::ledger::{self, Purpose, Scope};
-use candle_fsdp_kernels::memory::unfilled;
 use candle_nn::{Init, Optimizer, ParamsAdamW, VarBuilder};
 
 use super::{Accumulation, Footprint, Forecast};
@@ -178,8 +177,8 @@ impl Rehearsal {
         config: &ShardConfig,
         construct: impl FnOnce(VarBuilder) -> candle_core::Result<M>,
     ) -> Result<Sharded<M>> {
-        let supply = Zeros(float_of(self.stored)?);
-        let (model, blueprint) = Blueprint::record(mesh, config, &supply, construct)?;
+        let supply = std::sync::Arc::new(Zeros(float_of(self.stored)?));
+        let (model, blueprint) = Blueprint::record(mesh, config, supply, construct)?;
         let sizes = blueprint.tensors().map(|(_, shape, _)| shape.elem_count());
         if sizes.fold(0, usize::saturating_add) > MAX_PARAMETERS {
             refuse!("a model of more than 2^41 parameters cannot be rehearsed");
@@ -228,7 +227,7 @@ impl Rehearsal {
             vars.iter().all(|var| Place::holding(var).is_ok_and(|place| place.gpu().is_none()));
         let like_shards = |count: usize, on_host| {
             let _place = Scope::on_host(on_host);
-            Vec::from_iter(vars.iter().map(|var| unfilled(count * var.elem_count())))
+            Vec::from_iter(vars.iter().map(|var| bytemuck::zeroed_vec(count * var.elem_count())))
         };
         let mut copies = like_shards(self.ema.into(), is_offloaded);
         if self.asynchronous_checkpoints {

@@ -39,7 +39,7 @@ impl<M, D: Dataset> State for Trainer<M, D> {
                 false => *ema = Ema::new(&self.model, decay)?,
             }
         }
-        self.progress = from.value("progress")?;
+        (self.progress, self.before_failure) = (from.value("progress")?, None);
         Ok(())
     }
 }

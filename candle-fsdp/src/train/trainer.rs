@@ -23,6 +23,8 @@ pub struct Trainer<M, D: Dataset> {
     pub(super) ema: Option<Ema>,
     pub(super) rules: Rules,
     pub(super) progress: Progress,
+    /// Where the trainer and its data stood before the last step, if that failed.
+    pub(super) before_failure: Option<(Progress, u64)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -66,15 +68,20 @@ pub enum Outcome {
 
 impl<M, D: Dataset> Trainer<M, D> {
     /// Trains on the next batch. A loss or gradient that is not finite never reaches the weights or the
-    /// optimizer: every rank skips the step, or every rank gets an error. Any other error ends the job.
+    /// optimizer: every rank skips the step, or every rank gets an error. So does every rank if one cannot
+    /// read its samples. The job outlives those two errors, and any other ends it.
     pub fn step(&mut self) -> Result<Step> {
         let _span = self.model.mesh().all().span(|| format!("step {}", self.progress.steps + 1));
+        self.before_failure = Some((self.progress, self.loader.sampler().position()));
         RandomState::new(self.rules.seed).at_step(self.progress.steps).install();
         let loss_scale = self.scaler.as_ref().map(LossScaler::factor);
-        let (loss, samples) = self
+        let (mut mean, samples) = self
             .accumulate(loss_scale.unwrap_or(1.))
             .inspect_err(|error| self.model.mesh().all().abort(error))?;
+        let loss = mean.over(self.model.mesh().all());
         let (gradients, factor) = (self.model.take_gradients()?, self.schedule.factor());
+        // Only now, so that no gradient of a failed step is left in the model.
+        let loss = loss?;
         self.optimizer.set_rate_factor(factor);
         let (grad_norm, outcome) = match loss.is_finite() {
             true => self.apply(&gradients)?,
@@ -97,7 +104,17 @@ impl<M, D: Dataset> Trainer<M, D> {
         if self.progress.skipped > self.rules.most_skipped {
             return Err(self.not_finite(&step));
         }
+        self.before_failure = None;
         Ok(step)
+    }
+
+    /// After a [`step`](Self::step) that failed, takes back its count and its batch. A checkpoint is then
+    /// that of the last good step, and a resume tries the failed one again.
+    pub fn rewind(&mut self) {
+        if let Some((progress, position)) = self.before_failure.take() {
+            self.progress = progress;
+            self.loader.sampler_mut().seek(position);
+        }
     }
 
     /// The mean loss over an epoch of `loader`, without gradients. Each sample counts once unless its
@@ -114,12 +131,13 @@ impl<M, D: Dataset> Trainer<M, D> {
                 let batch = loader.next_batch()?;
                 mean.terms += batch.terms();
                 for data in batch {
-                    mean.add(&loss_or_skip(&self.model, &*self.loss_sum, data?)?)?;
+                    let data = mean.readable(data);
+                    mean.add(&loss_or_skip(&self.model, &*self.loss_sum, data)?)?;
                 }
             }
-            mean.over(ranks)
+            Result::Ok(mean)
         };
-        evaluate().inspect_err(|error| ranks.abort(error))
+        evaluate().inspect_err(|error| ranks.abort(error))?.over(ranks)
     }
 
     /// Runs `body` with the moving average in the place of the weights, to evaluate or export it.
@@ -173,8 +191,8 @@ impl<M, D: Dataset> Trainer<M, D> {
         self.model
     }
 
-    /// Leaves the gradient of the batch's mean loss in the model. Returns that loss, and the batch's size.
-    fn accumulate(&mut self, loss_scale: f64) -> Result<(f64, usize)> {
+    /// Leaves the gradient of the batch's mean loss in the model. Returns this rank's part of that loss, and the batch's size.
+    fn accumulate(&mut self, loss_scale: f64) -> Result<(Mean, usize)> {
         let (ranks, mut batch) = (self.model.mesh().all(), self.loader.next_batch()?);
         let (samples, weight) = (batch.samples(), batch.loss_weight() * loss_scale);
         let mut mean = Mean { terms: batch.terms(), ..Mean::new(ranks)? };
@@ -182,11 +200,11 @@ impl<M, D: Dataset> Trainer<M, D> {
             let _scope = (batch.len() > 0)
                 .then(|| self.rules.accumulation.scope(&self.model))
                 .transpose()?;
-            let sum = loss_or_skip(&self.model, &*self.loss_sum, data?)?;
+            let sum = loss_or_skip(&self.model, &*self.loss_sum, mean.readable(data))?;
             mean.add(&sum)?;
             self.model.accumulate(&(sum * weight)?)?;
         }
-        Ok((mean.over(ranks)?, samples))
+        Ok((mean, samples))
     }
 
     fn apply(&mut self, gradients: &GradStore) -> Result<(f64, Outcome)> {
@@ -242,11 +260,26 @@ struct Mean {
     own_sum: Tensor,
     /// Of all ranks.
     terms: usize,
+    /// Why this rank could not read some of its samples.
+    unread: Option<Error>,
 }
 
 impl Mean {
     fn new(ranks: &Group) -> Result<Self> {
-        Ok(Self { own_sum: Tensor::zeros((), DType::F64, &ranks.device())?, terms: 0 })
+        Ok(Self {
+            own_sum: Tensor::zeros((), DType::F64, &ranks.device())?,
+            terms: 0,
+            unread: None,
+        })
+    }
+
+    /// A rank that cannot read its samples goes on as one that has none, so that the ranks stay in step
+    /// and can still save.
+    fn readable<B>(&mut self, data: Result<Option<B>>) -> Option<B> {
+        data.unwrap_or_else(|error| {
+            self.unread.get_or_insert(error);
+            None
+        })
     }
 
     fn add(&mut self, sum: &Tensor) -> Result<()> {
@@ -254,8 +287,16 @@ impl Mean {
         Ok(())
     }
 
-    fn over(&self, ranks: &Group) -> Result<f64> {
-        let sum = ranks.all_reduce(&self.own_sum.to_device(&Device::Cpu)?)?;
-        Ok(sum.to_scalar::<f64>()? / self.terms.max(1) as f64)
+    fn over(&mut self, ranks: &Group) -> Result<f64> {
+        // The NaN tells the other ranks to ask why, so a good step needs no collective for that.
+        let own = self.own_sum.to_device(&Device::Cpu)?;
+        let own = if self.unread.is_some() { (own + f64::NAN)? } else { own };
+        let sum = ranks.all_reduce(&own)?.to_scalar::<f64>()?;
+        if sum.is_nan() {
+            ranks
+                .first_failure("the reading of a batch", self.unread.take())?
+                .map_or(Ok(()), Err)?;
+        }
+        Ok(sum / self.terms.max(1) as f64)
     }
 }

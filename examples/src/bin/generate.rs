@@ -1,5 +1,6 @@
 //! Continues a prompt with candle-transformers' own Llama, to try a model that `finetune` saved.
 
+use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -42,17 +43,22 @@ fn main() -> Result<()> {
         attention_bias != true && mlp_bias != true && head_dim.as_u64().is_none_or(|size| size as usize * config.num_attention_heads == config.hidden_size),
         "candle-transformers' Llama has no `attention_bias`, `mlp_bias` or `head_dim` of its own; load-hub runs such a model"
     );
-    let llama = Llama::load(
-        VarBuilder::from_buffered_safetensors(
-            read("model.safetensors")?,
-            DType::F32,
-            &Device::Cpu,
-        )?,
-        &config,
-    )?;
+    let mut files = BTreeSet::from(["model.safetensors".to_owned()]);
+    if !args.model.join("model.safetensors").exists()
+        && let Ok(index) = read("model.safetensors.index.json")
+    {
+        let homes: HashMap<String, String> =
+            serde_json::from_value(serde_json::from_slice::<Value>(&index)?["weight_map"].take())?;
+        files = homes.into_values().collect();
+    }
+    let mut weights = HashMap::new();
+    for file in files {
+        weights.extend(candle_core::safetensors::load_buffer(&read(&file)?, &Device::Cpu)?);
+    }
+    let llama = Llama::load(VarBuilder::from_tensors(weights, DType::F32, &Device::Cpu), &config)?;
     let mut cache = Cache::new(true, DType::F32, &config, &Device::Cpu)?;
 
-    let tokenizer = tokenizer(&read("tokenizer.json")?)?;
+    let tokenizer = tokenizer(read("tokenizer.json")?, read("tokenizer_config.json").ok())?;
     let mut ids =
         tokenizer.encode(args.prompt, true).map_err(|cause| anyhow!(cause))?.get_ids().to_vec();
     ensure!(!ids.is_empty(), "the prompt is empty");

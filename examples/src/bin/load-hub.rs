@@ -94,11 +94,12 @@ fn describe<M>(model: Sharded<M>) -> Result<Sharded<M>> {
 
 fn continue_prompt(model: &Sharded<Llama>, files: &ModelFiles, args: &Args) -> Result<()> {
     let (json, tokens) = (files.read("tokenizer.json")?, args.tokens.unwrap_or(8));
+    let config = files.read_if_present("tokenizer_config.json")?;
     if model.mesh().all().rank() > 0 {
         return Ok((0..tokens).try_for_each(|_| model.skip().map(drop))?);
     }
     let (tokenizer, prompt) =
-        (tokenizer(&json)?, args.prompt.as_deref().unwrap_or("The capital of France is"));
+        (tokenizer(json, config)?, args.prompt.as_deref().unwrap_or("The capital of France is"));
     let mut ids =
         tokenizer.encode(prompt, true).map_err(|cause| anyhow!(cause))?.get_ids().to_vec();
     ensure!(!ids.is_empty(), "the prompt is empty");

@@ -54,6 +54,7 @@ impl Block {
     pub fn forward(
         &self,
         (x, (cos, sin)): (Tensor, (Tensor, Tensor)),
+        counted: &[bool],
     ) -> Result<(Tensor, Option<Tensor>)> {
         let normed = x.apply(&self.input_layernorm)?;
         let q = rope_thd(&by_head(normed.apply(&self.q_proj)?, self.q_norm.as_ref())?, &cos, &sin)?;
@@ -61,7 +62,7 @@ impl Block {
         let attended = self.attention.forward(&q, &k, &normed.apply(&self.v_proj)?)?;
         let x = ops::add(&x, &attended.apply(&self.o_proj)?)?;
 
-        let (fed, load) = self.mlp.forward(&x.apply(&self.post_attention_layernorm)?)?;
+        let (fed, load) = self.mlp.forward(&x.apply(&self.post_attention_layernorm)?, counted)?;
         Ok((ops::add(&x, &fed)?, load))
     }
 }

@@ -42,8 +42,8 @@ impl Mlp {
         })
     }
 
-    /// Also returns the experts' load, if there is a loss on it.
-    pub fn forward(&self, x: &Tensor) -> Result<(Tensor, Option<Tensor>)> {
+    /// Also returns the experts' load from the tokens that are `counted`, if there is a loss on it.
+    pub fn forward(&self, x: &Tensor, counted: &[bool]) -> Result<(Tensor, Option<Tensor>)> {
         match self {
             Self::Dense { gate_proj, up_proj, down_proj } => {
                 let hidden = ops::silu_mul(&x.apply(gate_proj)?, &x.apply(up_proj)?)?;
@@ -56,7 +56,7 @@ impl Mlp {
                     config.norm_topk_prob,
                 )?;
                 let rows = experts.dispatch(&routing.permute(x)?, routing.counts())?;
-                let load = config.output_router_logits.then(|| routing.load());
+                let load = config.output_router_logits.then(|| routing.load_of(counted));
                 Ok((routing.combine(&rows)?, load.transpose()?))
             }
         }

@@ -7,10 +7,12 @@ mod mixture;
 mod mlp;
 mod rope;
 
+use std::sync::Arc;
+
 use candle_core::{DType, Module, Result, Tensor};
 use candle_fsdp::nn::loss::{IGNORED, load_balancing};
 use candle_fsdp::nn::{self, Embedding, Linear, RmsNorm};
-use candle_fsdp::{FullyShard, Sharder, Unit};
+use candle_fsdp::{FullyShard, Sharder, Unit, tied_name};
 use candle_nn::VarBuilder;
 pub use config::DecoderConfig;
 
@@ -31,27 +33,25 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// Asks `vb` for the tensors of a transformers checkpoint.
+    /// Asks `vb` for the tensors of a transformers checkpoint. A head that the config ties stays apart if the
+    /// checkpoint has one that differs from the embedding.
     pub fn new(config: &DecoderConfig, vb: VarBuilder) -> Result<Self> {
         let (json, model) = (&config.json, vb.pp("model"));
         let table = |vb: VarBuilder| weight(config, json.vocab_size, json.hidden_size, &vb);
         let layer = |at| Unit::new(model.pp("layers").pp(at), |vb| Block::new(config, at, vb));
-        if json.tie_word_embeddings && vb.contains_tensor("lm_head.weight") {
-            tracing::warn!(
-                "the config ties the head to the embedding, so `lm_head.weight` is left out; if the two differ, set `tie_word_embeddings` to false"
-            );
-        }
-        let head =
-            if json.tie_word_embeddings { model.pp("embed_tokens") } else { vb.pp("lm_head") };
+        let [embedding, head] = ["model.embed_tokens.weight", "lm_head.weight"];
+        let tied = if json.tie_word_embeddings { tied_name(&vb, embedding, head)? } else { None };
+        let [embedding, head] =
+            [embedding, head].map(|own| vb.pp(tied.unwrap_or(own).trim_end_matches(".weight")));
         Ok(Self {
-            embed_tokens: Unit::new(model.pp("embed_tokens"), |vb| {
+            embed_tokens: Unit::new(embedding, |vb| {
                 Ok(Embedding::new(table(vb)?, json.hidden_size)
                     .with_padding_id(config.padding_id()))
             })?,
             layers: (0..json.num_hidden_layers).map(layer).collect::<Result<_>>()?,
             norm: nn::rms_norm(json.hidden_size, json.rms_norm_eps, model.pp("norm"))?,
             lm_head: Unit::new(head, |vb| Ok(Linear::new(table(vb)?, None)))?,
-            tied: json.tie_word_embeddings,
+            tied: tied.is_some(),
             frequencies: config.rope.frequencies(config.head_dim, vb.device())?,
             balancing_factor: config
                 .mixture
@@ -67,6 +67,24 @@ impl Decoder {
     /// that counts. So the sum divided by those labels is transformers' `loss`.
     pub fn loss_sum(&self, ids: &Tensor, labels: &Tensor) -> Result<Tensor> {
         let (batch, tokens) = ids.dims2()?;
+        self.padded_loss_sum(ids, labels, &vec![tokens; batch])
+    }
+
+    /// [`loss_sum`](Self::loss_sum) for rows that are padded after these `lengths`. The padding needs labels
+    /// of -100, and does not count in the load of the experts.
+    pub fn padded_loss_sum(
+        &self,
+        ids: &Tensor,
+        labels: &Tensor,
+        lengths: &[usize],
+    ) -> Result<Tensor> {
+        let (batch, tokens) = ids.dims2()?;
+        if lengths.len() != batch || lengths.iter().any(|length| *length > tokens) {
+            return invalid(format!(
+                "ids of {:?} cannot have the lengths {lengths:?}",
+                ids.shape()
+            ));
+        }
         if labels.shape() != ids.shape() || tokens == 0 {
             return invalid(format!(
                 "ids of {:?} cannot have labels of {:?}",
@@ -84,7 +102,8 @@ impl Decoder {
             1,
         )?;
         let targets = padded.narrow(1, 1, tokens)?;
-        let (hidden, loads) = self.hidden(ids)?;
+        let routed = lengths.iter().flat_map(|length| (0..tokens).map(move |at| at < *length));
+        let (hidden, loads) = self.hidden(ids, routed.collect())?;
         let sum =
             self.lm_head.call(hidden, |head, hidden| head.cross_entropy_sum(&hidden, &targets))?;
         if loads.is_empty() {
@@ -100,12 +119,14 @@ impl Decoder {
             * (self.balancing_factor * counted as f64))?
     }
 
-    /// Also returns the loads of the layers' experts, if there is a loss on them.
-    fn hidden(&self, ids: &Tensor) -> Result<(Tensor, Vec<Tensor>)> {
+    /// Also returns the loads of the layers' experts, over the tokens that are `counted`, if there is a loss on them.
+    fn hidden(&self, ids: &Tensor, counted: Arc<[bool]>) -> Result<(Tensor, Vec<Tensor>)> {
         let tables = rope::tables(&self.frequencies, ids.dims2()?.1)?;
         let (mut x, mut loads) = (self.embed_tokens.forward(ids)?, Vec::new());
         for layer in &self.layers {
-            let (output, load) = layer.call_replayable((x, tables.clone()), Block::forward)?;
+            let counted = counted.clone();
+            let forward = move |block: &Block, inputs| block.forward(inputs, &counted);
+            let (output, load) = layer.call_replayable((x, tables.clone()), forward)?;
             x = output;
             loads.extend(load);
         }
@@ -115,7 +136,7 @@ impl Decoder {
 
 impl Module for Decoder {
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        self.lm_head.forward(&self.hidden(ids)?.0)
+        self.lm_head.forward(&self.hidden(ids, vec![true; ids.elem_count()].into())?.0)
     }
 }
 

@@ -1,5 +1,8 @@
 //! Wan 2.2 A14B, which is two models that share out the timesteps.
 
+use std::collections::BTreeMap;
+
+use candle_fsdp::Variant;
 use serde_json::{Map, Value};
 
 use super::WanConfig;
@@ -9,6 +12,10 @@ const TEXT_TO_VIDEO_BOUNDARY: f64 = 0.875;
 const IMAGE_TO_VIDEO_BOUNDARY: f64 = 0.9;
 /// Four of a mask, and sixteen of the encoded image.
 const IMAGE_CHANNELS: usize = 20;
+
+/// The keys under which an export's header has its expert and that one's boundary.
+const MARK: &str = "wan_expert";
+const BOUNDARY_MARK: &str = "wan_boundary";
 
 /// One of the two dense models of Wan 2.2 A14B.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +59,33 @@ impl Expert {
         })
     }
 
+    /// The one that an export's `header` is marked with, and its boundary.
+    pub(super) fn marked_in(header: &BTreeMap<String, String>) -> Option<(Self, Option<f64>)> {
+        let expert =
+            Self::BOTH.into_iter().find(|expert| header.get(MARK) == Some(&expert.to_string()))?;
+        Some((expert, header.get(BOUNDARY_MARK).and_then(|boundary| boundary.parse().ok())))
+    }
+
+    /// What marks the exports of a model that is an expert, and keeps them from the other's folder.
+    pub(super) fn variant_of(config: &WanConfig) -> Option<Variant> {
+        let (own, boundary) = config.0.expert?;
+        let other = if own == Self::High { Self::Low } else { Self::High };
+        let in_pipeline = format!("_{}_", other.pipeline_folder());
+        // The names that `named_in` takes for the other's.
+        let named = ["*_?_noise_*", "*_?noise_*", "*_a14b*_?_*", "*_?_*a14b_*"];
+        Some(Variant {
+            name: format!("the {own}-noise one"),
+            marks: [(MARK.into(), own.to_string()), (BOUNDARY_MARK.into(), boundary.to_string())]
+                .into(),
+            rival: format!("the {other}-noise model"),
+            rival_folders: named
+                .iter()
+                .map(|name| name.replace('?', &other.to_string()))
+                .chain([in_pipeline])
+                .collect(),
+        })
+    }
+
     /// Limits `config` to this one's timesteps. The boundary is the `pipeline`'s, if that has one.
     pub(super) fn apply(
         self,
@@ -60,7 +94,7 @@ impl Expert {
     ) -> Result<(), String> {
         if config.image_dim().is_some() || config.has_timestep_per_token() {
             let kind = if config.image_dim().is_some() { "2.1 image-to-video" } else { "2.2 TI2V" };
-            return Err(format!("it is a Wan {kind}, which has no experts: leave out `--expert`"));
+            return Err(format!("it is a Wan {kind}, which has no experts: leave out `expert`"));
         }
         let boundary = match pipeline.get("boundary_ratio").filter(|ratio| !ratio.is_null()) {
             Some(ratio) => {

@@ -2,26 +2,27 @@
 
 use std::path::Path;
 
-use candle_fsdp::{Error, Group, ModelFiles, Result, Source};
+use candle_fsdp::{Error, Group, ModelFiles, Result, Source, Variant};
 use serde_json::{Map, Value};
 
 use super::shapes::Shapes;
 use super::{Expert, WanConfig, expert, original};
 
 const UNNAMED_EXPERT: &str = "it is image-to-video without CLIP, and so one of the two models of \
-    Wan 2.2 I2V-A14B: say which with `--expert high` or `--expert low`";
+    Wan 2.2 I2V-A14B: say which with `expert: high` or `expert: low`";
 
 /// Opens a Wan in diffusers' layout, in Wan-AI's original one, or as one file with no config. Every rank
 /// must call it, and rank 0 alone reads.
 ///
 /// The files load into [`super::Wan`] whatever their names, and exports like them get the same layout.
-/// Wan 2.2 A14B needs an `expert`, which picks the weights and sets [`WanConfig::sigmas`].
+/// Wan 2.2 A14B needs an `expert`, which picks the weights and sets [`WanConfig::sigmas`]. An export of
+/// one says itself which it is.
 pub fn open(
     source: Source,
     expert: Option<Expert>,
     group: &Group,
 ) -> Result<(ModelFiles, WanConfig)> {
-    Found::new(source, expert, group)?.describe(true)
+    Found::new(source, expert, true, group)?.describe(true)
 }
 
 /// [`open`] for when the weights will not be loaded. It downloads none if there is a config: what that
@@ -31,29 +32,13 @@ pub fn open_config(
     expert: Option<Expert>,
     group: &Group,
 ) -> Result<(ModelFiles, WanConfig)> {
-    Found::new(source, expert, group)?.describe(false)
+    Found::new(source, expert, false, group)?.describe(false)
 }
 
 /// Refuses to save a model in a folder that is meant for both of A14B's experts, or for the other one.
-/// Every rank must call it, and rank 0 alone looks.
+/// Every rank must call it, and rank 0 alone looks. An export like the files of [`open`] checks this itself.
 pub fn check_output(folder: &Path, config: &WanConfig, group: &Group) -> Result<()> {
-    let refuse = |cause: String| Err(format!("cannot save in {}: {cause}", folder.display()));
-    group.share(|| {
-        let has = |expert: &Expert| folder.join(expert.original_config()).is_file();
-        if let Some(held) = Expert::BOTH.into_iter().find(has) {
-            let name = held.original_folder();
-            return refuse(format!("it has A14B's {name}/, and each expert needs its own folder"));
-        }
-        let Some(own) = config.expert() else { return Ok(()) };
-        let real = folder.canonicalize().unwrap_or_else(|_| folder.into());
-        let name = real.file_name().unwrap_or_default().to_string_lossy();
-        match in_pipeline(&name).or(Expert::named_in(&name)) {
-            Some(other) if other != own => refuse(format!(
-                "it is named after the {other}-noise model, and this is the {own}-noise one"
-            )),
-            _ => Ok(()),
-        }
-    })
+    group.share(|| Variant::check_folder(Expert::variant_of(config).as_ref(), folder))
 }
 
 /// The files of one transformer.
@@ -86,23 +71,40 @@ impl Place {
 }
 
 impl Found {
-    fn new(mut source: Source, expert: Option<Expert>, group: &Group) -> Result<Self> {
+    fn new(
+        mut source: Source,
+        mut expert: Option<Expert>,
+        loads_weights: bool,
+        group: &Group,
+    ) -> Result<Self> {
         let mut files = ModelFiles::open(source.clone(), group)?;
-        let pipeline = files.pipeline_config()?.unwrap_or_default();
+        let mut pipeline = files.pipeline_config()?.unwrap_or_default();
         let mut place = Place::of(&source, group)?;
         if let Some(folder_of) = expert_folders(&place, &files, &pipeline)? {
             let [high, low] = Expert::BOTH.map(folder_of);
             let expert = expert.ok_or_else(|| {
-                unusable(&source, format!(
-                    "it is a Wan 2.2 A14B, whose two models are trained apart: choose `--expert high` ({high}/) or `--expert low` ({low}/)"
+                wrong_expert(&source, format!(
+                    "it is a Wan 2.2 A14B, whose two models are trained apart: choose `expert: high` ({high}/) or `expert: low` ({low}/)"
                 ))
             })?;
             place.folder = folder_of(expert).into();
             source = source.join(&place.folder);
             files = ModelFiles::open(source.clone(), group)?;
         }
+        let is_in_reach = loads_weights || !files.is_on_hub();
+        let header = if is_in_reach { files.metadata()? } else { Default::default() };
+        if let Some((marked, boundary)) = Expert::marked_in(&header) {
+            if expert.replace(marked).is_some_and(|given| given != marked) {
+                let cause = format!(
+                    "it was exported as the {marked}-noise model of Wan 2.2 A14B, so it needs `expert: {marked}`"
+                );
+                return Err(wrong_expert(&source, cause));
+            }
+            pipeline.extend(boundary.map(|boundary| ("boundary_ratio".into(), boundary.into())));
+            return Ok(Self { source, place, files, pipeline, expert });
+        }
         let found = Self { source, place, files, pipeline, expert };
-        found.check_expert(group).map_err(|cause| unusable(&found.source, cause))?;
+        found.check_expert(group).map_err(|cause| wrong_expert(&found.source, cause))?;
         Ok(found)
     }
 
@@ -119,14 +121,14 @@ impl Found {
         });
         match (named, self.expert) {
             (Some(named), given) if given != Some(named) => Err(format!(
-                "by its name it is the {named}-noise model of Wan 2.2 A14B, so it needs `--expert {named}`"
+                "by its name it is the {named}-noise model of Wan 2.2 A14B, so it needs `expert: {named}`"
             )),
             (None, Some(_)) if !self.pipeline.is_empty() => {
-                Err("its pipeline has one transformer, and so no experts: leave out `--expert`"
+                Err("its pipeline has one transformer, and so no experts: leave out `expert`"
                     .into())
             }
             (None, Some(given)) if group.rank() == 0 => {
-                tracing::warn!(
+                candle_fsdp::warn!(
                     "nothing shows that {} is the {given}-noise model of Wan 2.2 A14B, but it is taken for that",
                     self.source
                 );
@@ -150,9 +152,7 @@ impl Found {
         match if wants_shapes { files.shapes()? } else { None } {
             Some(shapes) => {
                 let shapes = Shapes::new(shapes).map_err(unusable)?;
-                if !files.has_config() {
-                    shapes.check_all_are_known().map_err(unusable)?;
-                }
+                shapes.check_all_are_known(files.has_config()).map_err(unusable)?;
                 if is_original {
                     shapes.complete(&mut keys).map_err(unusable)?;
                 }
@@ -178,12 +178,12 @@ impl Found {
         expert
             .iter()
             .try_for_each(|expert| expert.apply(&mut config, &pipeline))
-            .map_err(unusable)?;
+            .map_err(|cause| wrong_expert(&source, cause))?;
         // A pipeline says itself whether it has experts.
         if loads_weights && expert.is_none() && pipeline.is_empty() && expert::is_one(&config) {
-            return Err(unusable(UNNAMED_EXPERT.into()));
+            return Err(wrong_expert(&source, UNNAMED_EXPERT.into()));
         }
-        Ok((files.comfyui_names(original::names()), config))
+        Ok((files.comfyui_names(original::names()).variant(Expert::variant_of(&config)), config))
     }
 }
 
@@ -216,4 +216,8 @@ fn in_pipeline(folder: &str) -> Option<Expert> {
 
 fn unusable(source: &Source, cause: String) -> Error {
     Error::Load(format!("cannot use {source}: {cause}"))
+}
+
+fn wrong_expert(source: &Source, cause: String) -> Error {
+    Error::argument("expert", unusable(source, cause).to_string())
 }

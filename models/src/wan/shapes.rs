@@ -9,7 +9,7 @@ use super::original;
 
 /// The one tensor that has the same name in every layout.
 const PATCHES: &str = "patch_embedding.weight";
-/// What may stand before every name.
+/// What usually stands before every name. Any other prefix must be the only one.
 const PREFIXES: [&str; 3] = ["", "model.diffusion_model.", "diffusion_model."];
 /// The ends of the names that quantized repacks add.
 const SCALES: [&str; 4] = ["scaled_fp8", ".scale_weight", ".weight_scale", ".comfy_quant"];
@@ -23,7 +23,12 @@ pub(super) struct Shapes {
 impl Shapes {
     pub fn new(in_files: BTreeMap<String, Vec<usize>>) -> Result<Self, String> {
         let has = |prefix: &str, name: &str| in_files.contains_key(&format!("{prefix}{name}"));
-        let prefix = PREFIXES.into_iter().find(|prefix| has(prefix, PATCHES)).ok_or_else(|| {
+        let mut wrapped = in_files
+            .keys()
+            .filter_map(|name| name.strip_suffix(PATCHES))
+            .filter(|prefix| prefix.ends_with('.'));
+        let only_other = wrapped.next().filter(|_| wrapped.next().is_none());
+        let prefix = PREFIXES.into_iter().find(|prefix| has(prefix, PATCHES)).or(only_other).ok_or_else(|| {
             format!("it has no `{PATCHES}`, so it is no Wan transformer, and any other model needs a config.json")
         })?;
         let is_original = has(prefix, "blocks.0.modulation");
@@ -43,13 +48,14 @@ impl Shapes {
         Ok(Self { names, shapes })
     }
 
-    /// With no config to name the kind of model, only its tensors show that it is VACE or the like.
-    pub fn check_all_are_known(&self) -> Result<(), String> {
+    /// Only its tensors may show that it is VACE, FLF2V or the like. Only a config can describe branches.
+    pub fn check_all_are_known(&self, has_config: bool) -> Result<(), String> {
         let table = original::names();
         // Older conversions for diffusers have a `norm_added_q`, which diffusers ignores.
         let is_known = |name: &&String| {
             name.starts_with("patch_embedding.")
                 || name.contains(".norm_added_q.")
+                || (has_config && name.starts_with("mcp_"))
                 || table.in_files(name) != **name
         };
         match self.shapes.keys().find(|name| !is_known(name)) {

@@ -75,7 +75,7 @@ impl<'a> Values<'a> {
         if let Self::F32(values) = self {
             return Cow::Borrowed(values);
         }
-        let mut wide = crate::memory::unfilled(self.len());
+        let mut wide = bytemuck::zeroed_vec(self.len());
         Target::set(&mut wide).copy_from(self);
         Cow::Owned(wide)
     }

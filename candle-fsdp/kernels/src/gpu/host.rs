@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::{Event, Gpu, Result, Span, SpanMut};
 use crate::cpu::Values;
-use crate::memory::unfilled;
 
 /// Which way a copy goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +30,7 @@ struct Block {
 }
 
 pub(super) fn pageable(bytes: usize) -> (u64, Box<dyn Any + Send>) {
-    let mut memory = unfilled::<u64>(bytes.div_ceil(size_of::<u64>()));
+    let mut memory = bytemuck::zeroed_vec::<u64>(bytes.div_ceil(size_of::<u64>()));
     (memory.as_mut_ptr().expose_provenance() as u64, Box::new(memory))
 }
 

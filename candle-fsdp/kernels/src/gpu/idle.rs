@@ -23,7 +23,8 @@ impl Event for Done {
     }
 }
 
-impl Gpu for Idle {
+// SAFETY: each block is a vector of its own, which its owner holds.
+unsafe impl Gpu for Idle {
     fn allocate(&self, bytes: usize) -> Result<(u64, Box<dyn Any + Send>)> {
         let _on_gpu = Scope::on_host(false);
         Ok(pageable(bytes))

@@ -71,7 +71,11 @@ pub fn fault(what: &str, cause: impl std::fmt::Display) -> candle_core::Error {
 }
 
 /// One stream of a GPU. Work is queued, and runs later in the order that it was queued in.
-pub trait Gpu: Send + Sync {
+///
+/// # Safety
+/// Each address that it allocates must be of that many bytes, which nothing else uses while their owner
+/// lives. Pinned memory is read and written through its address.
+pub unsafe trait Gpu: Send + Sync {
     /// The address of `bytes` of memory, and its owner. When that is dropped, the memory is freed
     /// after the work that this stream has queued by then.
     fn allocate(&self, bytes: usize) -> Result<(u64, Box<dyn Any + Send>)>;

@@ -1,12 +1,13 @@
-//! LoRA adapters: merged into their weights, or on their own as PEFT, diffusers and ComfyUI read them.
+//! LoRA adapters: merged into their weights, or on their own as PEFT, diffusers, ComfyUI and musubi-tuner read them.
 
 use std::collections::BTreeMap;
 
 use candle_core::{DType, Tensor};
 use serde_json::{Map, Value, json};
 
-use super::plan::{Item, Options, Plan, Sources, json_file};
-use crate::checkpoint::format::adapted_module;
+use super::destination::is_of_a_model;
+use super::plan::{Content, FileSet, Item, Options, Plan, Sources, json_file};
+use crate::checkpoint::format::{FileTensor, adapted_module};
 use crate::error::some_of;
 use crate::shard::Handle;
 use crate::{Error, Lora, Result};
@@ -22,7 +23,10 @@ pub const METADATA: &str = "lora_adapter_metadata";
 pub const OTHER_METADATA: &str = "lora_config";
 const OF_COMFYUI: &str = "comfyui_lora.safetensors";
 pub const COMFYUI_PREFIX: &str = "diffusion_model.";
-pub(super) const NAMES: [&str; 4] = [CONFIG, OF_PEFT, OF_DIFFUSERS, OF_COMFYUI];
+const OF_MUSUBI: &str = "musubi_lora.safetensors";
+/// After this, a layer's name has underscores for dots.
+pub const KOHYA_PREFIX: &str = "lora_unet_";
+pub(super) const WEIGHTS: [&str; 4] = [OF_PEFT, OF_DIFFUSERS, OF_COMFYUI, OF_MUSUBI];
 
 /// It adds `alpha / rank · B·A` to a weight.
 pub(super) struct Adapter {
@@ -30,6 +34,8 @@ pub(super) struct Adapter {
     pub keys: [String; 2],
     rank: usize,
     alpha: f64,
+    /// Whether the weight is `[inputs, outputs]`.
+    is_transposed: bool,
 }
 
 impl Adapter {
@@ -39,7 +45,12 @@ impl Adapter {
         let of_matrix = |(name, shape): (&'a String, &[usize])| {
             let module = name.strip_suffix(".lora_A.weight")?;
             let keys = [sources.key(name), sources.key(&format!("{module}.lora_B.weight"))];
-            Some((module, Self { keys, rank: *shape.first()?, alpha: network.lora_alpha? }))
+            let base = network.weights.get(&format!("{module}.weight"));
+            let is_transposed = base.is_some_and(|base| base.transposed);
+            Some((
+                module,
+                Self { keys, rank: *shape.first()?, alpha: network.lora_alpha?, is_transposed },
+            ))
         };
         let shapes = network.weights.iter().map(|(name, weight)| (name, &weight.shape[..]));
         Ok(shapes.filter_map(of_matrix).collect())
@@ -47,11 +58,12 @@ impl Adapter {
 
     pub fn merge(&self, weight: &Tensor, a: &Tensor, b: &Tensor) -> candle_core::Result<Tensor> {
         let [weight, a, b] = [weight, a, b].map(|tensor| tensor.to_dtype(DType::F32));
-        weight?.flatten_all()? + (b?.matmul(&a?)?.flatten_all()? * (self.alpha / self.rank as f64))?
+        let update = if self.is_transposed { a?.t()?.matmul(&b?.t()?)? } else { b?.matmul(&a?)? };
+        weight?.flatten_all()? + (update.flatten_all()? * (self.alpha / self.rank as f64))?
     }
 }
 
-pub(super) fn plans(sources: &Sources, options: &Options) -> Result<Vec<Plan>> {
+pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
     let (weights, adapters) = (&sources.network()?.weights, Adapter::all(sources)?);
     let Some(&Adapter { rank, alpha, .. }) = adapters.values().next() else {
         return Err(Error::Invalid("the model has no LoRA adapters to save".into()));
@@ -67,16 +79,20 @@ pub(super) fn plans(sources: &Sources, options: &Options) -> Result<Vec<Plan>> {
     }
     let items = || {
         let item = |name: &&String| {
-            Ok(Item { dtype: options.dtype.unwrap_or(DType::F32), ..sources.item(name)? })
+            Ok(Item { dtype: options.dtype.unwrap_or(DType::F32).into(), ..sources.item(name)? })
         };
         matrices.iter().map(item).collect::<Result<Vec<_>>>()
     };
     // No library reads an adapter that is split.
-    let plan = |file_name, prefix: &str, items| {
-        Plan::new(file_name, items, &format!("{prefix}{}", options.prefix), u64::MAX)
+    let set = |file_name, prefix: &str, items: Vec<Item>| {
+        let prefixed = |item| options.prefixed(item).renamed(|name| format!("{prefix}{name}"));
+        FileSet::new(file_name, items.into_iter().map(prefixed).collect(), options, u64::MAX)
     };
 
-    let (base, config) = (&options.companions.source, options.companions.parsed_config());
+    let (companions, drawn) = (&options.companions, sources.network()?.drawn);
+    // Weights that were drawn are in no file, whatever gave their config.
+    let base = Some(&companions.source).filter(|base| !base.is_empty() && !drawn);
+    let config = companions.parsed_config();
     let class = config.as_ref().and_then(|config| config.get("architectures")?[0].as_str());
     let modules: Vec<_> =
         adapters.keys().map(|module| format!("{}{module}", options.prefix)).collect();
@@ -86,64 +102,75 @@ pub(super) fn plans(sources: &Sources, options: &Options) -> Result<Vec<Plan>> {
             "task_type",
             json!(class.filter(|class| class.ends_with("ForCausalLM")).map(|_| "CAUSAL_LM")),
         ),
-        ("base_model_name_or_path", json!(Some(base).filter(|base| !base.is_empty()))),
+        ("base_model_name_or_path", json!(base)),
         ("r", json!(rank)),
         ("lora_alpha", if alpha.fract() == 0. { json!(alpha as i64) } else { json!(alpha) }),
         ("lora_dropout", json!(0.)),
+        ("fan_in_fan_out", json!(adapters.values().all(|adapter| adapter.is_transposed))),
         ("bias", json!("none")),
         ("target_modules", json!(modules)),
     ];
     let with_prefix = |prefix: &str| -> Map<_, _> {
         fields.iter().map(|(key, value)| (format!("{prefix}{key}"), value.clone())).collect()
     };
-    let small_files = vec![json_file(CONFIG, with_prefix(""))];
-    let mut plans = vec![Plan { small_files, ..plan(OF_PEFT, PEFT_PREFIX, items()?) }];
-    if options.companions.is_of_diffusers() {
-        let config = Value::Object(with_prefix(DIFFUSERS_PREFIX)).to_string();
-        let metadata = vec![(METADATA.into(), config)];
-        plans.push(Plan { metadata, ..plan(OF_DIFFUSERS, DIFFUSERS_PREFIX, items()?) });
+    let mut sets = vec![set(OF_PEFT, PEFT_PREFIX, items()?)];
+    if companions.is_of_diffusers() {
+        let mut set = set(OF_DIFFUSERS, DIFFUSERS_PREFIX, items()?);
+        set.metadata
+            .push((METADATA.into(), Value::Object(with_prefix(DIFFUSERS_PREFIX)).to_string()));
+        sets.push(set);
     }
-    if let Some(names) = &options.companions.naming.comfyui {
+    if let Some(names) = &companions.naming.comfyui {
         // Not every reader of these names looks for an alpha, so the scale goes into B.
-        let respell = |item: Item| {
-            let scale = item.key.ends_with(".lora_B.weight").then_some(alpha / rank as f64);
-            Item { scale, ..item.renamed(names) }
+        let respell = |mut item: Item| {
+            if let Content::Tensor { key, scale } = &mut item.content
+                && key.ends_with(".lora_B.weight")
+            {
+                *scale = alpha / rank as f64;
+            }
+            item.renamed(|name| names.in_files(name))
         };
-        let items = items()?.into_iter().map(respell).collect();
+        let mut set = set(OF_COMFYUI, COMFYUI_PREFIX, items()?.into_iter().map(respell).collect());
         // So that a run from this file cannot be given the scale a second time.
-        let config = json!({"r": rank, "lora_alpha": rank}).to_string();
-        let metadata = vec![(OTHER_METADATA.into(), config)];
-        plans.push(Plan { metadata, ..plan(OF_COMFYUI, COMFYUI_PREFIX, items) });
+        set.metadata
+            .push((OTHER_METADATA.into(), json!({"r": rank, "lora_alpha": rank}).to_string()));
+
+        let alphas = adapters.keys().map(|module| Item {
+            content: Content::Number(alpha),
+            dtype: DType::F32.into(),
+            outputs: vec![FileTensor {
+                name: format!("{module}.alpha"),
+                shape: Vec::new(),
+                start: 0,
+            }],
+        });
+        let respell = |item: Item| item.renamed(|name| as_kohya(&names.in_files(name)));
+        let items = items()?.into_iter().chain(alphas).map(respell).collect();
+        sets.extend([set, FileSet::new(OF_MUSUBI, items, options, u64::MAX)]);
     }
-    Ok(plans)
+    let replaced = companions.files.iter().filter(|(name, _)| companions.replaced.contains(name));
+    let replaced = replaced.map(|(name, bytes)| (name.clone(), bytes.to_vec()));
+    Ok(Plan {
+        sets,
+        small_files: replaced.chain([json_file(CONFIG, with_prefix(""))]).collect(),
+        notes: Vec::new(),
+        // transformers would put the adapter on a model in its folder, not on its base.
+        is_rival: |name| is_of_a_model(name, None),
+    })
+}
+
+fn as_kohya(name: &str) -> String {
+    let ends = [
+        (".lora_A.weight", ".lora_down.weight"),
+        (".lora_B.weight", ".lora_up.weight"),
+        (".alpha", ".alpha"),
+    ];
+    let split =
+        ends.into_iter().find_map(|(ours, theirs)| Some((name.strip_suffix(ours)?, theirs)));
+    let (layer, end) = split.unwrap_or((name, ""));
+    format!("{KOHYA_PREFIX}{}{end}", layer.replace('.', "_"))
 }
 
 pub fn lora_of(model: &Handle) -> Result<&Lora> {
     model.lora().ok_or_else(|| Error::Invalid("the model has no LoRA adapters to load into".into()))
-}
-
-/// Why adapters of PEFT's `config` do not compute `alpha / rank · B·A`.
-pub fn why_not_plain(config: &Value) -> Option<String> {
-    let is_set = |key: &&str| match &config[*key] {
-        Value::Object(patterns) => !patterns.is_empty(),
-        other => *other == true,
-    };
-    let key =
-        ["use_rslora", "use_dora", "fan_in_fan_out", "alpha_pattern"].into_iter().find(is_set)?;
-    Some(format!("`{key}` is set, and only plain LoRA is supported"))
-}
-
-/// Why adapters of PEFT's `config` would not compute the same in a model with `lora`.
-pub fn why_unlike(config: &Value, lora: &Lora) -> Option<String> {
-    if let Some(cause) = why_not_plain(config) {
-        return Some(cause);
-    }
-    let (rank, alpha) = (&config["r"], &config["lora_alpha"]);
-    (*rank != lora.rank || alpha.as_f64().map(|alpha| alpha as f32) != Some(lora.alpha as f32))
-        .then(|| {
-            format!(
-                "its rank is {rank} and its alpha {alpha}, but the model's are {} and {}",
-                lora.rank, lora.alpha
-            )
-        })
 }

@@ -1,47 +1,45 @@
-//! Writing the files of a plan out of sight, and then putting them in place of the old ones.
+//! Writing the files of an export out of sight.
 
 use std::fs::File;
-use std::io::{ErrorKind, Write};
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
+use safetensors::Dtype;
 use serde_json::{Map, json};
 
-use super::plan::{Item, Plan, json_file};
+use super::Destination;
+use super::plan::{Content, FileSet, Item, Plan, json_file};
+use super::publish::Staged;
 use crate::checkpoint::bytes::with_bytes;
-use crate::checkpoint::disk::{
-    Scratch, names_in, rename, rename_aside, safetensors_header, sync_folder, write_synced,
-};
+use crate::checkpoint::companions::Untouched;
+use crate::checkpoint::disk::{Scratch, make_folder, safetensors_header, write_synced};
 use crate::checkpoint::format::FileTensor;
 use crate::checkpoint::lock::Lock;
-use crate::load::{EXTENSION, whole_of};
+use crate::load::EXTENSION;
 use crate::{Error, Result};
 
-pub(super) struct Output<'a> {
-    folder: &'a Path,
-    plan: &'a Plan,
-    scratch: Scratch,
-    /// Dropped after the scratch folder.
-    _in_use: Option<Lock>,
-    /// The name and the tensors of each file.
-    files: Vec<(String, Vec<(DType, &'a FileTensor)>)>,
-    started: usize,
-    /// The last file that was started, and how many tensors it still lacks.
-    open: Option<(File, PathBuf, usize)>,
+/// One safetensors file.
+pub(super) struct Part<'a> {
+    pub name: String,
+    set: &'a FileSet,
+    tensors: Vec<(Dtype, &'a FileTensor)>,
 }
 
-fn bytes_of((dtype, tensor): &(DType, &FileTensor)) -> u64 {
-    (tensor.len() * dtype.size_in_bytes()) as u64
+fn bytes_of((dtype, tensor): &(Dtype, &FileTensor)) -> u64 {
+    (tensor.len() * dtype.bitsize() / 8) as u64
 }
 
-impl<'a> Output<'a> {
-    pub fn new(folder: &'a Path, plan: &'a Plan) -> Result<Self> {
+impl<'a> Part<'a> {
+    /// Those that a set is split into.
+    pub fn all(set: &'a FileSet) -> Vec<Self> {
         let (mut groups, mut filled): (Vec<Vec<_>>, u64) = (Vec::new(), 0);
-        for item in &plan.items {
+        for item in &set.items {
             for tensor in item.outputs.iter().map(|tensor| (item.dtype, tensor)) {
                 filled += bytes_of(&tensor);
                 match groups.last_mut() {
-                    Some(last) if filled <= plan.max_file_size => last.push(tensor),
+                    Some(last) if filled <= set.max_file_size => last.push(tensor),
                     _ => {
                         filled = bytes_of(&tensor);
                         groups.push(vec![tensor]);
@@ -49,19 +47,55 @@ impl<'a> Output<'a> {
                 }
             }
         }
-        let (stem, count) = (plan.file_name.trim_end_matches(EXTENSION), groups.len());
+        let (stem, count) = (set.file_name.trim_end_matches(EXTENSION), groups.len());
         let name = |number: usize| match count {
-            1 => plan.file_name.clone(),
+            1 => set.file_name.clone(),
             _ => format!("{stem}-{number:05}-of-{count:05}{EXTENSION}"),
         };
-        let files = (1..).map(name).zip(groups).collect();
-        let _in_use = Lock::for_export(folder);
+        (1..)
+            .zip(groups)
+            .map(|(number, tensors)| Self { name: name(number), set, tensors })
+            .collect()
+    }
+
+    /// Without its header.
+    pub fn bytes(&self) -> u64 {
+        self.tensors.iter().map(bytes_of).sum()
+    }
+
+    pub fn header(&self) -> Result<Vec<u8>> {
+        let infos = self
+            .tensors
+            .iter()
+            .map(|(dtype, tensor)| (tensor.name.clone(), *dtype, tensor.shape.clone()));
+        Ok(safetensors_header(infos, self.set.metadata.clone())?)
+    }
+}
+
+pub(super) struct Output<'a> {
+    to: &'a Destination,
+    plan: &'a Plan,
+    scratch: Scratch,
+    /// Dropped after the scratch folder.
+    _in_use: Option<Lock>,
+    parts: Vec<Part<'a>>,
+    started: usize,
+    /// The last file that was started, and how many tensors it still lacks.
+    open: Option<(File, PathBuf, usize)>,
+}
+
+impl<'a> Output<'a> {
+    pub fn new(to: &'a Destination, plan: &'a Plan) -> Result<Self> {
+        // It may have been removed during the run.
+        make_folder(&to.folder, "a model")?;
+        let (_in_use, parts) =
+            (Lock::for_export(&to.folder), plan.sets.iter().flat_map(Part::all).collect());
         Ok(Self {
-            folder,
+            to,
             plan,
-            scratch: Scratch::new(folder)?,
+            scratch: Scratch::new(&to.folder)?,
             _in_use,
-            files,
+            parts,
             started: 0,
             open: None,
         })
@@ -73,96 +107,73 @@ impl<'a> Output<'a> {
         for tensor in &item.outputs {
             let (mut file, path, lacking) =
                 self.open.take().map_or_else(|| self.start_next(), Ok)?;
-            with_bytes(&whole.narrow(0, tensor.start, tensor.len())?, |bytes| {
-                file.write_all(bytes)
-            })?
-            .and_then(|()| if lacking == 1 { file.sync_all() } else { Ok(()) })
-            .map_err(Error::io(&path))?;
+            let written = match (&whole, &item.content) {
+                (Some(whole), _) => {
+                    with_bytes(&whole.narrow(0, tensor.start, tensor.len())?, |bytes| {
+                        file.write_all(bytes)
+                    })?
+                }
+                (_, Content::Copied(from)) => {
+                    copy(from, bytes_of(&(item.dtype, tensor)), &mut file)
+                }
+                _ => return Err(candle_core::Error::UnwrapNone.into()),
+            };
+            written
+                .and_then(|()| if lacking == 1 { file.sync_all() } else { Ok(()) })
+                .map_err(Error::io(&path))?;
             self.open = (lacking > 1).then_some((file, path, lacking - 1));
         }
         Ok(self)
     }
 
     fn start_next(&mut self) -> Result<(File, PathBuf, usize)> {
-        let (name, tensors) = &self.files[self.started];
-        let infos = tensors
-            .iter()
-            .map(|(dtype, tensor)| (tensor.name.clone(), *dtype, tensor.shape.clone()));
-        let header = safetensors_header(infos, self.plan.metadata.clone())?;
-        let path = self.scratch.0.join(name);
+        let part = &self.parts[self.started];
+        let path = self.scratch.0.join(&part.name);
         let mut file = File::create_new(&path).map_err(Error::io(&path))?;
-        file.write_all(&header).map_err(Error::io(&path))?;
+        file.write_all(&part.header()?).map_err(Error::io(&path))?;
         self.started += 1;
-        Ok((file, path, tensors.len()))
+        Ok((file, path, part.tensors.len()))
     }
 
-    /// Loaders start from the whole file or the index. The old one goes before any file that it leads
-    /// to changes, and the new one comes last, so a kill leaves the old model, the new one or none.
     pub fn publish(self) -> Result<()> {
-        let Self { folder, plan, scratch: Scratch(scratch), files, .. } = &self;
-        let index_name = format!("{}.index.json", plan.file_name);
-        let index = (files.len() > 1).then(|| self.index(&index_name));
-        for (name, bytes) in plan.small_files.iter().chain(&index) {
-            write_synced(&scratch.join(name), bytes)?;
+        let Self { to, plan, scratch: Scratch(scratch), parts, .. } = &self;
+        let indices = Vec::from_iter(plan.sets.iter().filter_map(index));
+        for (name, bytes) in plan.small_files.iter().chain(&indices) {
+            let path = scratch.join(name);
+            make_folder(path.parent().unwrap_or(scratch), "a model")?;
+            write_synced(&path, bytes)?;
         }
-        let new: Vec<&String> = (plan.small_files.iter().map(|(name, _)| name))
-            .chain(files.iter().map(|(name, _)| name))
-            .chain(index.iter().map(|(name, _)| name))
-            .collect();
-
-        let rivals: Vec<_> = plan
-            .rivals
-            .iter()
-            .map(|name| folder.join(name))
-            .filter(|path| path.is_file())
-            .collect();
-        let is_there = |(name, bytes): &(String, Vec<u8>)| {
-            std::fs::read(folder.join(name)).is_ok_and(|old| old == *bytes)
-        };
-        remove(&folder.join(&index_name))?;
-        // If nothing else changes, one rename replaces the model, and there is never none.
-        if files.len() != 1 || !rivals.is_empty() || !plan.small_files.iter().all(is_there) {
-            remove(&folder.join(&plan.file_name))?;
-        }
-        for rival in rivals {
-            let aside = rename_aside(&rival, ".old")?;
-            tracing::warn!(
-                "{} would be loaded with the new model or in its place, and is now {}",
-                rival.display(),
-                aside.display()
-            );
-        }
-        sync_folder(folder)?;
-        new.iter().try_for_each(|name| rename(&scratch.join(name), &folder.join(name)))?;
-        sync_folder(folder)?;
-        let names = names_in(folder).map_err(Error::io(folder))?;
-        let mut stale =
-            names.iter().filter(|name| is_of_set(name, &plan.file_name) && !new.contains(name));
-        stale.try_for_each(|name| remove(&folder.join(name)))?;
-        sync_folder(folder)
-    }
-
-    fn index(&self, name: &str) -> (String, Vec<u8>) {
-        let total: u64 = self.files.iter().flat_map(|(_, tensors)| tensors).map(bytes_of).sum();
-        let mut homes: Map<_, _> = (self.files.iter())
-            .flat_map(|(file, tensors)| {
-                tensors.iter().map(move |(_, tensor)| (tensor.name.clone(), json!(file)))
-            })
-            .collect();
-        homes.sort_keys();
-        let fields = [("metadata", json!({"total_size": total})), ("weight_map", homes.into())];
-        json_file(name, fields.into_iter().map(|(key, value)| (key.into(), value)).collect())
+        let weights =
+            parts.iter().map(|part| &part.name).chain(indices.iter().map(|(name, _)| name));
+        Staged { to, plan, scratch, weights: weights.collect() }.publish()
     }
 }
 
-/// Whether `name` is that of the whole file, or of one of the files that it can be split into.
-fn is_of_set(name: &str, whole: &str) -> bool {
-    name == whole || whole_of(name).as_deref() == Some(whole)
+fn copy(from: &Untouched, len: u64, to: &mut File) -> std::io::Result<()> {
+    const PIECE: u64 = 4 << 20;
+    let unseen = || {
+        std::io::Error::other(format!("this rank cannot open the file that has `{}`", from.name))
+    };
+    let file = from.file.as_ref().ok_or_else(unseen)?;
+    for start in (0..len).step_by(PIECE as usize) {
+        let mut bytes = vec![0; PIECE.min(len - start) as usize];
+        file.read_exact_at(&mut bytes, from.offset + start)?;
+        to.write_all(&bytes)?;
+    }
+    Ok(())
 }
 
-fn remove(path: &Path) -> Result<()> {
-    match std::fs::remove_file(path) {
-        Err(cause) if cause.kind() != ErrorKind::NotFound => Err(Error::io(path)(cause)),
-        _ => Ok(()),
-    }
+/// Only a set that is split has one.
+fn index(set: &FileSet) -> Option<(String, Vec<u8>)> {
+    let parts = Some(Part::all(set)).filter(|parts| parts.len() > 1)?;
+    let total: u64 = parts.iter().map(Part::bytes).sum();
+    let mut homes: Map<_, _> = (parts.iter())
+        .flat_map(|part| {
+            part.tensors.iter().map(|(_, tensor)| (tensor.name.clone(), json!(part.name)))
+        })
+        .collect();
+    homes.sort_keys();
+    let fields = [("metadata", json!({"total_size": total})), ("weight_map", homes.into())];
+    let fields = fields.into_iter().map(|(key, value)| (key.into(), value)).collect();
+    Some(json_file(&format!("{}.index.json", set.file_name), fields))
 }

@@ -1,75 +1,88 @@
 //! Writing results as folders that transformers, diffusers and PEFT load.
 
 pub(super) mod adapter;
+mod destination;
 mod files;
 mod plan;
+mod publish;
+mod room;
+mod rounding;
 
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use candle_core::{DType, Tensor};
 use parking_lot::Mutex;
 use serde_json::Value;
 
+pub use self::destination::Destination;
+pub(crate) use self::destination::is_of_a_model;
 use self::files::Output;
+use self::plan::Plan;
 pub(super) use self::plan::{Form, Options, Sources, state_files};
 use super::companions::Companions;
 use super::disk::{Scratch, check_shared, discard, make_folder, write_synced};
-use super::format::{MANIFEST, Reader};
+use super::format::Reader;
 use super::lock::Lock;
 use super::state::{Contents, Entry};
 use super::writer::{Job, Writer};
 use super::{Saver, State};
-
 use crate::memory::float_of;
-use crate::{Error, Group, ModelFiles, Network, Result};
+use crate::{Group, ModelFiles, Network, Result};
 
 /// A folder on rank 0's disk that a model, an adapter or an optimizer's state is going to be saved in.
 ///
-/// Make it before training: whatever can be checked or fetched is, then. Every rank must make the
-/// same calls. A save replaces an older one of its kind, and never leaves a mixture of the two. If it
-/// fails, every rank returns the error, and the job can try another folder.
+/// Make it before training: whatever can be checked or fetched is, then, and other jobs are kept out of the
+/// folder from then on. Every rank must make the same calls. A save replaces an older one as its
+/// [`Destination`] says, and never leaves a mixture of the two. If it fails, every rank returns the error,
+/// and the job can try another folder.
 pub struct Export {
-    folder: PathBuf,
+    to: Destination,
     pub(super) group: Group,
     pub(super) options: Options,
     /// `None` unless it is asynchronous.
     writer: Option<Mutex<Writer>>,
+    /// These two are on rank 0. The lock is dropped after the writer, which waits for its save.
+    room: Mutex<Vec<File>>,
+    _lock: Option<Arc<Lock>>,
 }
 
 impl Export {
     /// For the weights alone, as `model.safetensors`. The folder is made if it is not there.
-    pub fn new(folder: impl Into<PathBuf>, group: &Group) -> Result<Self> {
+    pub fn new(folder: impl Into<Destination>, group: &Group) -> Result<Self> {
         Self::with(group, Companions::default()).in_folder(folder)
     }
 
     /// For the weights under the name that the library of `original` looks for, with its config and
     /// tokenizer, and with the file's name and the tensors' names that it came with. The original's own
-    /// folder is refused, as is the top folder of any diffusers pipeline. If the original is one file,
-    /// so is a folder with a file of that name that no export wrote.
-    pub fn like(original: &ModelFiles, folder: impl Into<PathBuf>) -> Result<Self> {
+    /// folder is refused, as is the top folder of any diffusers pipeline.
+    pub fn like(original: &ModelFiles, folder: impl Into<Destination>) -> Result<Self> {
         Self::with(&original.group, Companions::of(original)?).in_folder(folder)
     }
 
     fn with(group: &Group, companions: Companions) -> Self {
-        let options =
-            Options { companions, dtype: None, max_file_size: None, prefix: String::new() };
-        Self { folder: PathBuf::new(), group: group.clone(), options, writer: None }
+        let (prefix, notes, room) = Default::default();
+        let options = Options { companions, dtype: None, max_file_size: None, prefix, notes };
+        Self { to: "".into(), group: group.clone(), options, writer: None, room, _lock: None }
     }
 
     /// The same export, with the same buffers, for another folder. It waits for the save in flight.
-    pub fn in_folder(mut self, folder: impl Into<PathBuf>) -> Result<Self> {
+    pub fn in_folder(mut self, folder: impl Into<Destination>) -> Result<Self> {
         self.wait()?;
-        self.folder = folder.into();
+        (self.to, self.room, self._lock) = (folder.into(), Mutex::default(), None);
         // Another rank may still be waiting for an export that it dropped, whose work is no leftover.
         self.group.barrier()?;
+        let folder = &self.to.folder;
         self.group.share(|| {
-            self.check_harms_nothing()?;
-            make_folder(&self.folder, "a model")?;
+            self.to.check(&self.options.companions)?;
+            make_folder(folder, "a model")?;
+            self._lock = Lock::for_result(folder)?;
             // Only for its removal of leftovers.
-            drop(Lock::for_job(&self.folder, Duration::ZERO)?);
-            let _in_use = Lock::for_export(&self.folder);
-            write_synced(&Scratch::new(&self.folder)?.0.join("probe"), b"probe")
+            drop(Lock::for_job(folder, Duration::ZERO)?);
+            let _in_use = Lock::for_export(folder);
+            write_synced(&Scratch::new(folder)?.0.join("probe"), b"probe")
         })?;
         if self.writer.is_some() {
             self.check_shared()?;
@@ -77,39 +90,25 @@ impl Export {
         Ok(self)
     }
 
-    /// On rank 0.
-    fn check_harms_nothing(&self) -> Result<()> {
-        let (folder, companions) = (&self.folder, &self.options.companions);
-        self.check_is_not(companions.folder.as_deref())?;
-        companions.check_file_may_be_replaced(folder)?;
-        let what = if folder.join("model_index.json").is_file() {
-            "a diffusers pipeline, and a model saved there would hide the one in its transformer/"
-        } else if folder.join(MANIFEST).is_file() && Reader::open(folder).is_ok() {
-            "a checkpoint; a model needs a folder of its own"
-        } else {
-            return Ok(());
-        };
-        Err(Error::Invalid(format!("{} is {what}", folder.display())))
-    }
-
     fn check_shared(&self) -> Result<()> {
-        let _in_use = (self.group.rank() == 0).then(|| Lock::for_export(&self.folder));
-        check_shared(&self.folder, &self.group)
+        let _in_use = (self.group.rank() == 0).then(|| Lock::for_export(&self.to.folder));
+        check_shared(&self.to.folder, &self.group)
     }
 
     pub(super) fn check_is_not(&self, original: Option<&Path>) -> Result<()> {
-        let real = |path: &Path| path.canonicalize().ok();
-        if original.and_then(real).is_some_and(|original| Some(original) == real(&self.folder)) {
-            return Err(Error::Invalid(format!(
-                "saving in {} would overwrite the original model",
-                self.folder.display()
-            )));
-        }
-        Ok(())
+        self.to.check_is_not(original)
+    }
+
+    /// A small file of the program's own, such as its settings. It is saved with each model or adapter, and
+    /// set aside with it.
+    pub fn note(mut self, name: &str, bytes: &[u8]) -> Self {
+        self.options.notes.insert(name.into(), bytes.into());
+        self
     }
 
     /// Saves weights and optimizer state as `dtype`. By default a weight has the dtype that it was
-    /// loaded from, and the rest the one that it has. Buffers always keep theirs.
+    /// loaded from, and the rest the one that it has. Buffers always keep theirs. A value that overflows
+    /// f16 fails the save.
     pub fn dtype(mut self, dtype: DType) -> Self {
         self.options.dtype = Some(dtype);
         self
@@ -139,16 +138,34 @@ impl Export {
         Ok(self)
     }
 
+    /// Fails now if [`save`](Self::save) would refuse this model or the disk has no room for it, and holds
+    /// that room until the next save.
+    pub fn reserve(&self, model: &dyn Network) -> Result<()> {
+        self.reserve_for(Form::Model, model)
+    }
+
+    /// The same for [`save_adapter`](Self::save_adapter).
+    pub fn reserve_adapter(&self, model: &dyn Network) -> Result<()> {
+        self.reserve_for(Form::Adapter, model)
+    }
+
+    fn reserve_for(&self, form: Form, model: &dyn Network) -> Result<()> {
+        let (_, plan) = self.plan(form, |saver| saver.state(SUBJECT, &model))?;
+        self.room.lock().clear();
+        self.group
+            .share(|| room::reserve(&self.to.folder, &plan).map(|room| *self.room.lock() = room))
+    }
+
     /// Saves a whole model, one tensor at a time and a tied one once. LoRA adapters are merged in.
     pub fn save(&self, model: &dyn Network) -> Result<()> {
         self.run(Form::Model, |saver| saver.state(SUBJECT, &model))
     }
 
-    /// Saves a model's LoRA adapters alone, for PEFT and, if the original is theirs, for diffusers and
-    /// [ComfyUI](ModelFiles::comfyui_names).
+    /// Saves a model's LoRA adapters alone, for PEFT and, if the original is theirs, for diffusers,
+    /// [ComfyUI](ModelFiles::comfyui_names) and musubi-tuner.
     ///
-    /// A model with other trained weights, as from [`crate::Lora::also_train`], is refused, and only
-    /// here, not when the export is made. Use [`save`](Self::save) for it.
+    /// A model with other trained weights, as from [`crate::Lora::also_train`], is refused, here or
+    /// by [`reserve_adapter`](Self::reserve_adapter). Use [`save`](Self::save) for it.
     pub fn save_adapter(&self, model: &dyn Network) -> Result<()> {
         self.run(Form::Adapter, |saver| saver.state(SUBJECT, &model))
     }
@@ -167,27 +184,39 @@ impl Export {
         self.writer.as_ref().map_or(Ok(()), |writer| writer.lock().wait())
     }
 
-    fn run(&self, form: Form, collect: impl FnOnce(&mut Saver) -> Result<()>) -> Result<()> {
-        let mut contents = Contents::of(&self.group, None, collect)?;
+    fn plan(
+        &self,
+        form: Form,
+        collect: impl FnOnce(&mut Saver) -> Result<()>,
+    ) -> Result<(Contents, Plan)> {
+        let contents = Contents::of(&self.group, None, collect)?;
         let (networks, tensors) = (&contents.networks, &contents.tensor_infos());
         let sources =
             Sources { name: SUBJECT, overlay: None, networks, tensors, values: &contents.values };
-        let plans = form.plan(&sources, &self.options)?;
-        let Some(writer) = &self.writer else { return self.gather_and_write(&plans, &contents) };
+        let plan = form.plan(&sources, &self.options)?;
+        Ok((contents, plan))
+    }
+
+    fn run(&self, form: Form, collect: impl FnOnce(&mut Saver) -> Result<()>) -> Result<()> {
+        let (mut contents, plan) = self.plan(form, collect)?;
+        self.room.lock().clear();
+        let Some(writer) = &self.writer else { return self.gather_and_write(&plan, &contents) };
 
         // A thread cannot gather, so the ranks save a checkpoint, and the last to finish converts it.
-        contents.tensors.retain(|key, _| plans.iter().any(|plan| plan.keys.contains(key)));
+        let keys = std::collections::BTreeSet::from_iter(plan.items().flat_map(|item| item.keys()));
+        contents.tensors.retain(|key, _| keys.contains(key.as_str()));
         contents.networks.clear();
-        let (folder, in_use) = (self.folder.clone(), Lock::for_export(&self.folder));
+        let (to, in_use) = (self.to.clone(), Lock::for_export(&self.to.folder));
         let finish = move |shards: &Path| {
             // Each rank's lock lasts as long as its part in the save.
             let _in_use = &in_use;
             let reader = Reader::open(shards)?;
-            write_plans(&folder, &plans, |key| reader.whole(key)).inspect(|()| discard(shards))
+            write_plan(&to, &plan, |key| reader.whole(key)).inspect(|()| discard(shards))
         };
         let job = Job {
             what: "an export".into(),
-            parent: self.folder.clone(),
+            parent: self.to.folder.clone(),
+            keep: None,
             step: 0,
             settings: Value::Null,
             finish: Box::new(finish),
@@ -195,23 +224,20 @@ impl Export {
         writer.lock().save(job, contents)
     }
 
-    fn gather_and_write(&self, plans: &[plan::Plan], contents: &Contents) -> Result<()> {
+    fn gather_and_write(&self, plan: &Plan, contents: &Contents) -> Result<()> {
         let whole = |key: &str| match &contents.tensors[key] {
             Entry { tensor, layout: Some(layout) } if layout.is_first_replica() => {
                 layout.gather(tensor, float_of(tensor.dtype())?)
             }
             Entry { tensor, .. } => Ok(tensor.clone()),
         };
-        for plan in plans {
-            let mut output = (self.group.rank() == 0).then(|| Output::new(&self.folder, plan));
-            for item in &plan.items {
-                // After a failed write rank 0 goes on gathering, so that the job survives.
-                let inputs = item.keys().map(whole).collect::<Result<Vec<_>>>()?;
-                output = output.map(|output| output?.write(item, &inputs));
-            }
-            self.group.share(|| output.map_or(Ok(()), |output| output?.publish()))?;
+        let mut output = (self.group.rank() == 0).then(|| Output::new(&self.to, plan));
+        for item in plan.items() {
+            // After a failed write rank 0 goes on gathering, so that the job survives.
+            let inputs = item.keys().into_iter().map(whole).collect::<Result<Vec<_>>>()?;
+            output = output.map(|output| output?.write(item, &inputs));
         }
-        Ok(())
+        self.group.share(|| output.map_or(Ok(()), |output| output?.publish()))
     }
 
     /// On rank 0, from tensors that need no other rank.
@@ -222,36 +248,28 @@ impl Export {
         options: &Options,
         whole: impl Fn(&str) -> Result<Tensor>,
     ) -> Result<()> {
-        if matches!(form, Form::Model) {
-            options.companions.check_file_may_be_replaced(&self.folder)?;
-        }
-        write_plans(&self.folder, &form.plan(sources, options)?, whole)
+        self.to.check(&options.companions)?;
+        write_plan(&self.to, &form.plan(sources, options)?, whole)
     }
 }
 
 /// The name of the one state that an export collects.
 const SUBJECT: &str = "export";
 
-fn write_plans(
-    folder: &Path,
-    plans: &[plan::Plan],
-    whole: impl Fn(&str) -> Result<Tensor>,
-) -> Result<()> {
-    for plan in plans {
-        let mut output = Output::new(folder, plan)?;
-        for item in &plan.items {
-            output = output.write(item, &item.keys().map(&whole).collect::<Result<Vec<_>>>()?)?;
-        }
-        output.publish()?;
+fn write_plan(to: &Destination, plan: &Plan, whole: impl Fn(&str) -> Result<Tensor>) -> Result<()> {
+    let mut output = Output::new(to, plan)?;
+    for item in plan.items() {
+        output = output
+            .write(item, &item.keys().into_iter().map(&whole).collect::<Result<Vec<_>>>()?)?;
     }
-    Ok(())
+    output.publish()
 }
 
 impl std::fmt::Debug for Export {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { folder, options, .. } = self;
+        let Self { to, options, .. } = self;
         f.debug_struct("Export")
-            .field("folder", folder)
+            .field("folder", &to.folder)
             .field("options", options)
             .finish_non_exhaustive()
     }

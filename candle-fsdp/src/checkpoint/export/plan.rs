@@ -1,17 +1,20 @@
 //! Which tensors an export writes, under which names, and what it makes them from.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use candle_core::{DType, Device, Tensor};
+use safetensors::Dtype;
 use serde_json::{Map, Value};
 
 use super::adapter::{self, Adapter};
-use crate::checkpoint::companions::{self, Companions, MARK};
+use super::destination::{MARK, holds_weights, is_of_a_model};
+use super::rounding::rounded;
+use crate::checkpoint::companions::{self, Companions, Untouched};
 use crate::checkpoint::format::{FileTensor, NetworkInfo, TensorInfo, adapted_module};
 use crate::load::{CONFIG, WEIGHTS};
 use crate::memory::float_of;
-use crate::{Error, Renaming, Result};
+use crate::{Error, Result};
 
 const MAX_FILE_SIZE: u64 = 1_024_000_000;
 
@@ -21,6 +24,8 @@ pub(crate) struct Options {
     pub dtype: Option<DType>,
     pub max_file_size: Option<u64>,
     pub prefix: String,
+    /// The program's own small files.
+    pub notes: BTreeMap<String, Vec<u8>>,
 }
 
 pub(crate) enum Form {
@@ -40,69 +45,112 @@ pub(crate) struct Sources<'a> {
     pub values: &'a BTreeMap<String, Value>,
 }
 
-/// One set of safetensors, whole or split, and the small files beside it.
-#[derive(Default)]
+/// All that one save writes.
 pub(super) struct Plan {
-    /// That of the whole.
+    pub sets: Vec<FileSet>,
+    pub small_files: Vec<(String, Vec<u8>)>,
+    /// The small files that are the program's own.
+    pub notes: Vec<String>,
+    /// Whether a loader would take an old file of this name with the new ones, or in their place.
+    pub is_rival: fn(&str) -> bool,
+}
+
+/// One set of safetensors, whole or split.
+pub(super) struct FileSet {
+    /// The name of the whole.
     pub file_name: String,
     pub max_file_size: u64,
     pub metadata: Vec<(String, String)>,
     pub items: Vec<Item>,
-    /// Those of all items.
-    pub keys: BTreeSet<String>,
-    pub small_files: Vec<(String, Vec<u8>)>,
-    /// Files of other exports, which a loader would take in place of these or with them.
-    pub rivals: Vec<String>,
 }
 
-/// A tensor of the source, and the tensors of the files that it becomes.
+/// Some values, and the tensors of the files that they become.
 pub(super) struct Item {
-    pub key: String,
-    pub adapter: Option<Adapter>,
-    /// A factor for its values.
-    pub scale: Option<f64>,
-    pub dtype: DType,
+    pub content: Content,
+    pub dtype: Dtype,
     pub outputs: Vec<FileTensor>,
 }
 
+pub(super) enum Content {
+    /// A tensor of the source, times a factor.
+    Tensor {
+        key: String,
+        scale: f64,
+    },
+    Weight {
+        key: String,
+        adapter: Option<Adapter>,
+        rounds_stochastically: bool,
+    },
+    Number(f64),
+    Copied(Untouched),
+}
+
+impl Plan {
+    pub fn items(&self) -> impl Iterator<Item = &Item> {
+        self.sets.iter().flat_map(|set| &set.items)
+    }
+}
+
 impl Item {
-    /// Those of its inputs.
-    pub fn keys(&self) -> impl Iterator<Item = &str> {
-        let matrices = self.adapter.iter().flat_map(|adapter| &adapter.keys);
-        [&self.key].into_iter().chain(matrices).map(String::as_str)
+    /// The keys of its inputs.
+    pub fn keys(&self) -> Vec<&str> {
+        match &self.content {
+            Content::Tensor { key, .. } => vec![key],
+            Content::Weight { key, adapter, .. } => {
+                let matrices = adapter.iter().flat_map(|adapter| &adapter.keys);
+                [key].into_iter().chain(matrices).map(String::as_str).collect()
+            }
+            Content::Number(_) | Content::Copied(_) => Vec::new(),
+        }
     }
 
-    pub fn renamed(mut self, names: &Renaming) -> Self {
+    pub fn renamed(mut self, rename: impl Fn(&str) -> String) -> Self {
         for output in &mut self.outputs {
-            output.name = names.in_files(&output.name);
+            output.name = rename(&output.name);
         }
         self
     }
 
-    /// Flat, and on the CPU.
-    pub fn compute(&self, inputs: &[Tensor]) -> candle_core::Result<Tensor> {
-        let whole = match (&self.adapter, inputs) {
-            (Some(adapter), [weight, a, b]) => adapter.merge(weight, a, b)?,
+    /// Flat, and on the CPU. `None` if it is copied from a file.
+    pub fn compute(&self, inputs: &[Tensor]) -> Result<Option<Tensor>> {
+        let whole = match (&self.content, inputs) {
+            (Content::Copied(_), _) => return Ok(None),
+            (Content::Number(number), _) => Tensor::new(*number as f32, &Device::Cpu)?,
+            (Content::Weight { adapter: Some(adapter), .. }, [weight, a, b]) => {
+                adapter.merge(weight, a, b)?
+            }
+            (Content::Tensor { scale, .. }, _) if *scale != 1. => (&inputs[0] * *scale)?,
             _ => inputs[0].clone(),
         };
-        self.scale
-            .iter()
-            .try_fold(whole, |whole, scale| whole * *scale)?
-            .to_dtype(self.dtype)?
-            .to_device(&Device::Cpu)?
-            .flatten_all()
+        let stochastic =
+            matches!(self.content, Content::Weight { rounds_stochastically: true, .. });
+        let name = self.outputs.first().map_or("", |first| &first.name);
+        let whole =
+            rounded(name, &whole.detach().flatten_all()?, self.dtype.try_into()?, stochastic)?;
+        Ok(Some(whole.to_device(&Device::Cpu)?))
     }
 }
 
-impl Plan {
-    pub fn new(file_name: &str, mut items: Vec<Item>, prefix: &str, max_file_size: u64) -> Self {
+impl FileSet {
+    pub fn new(
+        file_name: &str,
+        mut items: Vec<Item>,
+        options: &Options,
+        max_file_size: u64,
+    ) -> Self {
         // The widest first, which keeps every tensor aligned.
-        items.sort_by_key(|item| Reverse(item.dtype.size_in_bytes()));
-        for output in items.iter_mut().flat_map(|item| &mut item.outputs) {
-            output.name.insert_str(0, prefix);
-        }
-        let keys = items.iter().flat_map(Item::keys).map(String::from).collect();
-        Self { file_name: file_name.into(), max_file_size, items, keys, ..Self::default() }
+        items.sort_by_key(|item| Reverse(item.dtype.bitsize()));
+        let variant =
+            options.companions.naming.variant.iter().flat_map(|variant| variant.marks.clone());
+        let metadata = variant.chain([(MARK.0.into(), MARK.1.into())]).collect();
+        Self { file_name: file_name.into(), max_file_size, metadata, items }
+    }
+}
+
+impl Options {
+    pub(super) fn prefixed(&self, item: Item) -> Item {
+        item.renamed(|name| format!("{}{name}", self.prefix))
     }
 }
 
@@ -125,18 +173,26 @@ impl Sources<'_> {
         let TensorInfo { dtype, shape, .. } =
             self.tensors.get(&key).ok_or_else(|| Error::Invalid(format!("there is no `{key}`")))?;
         let outputs = vec![FileTensor { name: name.into(), shape: shape.clone(), start: 0 }];
-        Ok(Item { key, adapter: None, scale: None, dtype: (*dtype).try_into()?, outputs })
+        Ok(Item { content: Content::Tensor { key, scale: 1. }, dtype: *dtype, outputs })
     }
 }
 
 impl Form {
-    pub(super) fn plan(&self, sources: &Sources, options: &Options) -> Result<Vec<Plan>> {
+    pub(super) fn plan(&self, sources: &Sources, options: &Options) -> Result<Plan> {
         options.dtype.map(float_of).transpose()?;
-        match self {
-            Self::Model => Ok(vec![model(sources, options)?]),
-            Self::Adapter => adapter::plans(sources, options),
-            Self::State(name) => Ok(vec![state(name, sources, options)?]),
+        let mut plan = match self {
+            Self::Model => model(sources, options)?,
+            Self::Adapter => adapter::plan(sources, options)?,
+            Self::State(name) => return state(name, sources, options),
+        };
+        for (name, bytes) in &options.notes {
+            if name.contains('/') || is_of_a_model(name, options.companions.own_file_name()) {
+                return Err(Error::Invalid(format!("`{name}` cannot name a note beside a model")));
+            }
+            plan.small_files.push((name.clone(), bytes.clone()));
+            plan.notes.push(name.clone());
         }
+        Ok(plan)
     }
 }
 
@@ -145,13 +201,18 @@ fn model(sources: &Sources, options: &Options) -> Result<Plan> {
     let (mut adapters, mut items) = (Adapter::all(sources)?, Vec::new());
     for (name, weight) in &network.weights {
         if network.lora_alpha.is_none() || adapted_module(name).is_none() {
-            items.push(Item {
-                key: sources.key(name),
-                adapter: name.strip_suffix(".weight").and_then(|module| adapters.remove(module)),
-                dtype: options.dtype.map_or(weight.dtype.try_into(), Ok)?,
-                scale: None,
-                outputs: weight.in_files(name),
-            });
+            let adapter = name.strip_suffix(".weight").and_then(|module| adapters.remove(module));
+            let dtype = options.dtype.map_or(weight.dtype, Dtype::from);
+            // Only a weight that started on the new grid loses its updates to the nearest point of it.
+            let was_on_the_grid = !weight.dithered
+                && matches!(
+                    (weight.dtype, dtype),
+                    (Dtype::BF16, Dtype::BF16) | (Dtype::BF16 | Dtype::F16, Dtype::F16)
+                );
+            let rounds_stochastically = was_on_the_grid && (weight.changed || adapter.is_some());
+            let content =
+                Content::Weight { key: sources.key(name), adapter, rounds_stochastically };
+            items.push(Item { content, dtype, outputs: weight.in_files(name) });
         }
     }
     if let Some(module) = adapters.keys().next() {
@@ -160,46 +221,58 @@ fn model(sources: &Sources, options: &Options) -> Result<Plan> {
         )));
     }
     let len = |item: &&Item| item.outputs.iter().map(FileTensor::len).sum::<usize>();
-    let config = config_for(companions, items.iter().max_by_key(len).map(|item| item.dtype));
+    let config =
+        config_for(companions, network, items.iter().max_by_key(len).map(|item| item.dtype));
     items
         .extend(network.buffers.iter().map(|name| sources.item(name)).collect::<Result<Vec<_>>>()?);
-
-    let items = items.into_iter().map(|item| item.renamed(&companions.naming.weights)).collect();
-
-    let (name, usual_size, mut rivals) = match companions.own_file_name() {
-        // Whatever reads such a file looks for no index.
-        Some(file) => {
-            let rivals = Vec::from_iter(config.is_none().then(|| CONFIG.into()));
-            (file, u64::MAX, rivals)
-        }
-        None => {
-            let own = usize::from(companions.is_of_diffusers());
-            let other = WEIGHTS[1 - own];
-            let rivals = vec![other.into(), format!("{other}.index.json"), adapter::CONFIG.into()];
-            (WEIGHTS[own], MAX_FILE_SIZE, rivals)
-        }
+    let in_files = |item: Item| {
+        options.prefixed(item.renamed(|name| companions.naming.weights.in_files(name)))
     };
-    if config.is_some() {
-        let lacking =
-            companions::NAMES.into_iter().filter(|name| !companions.files.contains_key(*name));
-        rivals.extend(lacking.map(String::from));
-    }
+    let copied = companions.other_models.iter().map(|tensor| Item {
+        content: Content::Copied(tensor.clone()),
+        dtype: tensor.dtype,
+        outputs: vec![FileTensor {
+            name: tensor.name.clone(),
+            shape: tensor.shape.clone(),
+            start: 0,
+        }],
+    });
+    let items = items.into_iter().map(in_files).chain(copied).collect();
+
+    let usual = WEIGHTS[usize::from(companions.is_of_diffusers())];
+    // Whatever reads a file of a name of its own looks for no index.
+    let (name, usual_size) =
+        companions.own_file_name().map_or((usual, MAX_FILE_SIZE), |own| (own, u64::MAX));
+    let is_rival = match (companions.own_file_name(), &config) {
+        (Some(_), None) => |name: &str| name == CONFIG,
+        (Some(_), Some(_)) => companions::is_companion,
+        // With no config of ours, a config and a tokenizer there may be the user's own for these weights.
+        (None, None) => |name: &str| holds_weights(name, None) || name == adapter::CONFIG,
+        (None, Some(_)) => |name: &str| is_of_a_model(name, None),
+    };
     let files = companions.files.iter().map(|(name, bytes)| (name.clone(), bytes.to_vec()));
-    let mark = companions.own_file_name().map(|_| (MARK.0.into(), MARK.1.into()));
     Ok(Plan {
-        metadata: Vec::from_iter(mark),
+        sets: vec![FileSet::new(name, items, options, options.max_file_size.unwrap_or(usual_size))],
         small_files: files.chain(config.map(|config| json_file(CONFIG, config))).collect(),
-        rivals,
-        ..Plan::new(name, items, &options.prefix, options.max_file_size.unwrap_or(usual_size))
+        notes: Vec::new(),
+        is_rival,
     })
 }
 
-/// transformers loads in the dtype that the config names.
-fn config_for(companions: &Companions, dtype: Option<DType>) -> Option<Map<String, Value>> {
+/// transformers loads in the dtype that the config names, and some of its versions tie whatever it ties.
+fn config_for(
+    companions: &Companions,
+    network: &NetworkInfo,
+    dtype: Option<Dtype>,
+) -> Option<Map<String, Value>> {
     let mut config = companions.parsed_config()?;
+    let has = |end: &str| network.weights.keys().any(|name| name.ends_with(end));
+    if has("lm_head.weight") && has("embed_tokens.weight") {
+        config.entry("tie_word_embeddings").and_modify(|tied| *tied = false.into());
+    }
     let name = match dtype {
-        Some(DType::BF16) => "bfloat16",
-        Some(DType::F16) => "float16",
+        Some(Dtype::BF16) => "bfloat16",
+        Some(Dtype::F16) => "float16",
         _ => "float32",
     };
     for key in ["dtype", "torch_dtype"] {
@@ -213,29 +286,31 @@ fn state(name: &str, sources: &Sources, options: &Options) -> Result<Plan> {
     let mut items = Vec::new();
     for name in sources.tensors.keys().filter_map(|key| key.strip_prefix(&prefix)) {
         let item = sources.item(name)?;
-        let dtype = options.dtype.filter(|_| item.dtype.is_float()).unwrap_or(item.dtype);
-        items.push(Item { dtype, ..item });
+        let is_float = DType::try_from(item.dtype)?.is_float();
+        let dtype = options.dtype.filter(|_| is_float).map_or(item.dtype, Dtype::from);
+        items.push(options.prefixed(Item { dtype, ..item }));
     }
     let values = sources.values.iter().filter_map(|(key, value)| {
         Some((format!("{}{}", options.prefix, key.strip_prefix(&prefix)?), value.clone()))
     });
     Ok(Plan {
         small_files: vec![json_file(&values_file, values.collect())],
-        ..Plan::new(
+        sets: vec![FileSet::new(
             &tensors_file,
             items,
-            &options.prefix,
+            options,
             options.max_file_size.unwrap_or(MAX_FILE_SIZE),
-        )
+        )],
+        notes: Vec::new(),
+        is_rival: |_| false,
     })
 }
 
 /// The files of a state's tensors and of its values.
 pub(crate) fn state_files(name: &str) -> Result<[String; 2]> {
     let files = [format!("{name}.safetensors"), format!("{name}.json")];
-    let taken = [&WEIGHTS[..], &companions::NAMES, &adapter::NAMES, &[CONFIG]].concat();
     let is_plain = name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));
-    if name.is_empty() || !is_plain || files.iter().any(|file| taken.contains(&file.as_str())) {
+    if name.is_empty() || !is_plain || files.iter().any(|file| is_of_a_model(file, None)) {
         return Err(Error::Invalid(format!(
             "`{name}` cannot name a state's files: use letters, digits, `_` and `-`, and no name of a model's files"
         )));

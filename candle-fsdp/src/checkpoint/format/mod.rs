@@ -6,6 +6,8 @@ mod seal;
 mod write;
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::ops::Not;
 
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
@@ -28,6 +30,9 @@ pub struct Manifest {
     pub ranks: usize,
     /// With exact floats.
     pub settings: Value,
+    /// How many checkpoints its run keeps, unless that is all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keep: Option<NonZeroUsize>,
     /// The checksum of each rank's index.
     pub parts: Vec<u32>,
     pub networks: BTreeMap<String, NetworkInfo>,
@@ -51,6 +56,9 @@ pub struct NetworkInfo {
     pub lora_alpha: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<Origin>,
+    /// Whether its first weights came from no file, so that its origin gave only the config.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub drawn: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -60,6 +68,12 @@ pub struct WeightInfo {
     pub dtype: Dtype,
     /// Whether it can differ from that file's.
     pub changed: bool,
+    /// Whether it started at random within the rounding of that file's value.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub dithered: bool,
+    /// Whether it is `[inputs, outputs]`, and so takes the transpose of its adapter's update.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub transposed: bool,
     /// Only for a weight that is not stored, since it has not changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<Digest>,
@@ -88,8 +102,12 @@ pub struct Origin {
     pub config: Option<String>,
     /// Its tokenizer and the like, which are stored as tensors of bytes.
     pub files: Vec<String>,
+    /// Those of the files that the run put in the place of the model's own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replaced: Vec<String>,
     #[serde(default, skip_serializing_if = "Naming::is_usual")]
     pub(crate) naming: Naming,
+    /// Of its weights as they were stored. A run that does not say which it dithered has those as they started.
     pub digest: Digest,
 }
 

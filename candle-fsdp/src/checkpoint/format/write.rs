@@ -34,7 +34,8 @@ pub(crate) fn write_part(
     values: BTreeMap<String, Value>,
 ) -> Result<()> {
     let len = |tensor: &Outgoing| tensor.region.runs().map(|(_, run)| run.len()).sum();
-    let infos = tensors.iter().map(|tensor| (tensor.key.clone(), tensor.dtype, vec![len(tensor)]));
+    let infos =
+        tensors.iter().map(|tensor| (tensor.key.clone(), tensor.dtype.into(), vec![len(tensor)]));
     let header = safetensors_header(infos, [])?;
     let mut index = Index {
         bytes: header.len() as u64,

@@ -1,15 +1,15 @@
 //! A sharded model as state, and how a checkpoint tells that it is of another model.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::Ordering;
 
 use candle_core::{Device, Tensor, TensorId};
-use serde_json::{Map, Value};
 
 use super::{Loader, Saver, State};
 use crate::checkpoint::companions::Companions;
 use crate::checkpoint::digest::{Digest, of_weights};
 use crate::checkpoint::format::{NetworkInfo, Origin, WeightInfo, file_key};
-use crate::checkpoint::settings::differences;
+use crate::checkpoint::settings::config_changes;
 use crate::error::some_of;
 use crate::hash::stable_hash;
 use crate::memory::dtype_of;
@@ -22,7 +22,15 @@ pub struct Known {
     /// Of the weights that have not changed, by their shards.
     digests: HashMap<TensorId, Digest>,
     /// By the shard of a network's first weight.
-    origins: HashMap<Option<TensorId>, (Origin, Companions)>,
+    origins: HashMap<Option<TensorId>, Start>,
+}
+
+/// What a network's run started from.
+struct Start {
+    origin: Origin,
+    companions: Companions,
+    /// The digest of its weights after dithering, if there was any.
+    dithered: Option<Digest>,
 }
 
 impl Known {
@@ -30,18 +38,27 @@ impl Known {
     pub(crate) fn add_origin(&mut self, network: &Handle, companions: Companions) -> Result<()> {
         let is_base = |param: &&Param| !param.is_new;
         let base: Vec<&Param> = network.params().iter().filter(is_base).collect();
-        let digests = self.digests(network, &base)?;
-        let bytes =
-            digests.iter().flat_map(|(name, digest)| name.bytes().chain(digest.0.to_le_bytes()));
+        let of_all = |digests: &BTreeMap<String, Digest>| {
+            let bytes = digests
+                .iter()
+                .flat_map(|(name, digest)| name.bytes().chain(digest.0.to_le_bytes()));
+            Digest(stable_hash(bytes))
+        };
+        let mut digests = self.digests(network, &base)?;
+        let moved = Vec::from_iter(base.into_iter().filter(|param| param.is_dithered()));
+        let dithered = (!moved.is_empty()).then(|| of_all(&digests));
+        let names = moved.iter().map(|param| param.name.clone());
+        digests.extend(names.zip(of_weights(network.mesh().all(), &moved, true)?));
         let origin = Origin {
             name: companions.source.clone(),
             folder: companions.folder.as_ref().map(|folder| folder.to_string_lossy().into()),
             config: companions.config.clone(),
             files: companions.files.keys().cloned().collect(),
+            replaced: companions.replaced.clone(),
             naming: companions.naming.clone(),
-            digest: Digest(stable_hash(bytes)),
+            digest: of_all(&digests),
         };
-        self.origins.insert(identity(network), (origin, companions));
+        self.origins.insert(identity(network), Start { origin, companions, dithered });
         Ok(())
     }
 
@@ -50,7 +67,7 @@ impl Known {
             |param: &Param| self.digests.get(&param.shard.id()).filter(|_| !param.is_state());
         let (old, new): (Vec<&Param>, Vec<&Param>) =
             of.iter().partition(|param| kept(param).is_some());
-        let fresh = of_weights(network.mesh().all(), &new)?;
+        let fresh = of_weights(network.mesh().all(), &new, false)?;
         self.digests.extend(new.iter().map(|param| param.shard.id()).zip(fresh));
         let named = |param: &&Param| (param.name.clone(), self.digests[&param.shard.id()]);
         Ok(old.iter().chain(&new).map(named).collect())
@@ -88,7 +105,8 @@ impl Saver<'_> {
         if let Some(known) = &mut self.known {
             let unchanged: Vec<_> = network.params().iter().filter(|p| !p.is_state()).collect();
             digests = known.digests(network, &unchanged)?;
-            origin = known.origins.get(&identity(network)).cloned();
+            let start = known.origins.get(&identity(network));
+            origin = start.map(|start| (start.origin.clone(), start.companions.clone()));
         }
         let mut weights = BTreeMap::new();
         for param in network.params() {
@@ -109,6 +127,10 @@ impl Saver<'_> {
             buffers: network.buffers().keys().cloned().collect(),
             lora_alpha: network.lora().map(|lora| lora.alpha),
             origin: origin.map(|(origin, _)| origin),
+            drawn: network
+                .params()
+                .iter()
+                .all(|param| param.is_new || param.drawn.load(Ordering::Relaxed)),
         };
         self.contents.networks.insert(self.scope.name().into(), info);
         Ok(())
@@ -122,6 +144,8 @@ fn describe(param: &Param, digest: Option<Digest>) -> WeightInfo {
         shape: param.layout.shape.dims().into(),
         dtype: dtype_of(param.stored).into(),
         changed: param.is_state(),
+        dithered: param.is_dithered(),
+        transposed: param.is_transposed,
         digest,
         file_tensors: if is_plain {
             Vec::new()
@@ -146,6 +170,10 @@ impl Loader<'_> {
         {
             self.warnings.push(format!("the LoRA alpha of `{name}` was {was} and is {is}"));
         }
+        // A checkpoint that does not say which weights were dithered shows it by the digest of its origin.
+        let own = self.known.origins.get(&identity(network)).and_then(|start| start.dithered);
+        let is_dithered_alike =
+            own.is_some() && own == saved.origin.as_ref().map(|origin| origin.digest);
         network.forget_gathered()?;
         for param in network.params() {
             if saved.weights[&param.name].digest.is_none() {
@@ -153,6 +181,9 @@ impl Loader<'_> {
                 let shard = self.read(key, Some(layout), Some(layout.shape.dims()))?;
                 param.fill(0, &shard.flatten_all()?)?;
                 param.mark_changed();
+                if !is_dithered_alike {
+                    param.dithered.store(saved.weights[&param.name].dithered, Ordering::Relaxed);
+                }
             }
         }
         for (name, buffer) in network.buffers() {
@@ -169,7 +200,7 @@ impl Loader<'_> {
             return Ok(Some(reason));
         }
         let origins = saved.origin.as_ref().zip(self.known.origins.get(&identity(ours)));
-        if let Some(reason) = origins.and_then(|(saved, (ours, _))| compare_origins(saved, ours)) {
+        if let Some(reason) = origins.and_then(|(saved, ours)| compare_origins(saved, ours)) {
             return Ok(Some(reason));
         }
         let is_left_out = |param: &&Param| saved.weights[&param.name].digest.is_some();
@@ -202,22 +233,13 @@ fn compare_tensors(saved: &NetworkInfo, ours: &Handle) -> Option<String> {
     Some(format!("its `{name}` is {:?}, not {shape:?}", saved.weights[*name].shape))
 }
 
-fn compare_origins(saved: &Origin, ours: &Origin) -> Option<String> {
-    // These say how the files were written, not what the model computes.
-    let matters = |key: &str| {
-        !["_name_or_path", "_diffusers_version", "transformers_version", "dtype", "torch_dtype"]
-            .contains(&key)
-    };
-    let parse = |origin: &Origin| {
-        let mut config: Map<String, Value> = serde_json::from_str(origin.config.as_ref()?).ok()?;
-        config.retain(|key, _| matters(key));
-        Some(config)
-    };
-    let changes = parse(saved).zip(parse(ours)).map(|(saved, ours)| differences(&saved, &ours));
+fn compare_origins(saved: &Origin, Start { origin: ours, dithered, .. }: &Start) -> Option<String> {
+    let configs = saved.config.as_ref().zip(ours.config.as_ref());
+    let changes = configs.map(|(saved, ours)| config_changes(saved.as_bytes(), ours.as_bytes()));
     if let Some(changes) = changes.filter(|changes| !changes.is_empty()) {
         return Some(format!("in config.json, {}", some_of(&changes)));
     }
-    (saved.digest != ours.digest).then(|| {
+    (saved.digest != ours.digest && Some(saved.digest) != *dithered).then(|| {
         format!("its run started from {}, with other weights than {} has", saved.name, ours.name)
     })
 }

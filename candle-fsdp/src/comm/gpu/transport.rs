@@ -114,7 +114,7 @@ impl Drop for GpuTransport {
         let call = Call { patient: true, ..Call::new(&world, "the end of its program".into(), 0) };
         let finished = self.alarm.check().and_then(|()| self.finish());
         if let Err(error) = finished.and_then(|()| self.fabric.agree(&call, &[])) {
-            self.alarm.raise(&error.to_string());
+            self.alarm.raise_error(&error);
         }
     }
 }

@@ -8,9 +8,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::report::Report;
-use super::{BYSTANDER, Launcher};
-use crate::comm::environment::{self, Placement};
-use crate::{Error, Hardware, Result, World};
+use super::{BYSTANDER, Launcher, stop};
+use crate::comm::environment::{self, Placement, Starter};
+use crate::{Error, Hardware, Result, World, say};
 
 /// The whole `main` of a program with an `--nproc` option: a [`Job`] with no other settings.
 pub fn run<E: Display>(
@@ -31,7 +31,8 @@ pub struct Job {
 }
 
 impl Job {
-    /// `nproc` CPU ranks on this host, unless a launcher has started this process and so decides.
+    /// `nproc` CPU ranks on this host. A launcher that has started them already must agree, or `nproc`
+    /// be 1. Where it has started one process a host, that process starts the host's ranks.
     pub fn new(nproc: usize) -> Self {
         Self { nproc, hardware: Hardware::Cpu, timeout: None, max_restarts: 0 }
     }
@@ -57,31 +58,61 @@ impl Job {
         self,
         body: impl FnOnce(&World) -> std::result::Result<(), E>,
     ) -> ExitCode {
-        let failed = |error: Error| {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        };
-        let (rank, size) = match Placement::from_env() {
-            Ok(Some(placement)) => (placement.rank, placement.size),
-            Ok(None) if self.nproc == 1 && self.max_restarts == 0 => (0, 1),
-            Ok(None) => {
-                return self.launcher().map_or_else(failed, |launcher| launcher.run_as_main());
+        let placement = match Placement::from_env() {
+            Ok(placement) => placement,
+            Err(error) => {
+                say(format_args!("error: {error}"));
+                return ExitCode::FAILURE;
             }
-            Err(error) => return failed(error),
         };
-        match self.join() {
+        let (rank, size) = placement.as_ref().map_or((0, 1), |own| (own.rank, own.size));
+        let joined = match self.launcher(placement.as_ref()) {
+            Ok(Some(launcher)) => return launcher.run_as_main(),
+            outcome => outcome.and_then(|_| self.join()),
+        };
+        match joined {
             Ok(world) => run_rank(&world, body),
             Err(error) => {
-                Report { rank, cause: error.to_string() }.tell(size);
+                Report::new(rank, error.to_string()).tell(size);
                 ExitCode::FAILURE
             }
         }
     }
 
-    fn launcher(self) -> Result<Launcher> {
+    /// `None` if this process is a rank itself.
+    fn launcher(self, placement: Option<&Placement>) -> Result<Option<Launcher>> {
+        let (nproc, started) = match placement.map(|own| (own.starter, own.local_size)) {
+            Some((Starter::Kubeflow { nproc: Some(nproc) }, _)) if self.nproc == 1 => (nproc, 1),
+            Some((Starter::Kubeflow { nproc: Some(nproc @ 2..) }, _)) if self.nproc != nproc => {
+                return Err(self.disagrees(format!("PET_NPROC_PER_NODE is {nproc}")));
+            }
+            Some((_, started)) => (self.nproc, started),
+            None if self.nproc == 1 && self.max_restarts == 0 => return Ok(None),
+            None => (self.nproc, 0),
+        };
+        if placement.is_some() && (nproc == 1 || nproc == started.max(1)) {
+            return Ok(None);
+        }
         let program = std::env::current_exe().map_err(Error::io("this program"))?;
-        let launcher = Launcher::new(self.nproc, program).args(std::env::args_os().skip(1));
-        Ok(launcher.max_restarts(self.max_restarts).timeout(self.timeout))
+        let launcher = Launcher::new(nproc, program).args(std::env::args_os().skip(1));
+        let launcher = launcher.max_restarts(self.max_restarts).timeout(self.timeout);
+        let Some(own) = placement.filter(|own| own.size > 1) else { return Ok(Some(launcher)) };
+        match &own.first_host {
+            Some(host) if started == 1 => {
+                Ok(Some(launcher.node(own.rank, own.size).master_addr(host).master_port(own.port)))
+            }
+            None if started == 1 => Err(self.disagrees(
+                "MASTER_ADDR does not say where the ranks of several hosts are to meet".into(),
+            )),
+            _ => Err(self.disagrees(format!(
+                "the launcher has started {} processes, {started} of them here",
+                own.size
+            ))),
+        }
+    }
+
+    fn disagrees(self, fact: String) -> Error {
+        Error::Launch(format!("an nproc of {} is asked for, but {fact}", self.nproc))
     }
 
     fn join(self) -> Result<World> {
@@ -106,18 +137,18 @@ fn run_rank<E: Display>(
     let panic = keep_first_panic();
     let own_cause = match catch_unwind(AssertUnwindSafe(|| body(world))) {
         Ok(Ok(())) => match world.flush() {
-            Ok(()) => return ExitCode::SUCCESS,
+            Ok(()) => return stop::agreed_status().map_or(ExitCode::SUCCESS, ExitCode::from),
             Err(error) => error.to_string(),
         },
         Ok(Err(error)) => format!("{error:#}"),
         Err(_) => panic.get().map_or("it panicked".into(), |panic| format!("it {panic}")),
     };
     world.abort(&own_cause);
-    let (rank, cause) = world.alarm().raised().unwrap_or((world.rank(), own_cause));
+    let report = world.alarm().failure().map_or(Report::new(world.rank(), own_cause), Report::from);
     if world.alarm().claim_report() {
-        Report { rank, cause }.tell(world.size());
+        report.tell(world.size());
     }
-    if rank == world.rank() { ExitCode::FAILURE } else { ExitCode::from(BYSTANDER) }
+    if report.rank == world.rank() { ExitCode::FAILURE } else { ExitCode::from(BYSTANDER) }
 }
 
 /// This thread's first panic is kept for the report, not printed, unless a backtrace is wanted.

@@ -6,21 +6,19 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
-use rustix::process::Signal;
+use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
 use super::StopSignal;
 use super::ranks::Ranks;
 use super::report::{Inbox, Report};
-use crate::comm::{cores, environment};
-use crate::{Error, Result};
-
-/// The same as torchrun's.
-const DEFAULT_PORT: u16 = 29500;
+use crate::comm::environment::{self, DEFAULT_PORT};
+use crate::comm::{cores, rendezvous};
+use crate::{Error, Result, say};
 
 /// Runs a program as several ranks on this host, with the variables that `torchrun` sets.
 ///
 /// When a rank fails the others are ended, and none outlives the launcher, even if it is killed.
-/// SIGTERM and Ctrl-C are passed on, for the ranks' [`StopSignal`]; a second Ctrl-C ends all at once.
+/// The signals of a [`StopSignal`] are passed on to the ranks; a second Ctrl-C ends all at once.
 #[derive(Clone, Debug)]
 pub struct Launcher {
     nproc: usize,
@@ -78,47 +76,50 @@ impl Launcher {
     }
 
     /// How many times all ranks are started again after a failure, each of which is printed; none by
-    /// default. One whose launcher was asked to stop is not. Ranks tell by [`World::restarts`](crate::World::restarts).
+    /// default. A job that a signal stopped is not. Ranks tell by [`World::restarts`](crate::World::restarts).
     pub fn max_restarts(self, max_restarts: usize) -> Self {
         Self { max_restarts, ..self }
     }
 
-    /// Runs the job to its end. The error names the rank that failed first, and how.
-    pub fn run(&self) -> Result<()> {
+    /// Runs the job to its end, and returns 0 or, if a signal stopped it, 128 plus that signal's number.
+    /// The error names the rank that failed first, and how.
+    pub fn run(&self) -> Result<u8> {
         self.check()?;
         let stop = StopSignal::listen()?;
         for restarts in 0..self.max_restarts {
             match self.start(restarts).map(|(ranks, inbox)| ranks.watch(inbox, &stop))? {
-                Err(error) if !stop.has_come() => self.print(error),
+                Err(error) if stop.received().is_none() => self.print(error),
                 outcome => return outcome,
             }
-            eprintln!("starting the job again: restart {} of {}", restarts + 1, self.max_restarts);
+            let (restart, most) = (restarts + 1, self.max_restarts);
+            say(format_args!("starting the job again: restart {restart} of {most}"));
         }
         self.start(self.max_restarts).and_then(|(ranks, inbox)| ranks.watch(inbox, &stop))
     }
 
     /// [`run`](Self::run) as the whole of a `main`, which prints the error.
     pub fn run_as_main(&self) -> ExitCode {
-        self.run()
-            .map_err(|error| self.print(error))
-            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+        self.run().map_err(|error| self.print(error)).map_or(ExitCode::FAILURE, ExitCode::from)
     }
 
     fn print(&self, error: Error) {
         match error {
             Error::Aborted { rank, cause } => {
-                Report { rank, cause }.print(self.nnodes * self.nproc)
+                Report::new(rank, cause).print(self.nnodes * self.nproc)
             }
-            other => eprintln!("error: {other}"),
+            other => say(format_args!("error: {other}")),
         }
     }
 
     fn start(&self, restarts: usize) -> Result<(Ranks, Inbox)> {
-        let (port, run_id) = self.meeting();
+        let (port, run_id) = self.meeting(restarts);
+        // The ranks of one host need no secret that other hosts know, and so no home folder.
+        let token = (self.nnodes == 1).then(|| (environment::TOKEN, rendezvous::new_token()));
         let (mut ranks, inbox) =
             (Ranks::default(), Inbox::new().map_err(Error::io("the ranks' reports"))?);
         for rank in (0..self.nproc).map(|local_rank| self.node_rank * self.nproc + local_rank) {
-            let child = self.command(rank, port, &run_id, restarts).envs([inbox.address()]).spawn();
+            let mut command = self.command(rank, port, &run_id, restarts);
+            let child = command.envs([inbox.address()]).envs(token.clone()).spawn();
             ranks.0.push((rank, child.map_err(Error::io(&self.program))?));
         }
         Ok((ranks, inbox))
@@ -143,9 +144,9 @@ impl Launcher {
     }
 
     /// The port and the name of the job. Several launchers must arrive at the same without talking.
-    fn meeting(&self) -> (u16, String) {
+    fn meeting(&self, restarts: usize) -> (u16, String) {
         if self.nnodes > 1 {
-            return (self.master_port.unwrap_or(DEFAULT_PORT), "none".into());
+            return (self.master_port.unwrap_or(DEFAULT_PORT), format!("attempt-{restarts}"));
         }
         let free =
             || Some(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?.local_addr().ok()?.port());
@@ -182,10 +183,17 @@ impl Launcher {
         if rank > 0 {
             command.stdin(Stdio::null());
         }
-        let die_with_launcher =
-            || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
+        let launcher = getpid();
+        let die_with_launcher = move || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            // If the launcher died before that, no signal will come.
+            match getppid() == Some(launcher) {
+                true => Ok(()),
+                false => Err(std::io::ErrorKind::BrokenPipe.into()),
+            }
+        };
         #[allow(unsafe_code)]
-        // SAFETY: between fork and exec the closure makes one system call, and takes no lock.
+        // SAFETY: between fork and exec the closure makes two system calls, and takes no lock.
         unsafe {
             command.pre_exec(die_with_launcher)
         };

@@ -10,8 +10,9 @@ use std::os::fd::AsRawFd;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::comm::rendezvous::KILLED;
+use crate::comm::transport::Failure;
+use crate::{Error, say};
 
 const VARIABLE: &str = "CANDLE_FSDP_REPORTS";
 
@@ -19,9 +20,25 @@ const VARIABLE: &str = "CANDLE_FSDP_REPORTS";
 pub(super) struct Report {
     pub rank: usize,
     pub cause: String,
+    /// The rank that has gone, if that is all that it says.
+    pub lost: Option<usize>,
+}
+
+impl From<Failure> for Report {
+    fn from(Failure { rank, cause, error }: Failure) -> Self {
+        let lost = match error {
+            Some(Error::PeerGone { peer, .. }) => Some(peer),
+            _ => (cause == KILLED).then_some(rank),
+        };
+        Self { rank, cause, lost }
+    }
 }
 
 impl Report {
+    pub fn new(rank: usize, cause: String) -> Self {
+        Self { rank, cause, lost: None }
+    }
+
     /// Hands it to the launcher, or prints it if there is none.
     pub fn tell(&self, ranks: usize) {
         let send = |path| {
@@ -34,20 +51,15 @@ impl Report {
 
     pub fn print(&self, ranks: usize) {
         let whose = if ranks > 1 { format!(" on rank {}", self.rank) } else { String::new() };
-        eprintln!("error{whose}: {}", self.cause);
+        say(format_args!("error{whose}: {}", self.cause));
         // Any of candle's ops may be the one that fails, and its error gives only the driver's code.
         if self.cause.contains("CUDA_ERROR_OUT_OF_MEMORY") {
-            eprintln!(
+            say(
                 "The GPU is out of memory. See with nvidia-smi whether another program holds it. If none does, \
                  use activation checkpointing, a smaller micro-batch, LoRA, CPU offload or more GPUs; \
-                 `finetune --plan` tells what fits."
+                 `finetune --plan` tells what fits.",
             );
         }
-    }
-
-    /// Whether all that it says is that `rank` has gone.
-    pub fn is_the_loss_of(&self, rank: usize) -> bool {
-        (self.rank == rank && self.cause == KILLED) || Error::says_peer_gone(&self.cause, rank)
     }
 }
 

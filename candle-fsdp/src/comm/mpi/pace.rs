@@ -1,7 +1,9 @@
 //! Waiting for MPI. Its own waits spin, on a core that the rank computes on; but it moves data only
 //! while it is being called. So a rank polls, and sleeps longer the longer nothing has happened.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::comm::stopwatch::Stopwatch;
 
 const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);
@@ -11,13 +13,13 @@ const PARTS: u32 = 32;
 const POLLS_A_SLEEP: u32 = 4;
 
 pub(super) struct Pace {
-    since: Instant,
+    since: Stopwatch,
     polls: u32,
 }
 
 impl Pace {
     pub fn new() -> Self {
-        Self { since: Instant::now(), polls: 0 }
+        Self { since: Stopwatch::start(), polls: 0 }
     }
 
     pub fn waited(&self) -> Duration {

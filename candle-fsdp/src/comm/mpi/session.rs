@@ -84,7 +84,7 @@ fn deliver(alarm: &Relay<Notes>) {
                 Note::decode(&bytes).into_iter().for_each(|note| alarm.receive(note))
             }
             Ok(None) => return,
-            Err(error) => return alarm.raise(&error.to_string()),
+            Err(error) => return alarm.raise_error(&error),
         }
     }
 }

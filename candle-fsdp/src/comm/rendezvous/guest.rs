@@ -4,10 +4,12 @@ use std::io::{self, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use super::{GREETING_LIMIT, Greeting, REFUSAL, RETRY, WELCOME, frame};
+use super::secret::{self, Secret};
+use super::{CHALLENGE, GREETING_LIMIT, Greeting, REFUSAL, RETRY, WELCOME, frame};
 use crate::comm::environment::Placement;
+use crate::comm::stopwatch::Stopwatch;
 
-const SLOWEST_RETRY: Duration = Duration::from_millis(500);
+const SLOWEST_RETRY: Duration = Duration::from_millis(200);
 
 /// The connection to rank 0.
 pub(super) fn join(placement: &Placement, timeout: Duration) -> io::Result<TcpStream> {
@@ -20,11 +22,14 @@ pub(super) fn join(placement: &Placement, timeout: Duration) -> io::Result<TcpSt
             ));
         }
     };
-    let (start, port) = (Instant::now(), placement.port);
+    let (secret, port) = (Secret::of(placement)?, placement.port);
+    // An attempt to connect can block, which a stopwatch would take for a suspension.
+    let (start, waited) = (Instant::now(), Stopwatch::start());
     let mut first = loop {
         match connect(host, port, timeout.min(GREETING_LIMIT)) {
             Ok(first) => break first,
             Err(_) if start.elapsed() < timeout => {
+                waited.warn_if_late(placement.rank, 0..1);
                 std::thread::sleep((start.elapsed() / 8).clamp(RETRY, SLOWEST_RETRY));
             }
             Err(cause) => {
@@ -39,14 +44,23 @@ pub(super) fn join(placement: &Placement, timeout: Duration) -> io::Result<TcpSt
     let no_answer = |cause: &dyn std::fmt::Display| {
         io::Error::other(format!("no answer of rank 0 came from port {port} of {host}: {cause}"))
     };
+    let foreign = "another program listens there";
+    let message = frame::read(&first).map_err(|cause| no_answer(&cause))?;
+    let Some((&CHALLENGE, challenge)) = message.split_first() else {
+        return Err(no_answer(&foreign));
+    };
+    let (rank, size) = (placement.rank as u32, placement.size as u32);
+    let mut greeting = Greeting { rank, size, challenge: rand::random(), proof: [0; 32] };
+    greeting.proof = secret.prove(&greeting.claim(challenge));
     let answer = first
-        .write_all(bytemuck::bytes_of(&Greeting::of(placement)))
+        .write_all(bytemuck::bytes_of(&greeting))
         .and_then(|()| frame::read(&first))
         .map_err(|cause| no_answer(&cause))?;
     match answer.split_first() {
-        Some((&WELCOME, [])) => Ok(first),
+        Some((&WELCOME, proof)) if secret.accepts(&greeting.welcome(), proof) => Ok(first),
+        Some((&WELCOME, _)) => Err(io::Error::other(secret::mismatch())),
         Some((&REFUSAL, reason)) => Err(io::Error::other(String::from_utf8_lossy(reason))),
-        _ => Err(no_answer(&"another program listens there")),
+        _ => Err(no_answer(&foreign)),
     }
 }
 

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::{GREETING_LIMIT, Greeting, RETRY, refuse};
+use super::secret::{self, Challenge, Secret};
+use super::{CHALLENGE, GREETING_LIMIT, Greeting, RETRY, WELCOME, answer, refuse};
 use crate::comm::environment::Placement;
+use crate::comm::stopwatch::Stopwatch;
 use crate::error::some_of;
 
 /// How many connections may be waiting to greet, beyond one a rank.
@@ -14,13 +16,18 @@ const STRANGERS: usize = 64;
 
 /// A connection to each other rank, in order. If that fails, those that came are told why.
 pub(super) fn admit(placement: &Placement, timeout: Duration) -> io::Result<Vec<TcpStream>> {
-    let mut guests = BTreeMap::new();
-    if placement.size > 1 {
-        gather(&listen(placement)?, placement, timeout, &mut guests).inspect_err(|cause| {
-            guests.values().for_each(|guest| refuse(guest, &cause.to_string()));
-        })?;
+    if placement.size == 1 {
+        return Ok(Vec::new());
     }
-    Ok(guests.into_values().collect())
+    let (secret, mut guests) = (Secret::of(placement)?, BTreeMap::new());
+    gather(&listen(placement)?, placement.size, &secret, timeout, &mut guests).inspect_err(
+        |cause| guests.values().for_each(|(guest, _)| refuse(guest, &cause.to_string())),
+    )?;
+    let welcome = |(guest, greeting): (TcpStream, Greeting)| {
+        answer(&guest, WELCOME, &secret.prove(&greeting.welcome()));
+        guest
+    };
+    Ok(guests.into_values().map(welcome).collect())
 }
 
 pub(super) fn listen(placement: &Placement) -> io::Result<TcpListener> {
@@ -42,17 +49,18 @@ pub(super) fn listen(placement: &Placement) -> io::Result<TcpListener> {
 
 fn gather(
     listener: &TcpListener,
-    placement: &Placement,
+    size: usize,
+    secret: &Secret,
     timeout: Duration,
-    guests: &mut BTreeMap<usize, TcpStream>,
+    guests: &mut BTreeMap<usize, (TcpStream, Greeting)>,
 ) -> io::Result<()> {
     listener.set_nonblocking(true)?;
-    let (start, own, size) = (Instant::now(), Greeting::of(placement), placement.size);
-    let mut callers = VecDeque::new();
+    let (start, mut callers) = (Stopwatch::start(), VecDeque::new());
     while guests.len() + 1 < size {
+        let missing = (1..size).filter(|rank| !guests.contains_key(rank));
+        start.warn_if_late(0, missing.clone());
         if start.elapsed() > timeout {
-            let missing: Vec<usize> = (1..size).filter(|rank| !guests.contains_key(rank)).collect();
-            let missing = some_of(&missing);
+            let missing = some_of(&Vec::from_iter(missing));
             return Err(io::Error::other(format!(
                 "rank(s) [{missing}] did not come within {timeout:?}"
             )));
@@ -60,19 +68,24 @@ fn gather(
         std::thread::sleep(RETRY);
         while callers.len() < size + STRANGERS {
             let Some(caller) = accept(listener)? else { break };
-            callers.push_back((caller, Instant::now()));
+            let challenge: Challenge = rand::random();
+            answer(&caller, CHALLENGE, &challenge);
+            callers.push_back((caller, challenge, Stopwatch::start()));
         }
-        for (caller, since) in std::mem::take(&mut callers) {
+        for (caller, challenge, since) in std::mem::take(&mut callers) {
             match greeting(&caller) {
-                Ok(None) if since.elapsed() < GREETING_LIMIT => callers.push_back((caller, since)),
+                Ok(None) if since.elapsed() < GREETING_LIMIT => {
+                    callers.push_back((caller, challenge, since))
+                }
                 Ok(None) | Err(_) => {}
-                Ok(Some(greeting)) if greeting.token != own.token => refuse(
-                    &caller,
-                    "that port belongs to another job, or to another version of candle-fsdp",
-                ),
-                Ok(Some(Greeting { rank, size: its_size, .. })) => {
+                Ok(Some(greeting))
+                    if !secret.accepts(&greeting.claim(&challenge), &greeting.proof) =>
+                {
+                    refuse(&caller, &secret::mismatch())
+                }
+                Ok(Some(greeting @ Greeting { rank, size: its_size, .. })) => {
                     let rank = rank as usize;
-                    if its_size != own.size
+                    if its_size as usize != size
                         || !(1..size).contains(&rank)
                         || guests.contains_key(&rank)
                     {
@@ -81,7 +94,7 @@ fn gather(
                         refuse(&caller, &complaint);
                         return Err(io::Error::other(complaint));
                     }
-                    guests.insert(rank, caller);
+                    guests.insert(rank, (caller, greeting));
                 }
             }
         }

@@ -5,7 +5,7 @@ use std::io;
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::net::sockopt;
@@ -15,6 +15,7 @@ use super::hub::{Answer, Arrival, CALL, GATHERED, Hub, MISMATCH};
 use crate::Result;
 use crate::comm::environment::Placement;
 use crate::comm::relay::{Note, Relay, Wire};
+use crate::comm::stopwatch::Stopwatch;
 use crate::comm::transport::{Alarm, Call};
 
 /// The most bytes that the members of an all-gather may send between them.
@@ -96,7 +97,8 @@ impl Lifelines {
         if call.members.size() == 1 {
             return Ok(vec![own.into()]);
         }
-        let (answers, message, start) = (self.1.lock(), Arrival::encode(call, own), Instant::now());
+        let (answers, message, start) =
+            (self.1.lock(), Arrival::encode(call, own), Stopwatch::start());
         match self.0.is_first() {
             true => drop(self.0.wire.receive(0, &message)),
             false => self.0.wire.send(&message),

@@ -1,6 +1,7 @@
 //! How the ranks of any number of hosts find each other: each connects to rank 0 over TCP.
 //!
-//! A rank greets rank 0 with the job's token and its number. When all have come, rank 0 answers,
+//! Rank 0 sends each caller a challenge. A rank answers with its number, a challenge of its own, and proof
+//! that it knows the job's [`secret`]. When all have come, rank 0 gives its own proof,
 //! and the connections stay open, to carry the job's alarm and its small messages. Nothing is encrypted.
 
 mod frame;
@@ -8,6 +9,7 @@ mod guest;
 mod host;
 mod hub;
 mod lifelines;
+mod secret;
 #[cfg(test)]
 mod tests;
 
@@ -17,8 +19,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(super) use self::lifelines::{Lifelines, MAX_GATHERED};
+pub(super) use self::secret::new_token;
+use self::secret::{Challenge, Proof};
 use super::environment::Placement;
-use crate::hash::stable_hash;
 use crate::{Error, Result};
 
 /// The cause of a failure that only a closed connection tells of.
@@ -27,15 +30,15 @@ pub(super) const KILLED: &str = "it was killed, or its host cannot be reached";
 const RETRY: Duration = Duration::from_millis(10);
 /// A rank says who it is as soon as it has connected.
 const GREETING_LIMIT: Duration = Duration::from_secs(5);
-/// The first byte of an answer. A refusal goes on with its reason.
+/// The first byte of each of rank 0's messages, which go on with a challenge, a proof or a reason.
+const CHALLENGE: u8 = b'?';
 const WELCOME: u8 = b'+';
 const REFUSAL: u8 = b'-';
 
 /// Waits for every rank. The alarm is also raised by a rank that ends without dropping its lifelines.
 pub(super) fn meet(placement: &Placement, timeout: Duration) -> Result<Arc<Lifelines>> {
     let connect = || match placement.rank {
-        0 => host::admit(placement, timeout)
-            .inspect(|guests| guests.iter().for_each(|guest| answer(guest, WELCOME, &[]))),
+        0 => host::admit(placement, timeout),
         _ => guest::join(placement, timeout).map(|first| vec![first]),
     };
     connect().and_then(|peers| lifelines::watch(placement, peers)).map_err(|cause| {
@@ -75,14 +78,20 @@ fn refuse(guest: &TcpStream, reason: &str) {
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 struct Greeting {
-    token: u64,
     rank: u32,
     size: u32,
+    challenge: Challenge,
+    proof: Proof,
 }
 
 impl Greeting {
-    fn of(placement: &Placement) -> Self {
-        let token = stable_hash(env!("CARGO_PKG_VERSION").bytes().chain(placement.job.bytes()));
-        Self { token, rank: placement.rank as u32, size: placement.size as u32 }
+    /// What the proof of a rank is of. The first byte keeps rank 0's proofs from passing for a rank's.
+    fn claim(&self, challenge: &[u8]) -> Vec<u8> {
+        [&[CHALLENGE], challenge, bytemuck::bytes_of(&Self { proof: [0; 32], ..*self })].concat()
+    }
+
+    /// What rank 0's proof is of.
+    fn welcome(&self) -> Vec<u8> {
+        [&[WELCOME], bytemuck::bytes_of(self)].concat()
     }
 }

@@ -1,4 +1,5 @@
-use std::io::Write;
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::thread::{scope, sleep};
 use std::time::Instant;
 
@@ -14,7 +15,8 @@ type Met = Result<Arc<Lifelines>>;
 fn job(size: usize) -> Vec<Placement> {
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
     let job = rand::random::<u64>().to_string();
-    let alike = Placement { size, local_size: size, port, job, ..Placement::alone() };
+    let token = Some(new_token());
+    let alike = Placement { size, local_size: size, port, job, token, ..Placement::alone() };
     (0..size).map(|rank| Placement { rank, local_rank: rank, ..alike.clone() }).collect()
 }
 
@@ -123,6 +125,8 @@ fn strangers_are_turned_away_and_hold_nobody_up() {
         let first = scope.spawn(|| meet(&ranks[0], LONG));
         let stranger = Placement { job: "another".into(), ..ranks[1].clone() };
         assert_refused(meet(&stranger, LONG), "belongs to another job");
+        let guesser = Placement { token: Some("a guess".into()), ..ranks[1].clone() };
+        assert_refused(meet(&guesser, LONG), "different secrets");
         let call = || TcpStream::connect((Ipv4Addr::LOCALHOST, ranks[0].port)).unwrap();
         let (_silent, mut noisy, start) = (call(), call(), Instant::now());
         noisy.write_all(&[0xff; 1000]).unwrap();
@@ -184,10 +188,7 @@ fn a_rank_that_dies_is_named() {
         let alarms = scope(|scope| {
             // Its connections close with no goodbye, as those of a killed process do.
             scope.spawn(|| match dead {
-                0 => host::admit(&doomed, LONG)
-                    .unwrap()
-                    .iter()
-                    .for_each(|guest| answer(guest, WELCOME, &[])),
+                0 => drop(host::admit(&doomed, LONG).unwrap()),
                 _ => drop(guest::join(&doomed, LONG).unwrap()),
             });
             alarms(&ranks)
@@ -197,4 +198,49 @@ fn a_rank_that_dies_is_named() {
         }
         assert_eq!(reporters(&alarms), 1);
     }
+}
+
+#[test]
+fn a_false_rank_0_is_not_joined_and_cannot_replay_the_greeting() {
+    let ranks = job(2);
+    let listener = host::listen(&ranks[0]).unwrap();
+    let mut greeting = [0; size_of::<Greeting>()];
+    scope(|scope| {
+        let met = scope.spawn(|| meet(&ranks[1], LONG));
+        let (mut caller, _) = listener.accept().unwrap();
+        answer(&caller, CHALLENGE, &Challenge::default());
+        caller.read_exact(&mut greeting).unwrap();
+        answer(&caller, WELCOME, &greeting[greeting.len() - size_of::<Proof>()..]);
+        assert_refused(met.join().unwrap(), "different secrets");
+    });
+    drop(listener);
+    scope(|scope| {
+        let first = scope.spawn(|| meet(&ranks[0], LONG));
+        let mut replay = loop {
+            match TcpStream::connect((Ipv4Addr::LOCALHOST, ranks[0].port)) {
+                Ok(stream) => break stream,
+                Err(_) => sleep(RETRY),
+            }
+        };
+        assert_eq!(frame::read(&replay).unwrap()[0], CHALLENGE);
+        replay.write_all(&greeting).unwrap();
+        assert_eq!(frame::read(&replay).unwrap()[0], REFUSAL);
+        assert!(meet(&ranks[1], LONG).is_ok() && first.join().unwrap().is_ok());
+    });
+}
+
+#[test]
+fn the_secret_is_made_once_and_kept_from_other_users() {
+    let home = tempfile::tempdir().unwrap();
+    let path = home.path().join("hidden/token");
+    let tokens = scope(|scope| {
+        [(); 8]
+            .map(|()| scope.spawn(|| secret::token_in(&path).unwrap()))
+            .map(|one| one.join().unwrap())
+    });
+    assert!(tokens[0].len() > 32 && tokens.iter().all(|token| *token == tokens[0]));
+    assert_ne!(tokens[0], secret::token_in(&home.path().join("another")).unwrap());
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    std::fs::set_permissions(&path, PermissionsExt::from_mode(0o644)).unwrap();
+    assert!(secret::token_in(&path).unwrap_err().to_string().contains("mode 600"));
 }

@@ -12,12 +12,13 @@ mod segment;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub(super) use invitation::Invitation;
 pub(super) use rendezvous::rendezvous;
 
 use self::segment::{Message, Port};
+use super::stopwatch::Stopwatch;
 use super::transport::{ALIGNMENT, Alarm, Call, Payload, Transport};
 use crate::{Error, Result};
 
@@ -100,7 +101,7 @@ impl Transport for SharedMemory {
             (_, false) => 1,
         };
         let (mut sent, mut received) = (0, 0);
-        let (mut last_progress, mut gone) = (Instant::now(), Vec::new());
+        let (mut last_progress, mut gone) = (Stopwatch::start(), Vec::new());
         while sent < to_send || received < chunks {
             self.alarm.check()?;
             let (rung, steps) = (self.port.doorbell(), sent + received);
@@ -115,7 +116,7 @@ impl Transport for SharedMemory {
                 awaited.extend(senders);
             }
             if sent + received > steps {
-                last_progress = Instant::now();
+                last_progress = Stopwatch::start();
                 continue;
             }
             // `gone` was noted before the attempt above, so their last messages have been seen.

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -17,6 +17,7 @@ use rustix::net::{
 
 use super::Invitation;
 use crate::comm::environment::Placement;
+use crate::comm::stopwatch::Stopwatch;
 use crate::hash::stable_hash;
 use crate::{Error, Result};
 
@@ -57,10 +58,12 @@ fn admit(address: &SocketAddr, size: usize, timeout: Duration) -> io::Result<Vec
         _ => cause,
     })?;
     listener.set_nonblocking(true)?;
-    let (start, mut guests) = (Instant::now(), (1..size).map(|_| None).collect::<Vec<_>>());
+    let (start, mut guests) = (Stopwatch::start(), (1..size).map(|_| None).collect::<Vec<_>>());
     while guests.iter().any(Option::is_none) {
+        let missing = (1..size).filter(|rank| guests[rank - 1].is_none());
+        start.warn_if_late(0, missing.clone());
         if start.elapsed() > timeout {
-            let missing: Vec<usize> = (1..size).filter(|rank| guests[rank - 1].is_none()).collect();
+            let missing = Vec::from_iter(missing);
             return Err(io::Error::other(format!(
                 "rank(s) {missing:?} did not come within {timeout:?}"
             )));
@@ -95,11 +98,14 @@ fn greeting(mut guest: &UnixStream) -> io::Result<[usize; 2]> {
 }
 
 fn join(address: &SocketAddr, placement: &Placement, timeout: Duration) -> io::Result<Invitation> {
-    let start = Instant::now();
+    let start = Stopwatch::start();
     let mut host = loop {
         match UnixStream::connect_addr(address) {
             Ok(host) => break host,
-            Err(_) if start.elapsed() < timeout => std::thread::sleep(RETRY),
+            Err(_) if start.elapsed() < timeout => {
+                start.warn_if_late(placement.rank, 0..1);
+                std::thread::sleep(RETRY);
+            }
             Err(_) => {
                 return Err(io::Error::other(format!("rank 0 did not come within {timeout:?}")));
             }

@@ -22,8 +22,8 @@ pub struct Lora {
 }
 
 impl Lora {
-    /// Adapters of this rank, and an alpha to match, on every linear layer of the units whose type has
-    /// `Block` in its name.
+    /// Adapters of this rank, and an alpha to match, on every linear layer of the model's
+    /// [blocks](crate::ShardConfig::activation_checkpointing).
     pub fn new(rank: usize) -> Self {
         Self { rank, alpha: rank as f64, targets: None, also_trained: Patterns::default() }
     }

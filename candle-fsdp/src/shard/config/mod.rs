@@ -23,7 +23,7 @@ use crate::pattern::{Patterns, covers};
 /// How a model is sharded.
 ///
 /// A pattern covers the whole of a name, and `*` in it stands for any run of characters, dots included.
-/// A pattern that matches nothing is an error. Of two that match, the later wins.
+/// Of two that match, the later wins. A pattern that matches nothing, or never wins, is an error.
 #[derive(Clone, Debug, Default)]
 pub struct ShardConfig {
     pub(super) name: Option<String>,
@@ -83,7 +83,7 @@ impl ShardConfig {
 
     /// Names the network in errors and checkpoints; `model` by default.
     ///
-    /// One whose name starts with `ema` is taken for a moving average of another: it is left unsharded
+    /// One whose name starts with `ema` and no further letter, such as `ema_2`, is taken for a moving average of another: it is left unsharded
     /// unless a policy names a [`Strategy`], and the weights that [`freeze`](Self::freeze) names keep f32 masters.
     pub fn named(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
@@ -130,8 +130,9 @@ impl ShardConfig {
         Self { parallel_plan: plan, ..self }
     }
 
-    /// Keeps only the inputs of each block, and runs it again in the backward pass. The blocks are
-    /// the units whose type has `Block` in its name.
+    /// Keeps only the inputs of each block, and runs it again in the backward pass. A block is a
+    /// unit whose type has `Block` in its name. So is a numbered unit, such as `layers.3`, unless it holds
+    /// such a type, lies in a block, or is a single layer.
     pub fn activation_checkpointing(self, enabled: bool) -> Self {
         Self { recompute: enabled.then(|| self.recompute.unwrap_or_default()), ..self }
     }
@@ -210,15 +211,17 @@ impl ShardConfig {
         self
     }
 
-    /// These weights may get no gradient in the first backward pass, and units of these names may
-    /// ignore an input. Otherwise either is an error, as it is how a cut gradient shows.
+    /// These weights, or some of their rows, may be reached by no gradient in the first backward pass, and
+    /// units of these names may ignore an input. Otherwise that is an error, as it is how a cut gradient shows.
     pub fn possibly_unused(mut self, pattern: impl Into<String>) -> Self {
         self.possibly_unused.push(pattern);
         self
     }
 
     pub(super) fn is_average(&self) -> bool {
-        self.name.as_ref().is_some_and(|name| name.starts_with("ema"))
+        self.name.as_ref().is_some_and(|name| {
+            name.strip_prefix("ema").is_some_and(|rest| !rest.starts_with(char::is_alphabetic))
+        })
     }
 
     pub(super) fn compute_dtype_of(&self, name: &str) -> Option<DType> {

@@ -7,7 +7,7 @@ use crate::pattern::covers;
 /// sharded over the expert-FSDP axis. The weights must be those of a [`Unit::of_experts`](crate::Unit::of_experts).
 ///
 /// A pattern covers the whole of a name, `*` in it is any run of characters, and the first that matches
-/// wins. One that matches nothing is an error, and so is a dimension that does not divide.
+/// wins. One that matches nothing or never wins is an error, and so is a dimension that does not divide.
 ///
 /// ```
 /// use candle_fsdp::ParallelPlan;

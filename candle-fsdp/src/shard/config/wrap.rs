@@ -20,12 +20,6 @@ pub struct ModuleInfo<'a> {
     pub unclaimed_parameters: usize,
 }
 
-impl ModuleInfo<'_> {
-    pub(in crate::shard) fn is_block(&self) -> bool {
-        self.type_name.contains("Block")
-    }
-}
-
 /// A rule that picks what to shard among a model's [`crate::Unit`]s and its [`crate::nn`] linear and
 /// embedding layers. Children are asked first, and the root takes the rest.
 ///

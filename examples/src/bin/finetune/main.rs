@@ -1,8 +1,8 @@
 //! Fine-tunes a Wan video transformer, a Llama or a Qwen3-MoE, fully sharded.
 
 mod args;
-
 mod clips;
+mod memory;
 mod metrics;
 mod output;
 mod plan;
@@ -12,22 +12,18 @@ mod tensorboard;
 mod text;
 mod tokens;
 mod train;
-mod typed;
+mod writes;
 
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use candle_fsdp::{ReusingAllocator, World};
-use candle_fsdp_examples::{Architecture, show_warnings};
-use candle_fsdp_models::wan;
+use candle_fsdp::{World, say};
+use candle_fsdp_examples::{Architecture, show_warnings, with_flags};
 
 use self::args::Args;
 use self::clips::Clips;
 use self::tokens::Tokens;
 use self::train::train;
-
-#[global_allocator]
-static ALLOCATOR: ReusingAllocator = ReusingAllocator::new();
 
 /// The exit code of clap's own errors.
 const WRONG_USAGE: u8 = 2;
@@ -36,7 +32,7 @@ fn main() -> ExitCode {
     let args = match Args::from_command_line() {
         Ok(args) => args,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            say(format_args!("error: {error:#}"));
             return ExitCode::from(WRONG_USAGE);
         }
     };
@@ -45,7 +41,11 @@ fn main() -> ExitCode {
     if args.planning.plan.is_some() {
         return plan::print(&args);
     }
-    args.ranks.job().max_restarts(args.checkpoints.max_restarts).run(|world| finetune(&args, world))
+    memory::ADVICE.get_or_init(|| {
+        args.ways_to_save_memory(args.model.compute_dtype_on(args.ranks.hardware()))
+    });
+    let job = args.ranks.job().max_restarts(args.checkpoints.max_restarts);
+    job.run(|world| finetune(&args, world).map_err(with_flags))
 }
 
 fn finetune(args: &Args, world: &World) -> Result<()> {
@@ -56,16 +56,16 @@ fn finetune(args: &Args, world: &World) -> Result<()> {
     match args.experts.apply(architecture)? {
         Architecture::Llama(config) => {
             args.data.refuse_flags_of_clips()?;
+            let files = args.text.apply(files, world)?;
             let data =
                 args.data.open(|data| Tokens::open(data, &config, &files, world, &args.text))?;
+            let files = text::stopping_at(&data.training.turn_ends, files)?;
             train(&*config, data, args, &files, &mesh)
         }
         Architecture::Wan(config) => {
             ensure!(args.text.chat_template.is_none(), "--chat-template needs a language model");
-            if let Some(folder) = &args.output.folder {
-                wan::check_output(folder, &config, world)?;
-            }
-            let data = args.data.open(|data| Clips::open(data, &config, world))?;
+            let data =
+                args.data.open(|data| Clips::open(data, &config, &writes::folders(args), world))?;
             train(&*config, data, args, &files, &mesh)
         }
     }

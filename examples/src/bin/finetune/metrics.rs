@@ -54,7 +54,21 @@ impl Metrics {
 
     fn own_step(&self, line: &[u8]) -> Option<u64> {
         let line: Value = serde_json::from_slice(line).ok()?;
-        line["step"].as_u64().filter(|_| line["run"].as_str() == self.run.as_deref())
+        line["step"].as_u64().filter(|_| self.is_own(line["run"].as_str()))
+    }
+
+    /// Any spelling of the folder is the same run. One that leads nowhere from here may be from beside the file.
+    fn is_own(&self, run: Option<&str>) -> bool {
+        let Some((own, other)) = self.run.as_deref().zip(run) else {
+            return self.run.as_deref() == run;
+        };
+        let real = || {
+            Path::new(other)
+                .canonicalize()
+                .or_else(|_| self.path.with_file_name(other).canonicalize())
+        };
+        own == other
+            || real().is_ok_and(|other| Path::new(own).canonicalize().is_ok_and(|own| own == other))
     }
 
     /// A number that is not finite becomes `null`.

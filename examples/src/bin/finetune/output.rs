@@ -1,13 +1,20 @@
-//! Saving what was trained.
+//! Saving what was trained, as a model or an adapter.
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use candle_core::DType;
+use candle_fsdp::checkpoint::Destination;
 use candle_fsdp::data::Dataset;
 use candle_fsdp::train::Trainer;
-use candle_fsdp::{Export, Group, ModelFiles, Sharded};
+use candle_fsdp::{Error, Export, Group, ModelFiles, Sharded, warn};
 
-use crate::args::Args;
+use crate::args::{Args, Config};
+
+pub const SETTINGS: &str = "finetune.toml";
+pub const AVERAGE: &str = "ema";
+const INTERRUPTED: &str = "interrupted";
 
 /// The folders of `--output`, which are checked as this is made.
 pub struct Output {
@@ -18,9 +25,14 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn open(args: &Args, files: &ModelFiles, ranks: &Group) -> Result<Option<Self>> {
-        let Some(folder) = args.output.folder.clone() else { return Ok(None) };
-        if args.lora.saves_adapter() {
+    pub fn open(
+        folder: &Path,
+        inputs: &[PathBuf],
+        args: &Args,
+        files: &ModelFiles,
+        ranks: &Group,
+    ) -> Result<Self> {
+        if args.lora.saves_adapter() && args.output.folder.is_some() {
             ensure!(
                 args.output.max_file_size.is_none(),
                 "an adapter is never split, so --max-file-size needs --lora-merge"
@@ -30,28 +42,106 @@ impl Output {
                 "the base that --random-init draws is in no file, so its adapter alone cannot be loaded: add --lora-merge"
             );
         }
+        let settings = folder.join(SETTINGS);
+        let is_of_a_run = ranks.share(|| anyhow::Ok(Config::is_of_a_run(&settings)))?;
         let export = |folder: &Path| {
-            let export = args.output.export(files, folder)?;
-            ranks.share(|| args.lora.check_initial_is_not_in(folder)).map(|()| export)
+            // Settings that a run wrote vouch for weights whose header has no mark.
+            let to = Destination::from(folder)
+                .overwrite(args.output.overwrite || is_of_a_run == Some(true));
+            args.output
+                .export(files, to.keep_earlier(!args.output.overwrite).spare(inputs.to_vec()))
         };
-        let average = |_| export(&folder.join("ema"));
-        Ok(Some(Self {
-            weights: export(&folder)?,
-            average: args.optimizer.ema_decay.map(average).transpose()?,
-            adapter_only: args.lora.saves_adapter(),
-            folder,
-        }))
+        let mut weights = export(folder)?;
+        match is_of_a_run {
+            Some(false) if ranks.rank() == 0 => {
+                warn!(
+                    "the settings are not saved, as that would replace your own {}",
+                    settings.display()
+                )
+            }
+            Some(false) => {}
+            _ => weights = weights.note(SETTINGS, args.config.toml.as_bytes()),
+        }
+        Ok(Self {
+            weights,
+            average: args.optimizer.ema_decay.map(|_| export(&folder.join(AVERAGE))).transpose()?,
+            adapter_only: args.lora.saves_adapter() && !args.random_init,
+            folder: folder.into(),
+        })
     }
 
-    pub fn save<M, D: Dataset>(&self, mut trainer: Trainer<M, D>) -> Result<()> {
-        let save = |export: &Export, model: &Sharded<M>| match self.adapter_only {
-            true => export.save_adapter(model),
-            false => export.save(model),
-        };
-        trainer.check_weights()?;
-        if let Some(export) = &self.average {
-            trainer.with_average(|averaged| save(export, averaged.model()))?;
-        }
-        Ok(save(&self.weights, &trainer.into_model())?)
+    pub fn reserve<M>(&self, model: &Sharded<M>) -> Result<()> {
+        let reserve = if self.adapter_only { Export::reserve_adapter } else { Export::reserve };
+        Ok([&self.weights]
+            .into_iter()
+            .chain(&self.average)
+            .try_for_each(|export| reserve(export, model))?)
     }
+
+    pub fn save<M, D: Dataset>(&self, trainer: &mut Trainer<M, D>, ranks: &Group) -> Result<()> {
+        let save = if self.adapter_only { Export::save_adapter } else { Export::save };
+        save(&self.weights, trainer.model())?;
+        Ok(match &self.average {
+            Some(export) => trainer.with_average(|averaged| save(export, averaged.model()))?,
+            None => ranks.share(|| set_aside(&self.folder.join(AVERAGE)))?,
+        })
+    }
+
+    /// Saves weights that are not the finished result in a new folder within this one, which is returned.
+    pub fn rescue<M, D: Dataset>(
+        self,
+        trainer: &mut Trainer<M, D>,
+        ranks: &Group,
+    ) -> Result<PathBuf> {
+        let folder = ranks.share(|| new_folder(&self.folder.join(INTERRUPTED)))?;
+        let average =
+            self.average.map(|export| export.in_folder(folder.join(AVERAGE))).transpose()?;
+        let mut moved = Self { weights: self.weights.in_folder(&folder)?, average, folder, ..self };
+        let mut outcome = moved.save(trainer, ranks);
+        if let Err(error) = &outcome
+            && matches!(error.downcast_ref(), Some(Error::Argument { name, .. }) if name == "dtype")
+        {
+            moved.weights = moved.weights.dtype(DType::F32);
+            moved.average = moved.average.map(|export| export.dtype(DType::F32));
+            outcome = moved.save(trainer, ranks);
+        }
+        outcome.map(|()| moved.folder)
+    }
+}
+
+/// Makes a folder of this name or, if that is taken, of this name and a number.
+pub fn new_folder(name: &Path) -> Result<PathBuf> {
+    let make = || {
+        std::fs::create_dir_all(name.parent().unwrap_or(name))?;
+        let (mut folder, mut number) = (name.to_owned(), 1);
+        loop {
+            match std::fs::create_dir(&folder) {
+                Err(cause) if cause.kind() == ErrorKind::AlreadyExists => number += 1,
+                outcome => return outcome.map(|()| folder),
+            }
+            folder = format!("{}-{number}", name.display()).into();
+        }
+    };
+    make().with_context(|| format!("cannot make the folder {}", name.display()))
+}
+
+pub fn holds_weights(folder: &Path) -> bool {
+    let mut entries = folder.read_dir().into_iter().flatten().flatten();
+    entries
+        .any(|entry| entry.path().extension().is_some_and(|extension| extension == "safetensors"))
+}
+
+/// An earlier run's average would pass for that of the new weights.
+fn set_aside(average: &Path) -> Result<()> {
+    if holds_weights(average) {
+        let aside = new_folder(&average.with_extension("old"))?;
+        std::fs::rename(average, &aside)
+            .with_context(|| format!("cannot rename {}", average.display()))?;
+        warn!(
+            "{} was the average of an earlier run, and is now {}",
+            average.display(),
+            aside.display()
+        );
+    }
+    Ok(())
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use candle_fsdp::train::{Outcome, Step};
-use candle_fsdp::{Group, Sharded, Timeline};
+use candle_fsdp::{Group, Sharded, Timeline, say, warn};
 use candle_fsdp_examples::peak_memory;
 use indicatif::{
     HumanBytes, HumanCount, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle,
@@ -65,17 +65,16 @@ impl Report {
     pub fn before_steps(&mut self, steps: u64, validation_loss: Option<f64>) -> Result<()> {
         if let Some(loss) = validation_loss {
             self.say(&format!("validation loss {loss:.4} at the start"));
-            self.events
-                .iter_mut()
-                .filter(|_| steps == 0)
-                .try_for_each(|events| events.baseline(loss))?;
+            write_or_drop(&mut self.events, self.speaks, |events| {
+                if steps == 0 { events.baseline(loss) } else { Ok(()) }
+            });
         }
         Ok(self.timeline.iter_mut().try_for_each(|(timeline, _)| timeline.start())?)
     }
 
     pub fn say(&self, message: &str) {
         if self.speaks {
-            self.bar.suspend(|| eprintln!("{message}"));
+            self.bar.suspend(|| say(message));
         }
     }
 
@@ -83,18 +82,19 @@ impl Report {
         std::mem::replace(&mut self.bar, ProgressBar::hidden()).abandon();
     }
 
-    pub fn step(&mut self, step: &Step, cost: Cost, validation_loss: Option<f64>) -> Result<()> {
-        if let Some((mut timeline, left)) = self.timeline.take() {
-            timeline.write().context("cannot write the timeline")?;
-            self.timeline = (left > 1).then_some((timeline, left - 1));
-        }
+    pub fn step(&mut self, step: &Step, cost: Cost, validation_loss: Option<f64>) {
+        write_or_drop(&mut self.timeline, self.speaks, |(timeline, left)| {
+            *left -= 1;
+            timeline.write().context("cannot write the timeline")
+        });
+        self.timeline.take_if(|(_, left)| *left == 0);
         if !self.speaks {
-            return Ok(());
+            return;
         }
-        self.metrics
-            .iter_mut()
-            .try_for_each(|metrics| metrics.append(step, cost, validation_loss))?;
-        self.events.iter_mut().try_for_each(|events| events.step(step, cost, validation_loss))?;
+        write_or_drop(&mut self.metrics, true, |metrics| {
+            metrics.append(step, cost, validation_loss)
+        });
+        write_or_drop(&mut self.events, true, |events| events.step(step, cost, validation_loss));
         self.timed = (self.timed.0 + 1, self.timed.1 + cost.time);
         let left =
             self.timed.1.as_secs_f64() / self.timed.0 as f64 * (self.steps - step.number) as f64;
@@ -106,7 +106,7 @@ impl Report {
             HumanDuration(Duration::from_secs_f64(left.min(u32::MAX.into())))
         );
         if self.bar.is_hidden() {
-            eprintln!("step {}/{}  {message}", step.number, self.steps);
+            say(format_args!("step {}/{}  {message}", step.number, self.steps));
         }
         if let Some(loss) = validation_loss {
             self.say(&format!("validation loss {loss:.4} after step {}", step.number));
@@ -120,6 +120,15 @@ impl Report {
         }
         self.bar.set_message(message);
         self.bar.inc(1);
-        Ok(())
+    }
+}
+
+/// A log that cannot be written is not worth the run.
+fn write_or_drop<T>(log: &mut Option<T>, speaks: bool, write: impl FnOnce(&mut T) -> Result<()>) {
+    if let Some(Err(cause)) = log.as_mut().map(write) {
+        *log = None;
+        if speaks {
+            warn!("{cause:#}; training goes on without it");
+        }
     }
 }

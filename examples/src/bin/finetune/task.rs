@@ -1,5 +1,7 @@
 //! The kinds of model, each with its loss.
 
+use std::path::PathBuf;
+
 use candle_core::{Result, Tensor};
 use candle_fsdp::data::Dataset;
 use candle_fsdp::{FullyShard, ParallelPlan, Sharded};
@@ -14,11 +16,24 @@ use crate::tokens::Rows;
 pub trait Data: Dataset {
     /// Checkpoints store it, so it must stay the same in every release.
     fn checksum(&self) -> u32;
+
+    /// The same for its values, if `checksum` leaves those out.
+    fn checksum_of_contents(&self) -> Option<u32> {
+        None
+    }
+
+    /// The files that it is read from.
+    fn paths(&self) -> Vec<PathBuf>;
+
+    /// The tokens of its largest sample.
+    fn longest(&self) -> usize;
 }
 
 pub trait Task: 'static {
     type Model: FullyShard;
     type MicroBatch;
+    /// Tensors that its files may have, and that nothing is lost by leaving out.
+    const LEFTOVERS: &[&str];
 
     fn build(&self, vb: VarBuilder) -> Result<Self::Model>;
 
@@ -39,6 +54,8 @@ pub trait Task: 'static {
 impl Task for LlamaConfig {
     type Model = Llama;
     type MicroBatch = Rows;
+    const LEFTOVERS: &[&str] =
+        &["*.inv_freq", "*.position_ids", "*.cos_cached", "*.sin_cached", "*._extra_state"];
 
     fn build(&self, vb: VarBuilder) -> Result<Llama> {
         Llama::new(self, vb)
@@ -53,13 +70,15 @@ impl Task for LlamaConfig {
     }
 
     fn loss_sum(model: &Sharded<Llama>, rows: Rows) -> Result<Tensor> {
-        model.run(|llama| llama.loss_sum(&rows.ids, &rows.labels))
+        model.run(|llama| llama.padded_loss_sum(&rows.ids, &rows.labels, &rows.lengths))
     }
 }
 
 impl Task for WanConfig {
     type Model = Wan;
     type MicroBatch = Noised;
+    /// Diffusers ignores the first, and the branches are those of a config whose `enable_mcp` is off.
+    const LEFTOVERS: &[&str] = &["*.norm_added_q.weight", "rope.freqs*", "mcp_*"];
 
     fn build(&self, vb: VarBuilder) -> Result<Wan> {
         Wan::new(self, vb)

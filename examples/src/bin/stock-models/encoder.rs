@@ -10,7 +10,7 @@ pub fn encode(mesh: &Mesh, model: &str, texts: &[String]) -> Result<()> {
     let (all, device) = (mesh.all(), mesh.all().device());
     let files = ModelFiles::open(Source::new(model), all)?;
     let (config, tokenizer) =
-        (files.config::<Config>()?, tokenizer(&files.read("tokenizer.json")?)?);
+        (files.config::<Config>()?, tokenizer(files.read("tokenizer.json")?, None)?);
     let bert = ShardedVarBuilder::from_files(&files, mesh, ShardConfig::new().freeze("*"))
         .build_auto(AutoWrap::default(), |vb| BertModel::load(vb, &config))?;
 

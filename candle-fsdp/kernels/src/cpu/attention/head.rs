@@ -54,7 +54,7 @@ impl Head {
     /// This head of `tensor` times `factor`, as contiguous rows.
     pub(super) fn gather(self, tensor: Values, factor: f32) -> Vec<f32> {
         let (matrix, mut rows) =
-            (self.matrix(tensor), crate::memory::unfilled(self.tokens * self.size));
+            (self.matrix(tensor), bytemuck::zeroed_vec(self.tokens * self.size));
         let mut widened = vec![0.; self.size];
         vectorized(
             #[inline(always)]

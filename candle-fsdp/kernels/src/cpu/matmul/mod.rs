@@ -102,7 +102,7 @@ fn matmul_with(isa: Isa, a: Matrix, b: Matrix, bias: Option<&[f32]>, mut out: Ta
         return threaded(isa, a, b, base, Block::new(values, m, n, n));
     }
     // Partial sums are never rounded to a narrower output type.
-    let mut sums = crate::memory::unfilled(m.min(ROWS) * n);
+    let mut sums = bytemuck::zeroed_vec(m.min(ROWS) * n);
     for rows in even_cut(m, ROWS, TILE_ROWS) {
         let sums = &mut sums[..rows.len() * n];
         threaded(isa, a.part(rows.clone(), 0..k), b, base, Block::new(sums, rows.len(), n, n));

@@ -17,7 +17,7 @@ struct Aligned(Vec<f32>);
 impl Aligned {
     fn resized(&mut self, len: usize) -> &mut [f32] {
         if self.0.len() < len + 16 {
-            self.0 = crate::memory::unfilled(len + 16);
+            self.0 = bytemuck::zeroed_vec(len + 16);
         }
         let start = self.0.as_ptr().align_offset(64);
         &mut self.0[start..start + len]

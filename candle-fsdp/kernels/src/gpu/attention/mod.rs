@@ -88,7 +88,7 @@ fn choose<'a>(
         _ if *count > 1 || IS_SILENT.load(Ordering::Relaxed) => {}
         Ok(_) => tracing::info!("attention is fused by cuDNN, which takes its dtype and sizes"),
         Err(cause) if q.float == Float::F32 => tracing::info!("attention runs in tiles: {cause}"),
-        Err(cause) => tracing::warn!("attention runs in tiles, which is much slower: {cause}"),
+        Err(cause) => crate::warn!("attention runs in tiles, which is much slower: {cause}"),
     }
     fused.ok()
 }

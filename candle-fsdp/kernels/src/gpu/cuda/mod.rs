@@ -132,7 +132,8 @@ impl Event for CudaEvent {
     }
 }
 
-impl Gpu for Cuda {
+// SAFETY: each block is the driver's, and its owner frees it.
+unsafe impl Gpu for Cuda {
     fn allocate(&self, bytes: usize) -> Result<(u64, Box<dyn Any + Send>)> {
         let memory = self.unfilled::<u8>(bytes)?;
         let address = memory.device_ptr(&self.stream).0;

@@ -6,7 +6,7 @@ mod watchdog;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use candle_core::Device;
 use candle_core::cuda::WrapErr;
@@ -20,6 +20,7 @@ use super::{Fabric, GpuTransport, Transfer};
 use crate::comm::environment::Placement;
 use crate::comm::queue::Queue;
 use crate::comm::rendezvous::Lifelines;
+use crate::comm::stopwatch::Stopwatch;
 use crate::comm::transport::{Alarm, Call};
 use crate::comm::{Group, Members};
 use crate::memory::Place;
@@ -60,7 +61,7 @@ pub(in crate::comm) fn join(
         }
         Ok(group.at(Place::of(&Device::Cuda(device))?))
     };
-    start().inspect_err(|error: &Error| hosts.raise(&error.to_string()))
+    start().inspect_err(|error: &Error| hosts.raise_error(error))
 }
 
 struct Nccl {
@@ -93,7 +94,7 @@ impl Nccl {
     /// A check that fails once the job has, or the timeout has passed. Every member has come to the call
     /// by now, so even a patient one has that limit.
     fn patience<'a>(&'a self, call: &'a Call) -> impl Fn() -> Result<()> + 'a {
-        let start = Instant::now();
+        let start = Stopwatch::start();
         move || match start.elapsed() > self.timeout {
             true => Err(call.timed_out(self.timeout)),
             false => self.hosts.check(),

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use super::communicator::Communicator;
 use crate::comm::queue::STACK;
+use crate::comm::stopwatch::Stopwatch;
 use crate::comm::transport::Alarm;
 use crate::{Error, Result};
 
@@ -36,17 +37,17 @@ struct Shared {
 
 impl Shared {
     /// `waiting_since` is when the oldest collective became the oldest.
-    fn check(&self, waiting_since: &mut Option<Instant>) -> std::result::Result<(), String> {
+    fn check(&self, waiting_since: &mut Option<Stopwatch>) -> Result<()> {
         let communicators = self.communicators.lock().clone();
         for communicator in communicators {
-            communicator.check_health().map_err(|error| error.to_string())?;
+            communicator.check_health()?;
         }
         let mut in_flight = self.in_flight.lock();
-        while let Some((end, late)) = in_flight.front() {
-            if !end.is_done().map_err(|error| error.to_string())? {
-                let is_late =
-                    waiting_since.get_or_insert_with(Instant::now).elapsed() > self.timeout;
-                return if is_late { Err(late.to_string()) } else { Ok(()) };
+        while let Some((end, _)) = in_flight.front() {
+            if !end.is_done()? {
+                let waited = waiting_since.get_or_insert_with(Stopwatch::start).elapsed();
+                let late = (waited > self.timeout).then(|| in_flight.pop_front()).flatten();
+                return late.map_or(Ok(()), |(_, error)| Err(error));
             }
             in_flight.pop_front();
             *waiting_since = None;
@@ -79,7 +80,7 @@ impl Watchdog {
                 if watched.alarm.raised().is_some() {
                     watched.abort();
                 } else if let Err(cause) = watched.check(&mut waiting_since) {
-                    watched.alarm.raise(&cause);
+                    watched.alarm.raise_error(&cause);
                 }
             }
             watched.abort();

@@ -9,16 +9,23 @@ use candle_fsdp::{Mesh, Result};
 
 use super::clips::ClipArgs;
 use super::validation::ValidationArgs;
+use crate::task::Data;
+
+/// In a micro-batch of several samples.
+const MAX_TOKENS_AT_ONCE: usize = 1 << 22;
 
 #[derive(clap::Args, Clone, Debug, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "Data")]
 pub struct DataArgs {
-    /// Llama: a .txt, a .jsonl with a `text` field, or a .safetensors of `input_ids`. Wan: a folder of encoded clips, such as musubi-tuner's cache
-    #[arg(long = "data", value_name = "PATH", required = false, required_unless_present = "plan")]
-    #[arg(default_value_if("plan", clap::builder::ArgPredicate::IsPresent, "."))]
+    /// Llama: a .txt, a .jsonl of texts or conversations, or a .safetensors of `input_ids`. Wan: a folder of encoded clips, such as musubi-tuner's cache. Repeat it for more
+    #[arg(long = "data", value_name = "PATH", required_unless_present = "plan")]
     #[serde(skip)]
-    pub path: PathBuf,
+    pub paths: Vec<PathBuf>,
+    /// Wan: leave out clips that have no text or lie in a subfolder that is not read, and do not refuse them
+    #[arg(long)]
+    #[serde(skip)]
+    pub skip_unusable: bool,
     /// Tokens in a row of packed text [default: 512, or the model's limit if less]
     #[arg(long, value_parser = clap::value_parser!(u32).range(2..=1 << 20))]
     pub seq_len: Option<u32>,
@@ -50,7 +57,7 @@ pub struct DataArgs {
     #[command(flatten)]
     #[serde(skip)]
     pub validation: ValidationArgs,
-    /// Whether `path` is that of `--validation-data`.
+    /// Whether `paths` are those of `--validation-data`.
     #[arg(skip)]
     #[serde(skip)]
     pub validates: bool,
@@ -64,11 +71,15 @@ pub struct Sets<D> {
 
 impl DataArgs {
     pub fn open<D>(&self, open: impl Fn(&Self) -> anyhow::Result<D>) -> anyhow::Result<Sets<D>> {
-        let held_out = |path| {
-            open(&Self { path, validates: true, ..self.clone() }).context("--validation-data")
+        let held_out = Self {
+            paths: self.validation.validation_data.clone(),
+            validates: true,
+            ..self.clone()
         };
         let training = open(self)?;
-        let validation = self.validation.validation_data.clone().map(held_out).transpose()?;
+        let validation =
+            (!held_out.paths.is_empty()).then(|| open(&held_out).context("--validation-data"));
+        let validation = validation.transpose()?;
         Ok(Sets { training, validation })
     }
 
@@ -76,8 +87,9 @@ impl DataArgs {
         ensure!(
             !(self.clips.are_set()
                 || self.no_buckets
+                || self.skip_unusable
                 || self.validation.validation_timesteps.is_some()),
-            "the flags for timesteps, --clean-first-frame and --no-buckets are for a Wan, and this is a language model"
+            "the flags for timesteps, --clean-first-frame, --skip-unusable and --no-buckets are for a Wan, and this is a language model"
         );
         Ok(())
     }
@@ -88,7 +100,14 @@ impl DataArgs {
         !self.no_shuffle && !self.no_buckets && self.batch_size > 1 && differ()
     }
 
-    pub fn loader<D: Dataset>(&self, data: D, mesh: &Mesh) -> Result<DataLoader<D>> {
+    pub fn loader<D: Data>(&self, data: D, mesh: &Mesh) -> anyhow::Result<DataLoader<D>> {
+        let share = (self.batch_size as usize).div_ceil(mesh.all().size());
+        let (samples, tokens) = (share.min(self.micro_batch_size.get()), data.longest());
+        ensure!(
+            samples == 1 || samples.saturating_mul(tokens) <= MAX_TOKENS_AT_ONCE,
+            "a micro-batch would have {samples} samples of up to {tokens} tokens, past the limit of \
+             {MAX_TOKENS_AT_ONCE} tokens; lower --micro-batch-size"
+        );
         let mut sampler = Sampler::new(data.samples(), self.batch_size as usize, LastBatch::Fill)?;
         if !self.no_shuffle {
             sampler = sampler.shuffle(self.seed);

@@ -1,6 +1,6 @@
 //! The flags of low-rank adaptation.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use candle_fsdp::checkpoint::Adapters;
@@ -60,22 +60,11 @@ impl LoraArgs {
         Ok(Some(adapters))
     }
 
-    /// On rank 0, for a folder that is going to be saved in.
-    pub fn check_initial_is_not_in(&self, folder: &Path) -> Result<()> {
-        let initial = self.lora_init.as_ref().and_then(|path| path.canonicalize().ok());
-        let Some(mut home) = initial else { return Ok(()) };
-        if home.is_file() {
-            home.pop();
-        }
-        ensure!(
-            home != folder.canonicalize()?,
-            "saving in {} could overwrite the LoRA of --lora-init: choose another --output",
-            folder.display()
-        );
-        Ok(())
+    pub fn is_on(&self) -> bool {
+        self.lora_rank.is_some() || self.lora_init.is_some()
     }
 
     pub fn saves_adapter(&self) -> bool {
-        (self.lora_rank.is_some() || self.lora_init.is_some()) && !self.lora_merge
+        self.is_on() && !self.lora_merge
     }
 }

@@ -15,18 +15,19 @@ mod text;
 mod validation;
 
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::Context;
 use candle_core::DType;
 use candle_fsdp::train::{Booster, Capabilities};
-use candle_fsdp::{Group, Mesh, ShardConfig};
+use candle_fsdp::{Mesh, ShardConfig};
 use candle_fsdp_examples::{ModelArgs, RankArgs};
 use clap::{CommandFactory, Parser};
 use serde::Serialize;
 
 use self::checkpoint::CheckpointArgs;
-use self::config::{Config, ConfigArgs};
+pub use self::config::Config;
+use self::config::ConfigArgs;
 pub use self::data::{DataArgs, Sets};
 use self::experts::ExpertArgs;
 use self::lora::LoraArgs;
@@ -58,9 +59,15 @@ pub struct Args {
     /// Use only the model's config, and draw the weights from --seed
     #[arg(long, conflicts_with = "shared_disk")]
     pub random_init: bool,
-    /// Start the f32 masters of bf16 weights at random within their rounding, so that small updates count in bf16
+    /// Insist on dither: fail unless some weight is stored in bf16 and trained in it
+    #[arg(long, conflicts_with = "random_init", overrides_with = "no_dither")]
+    dither: bool,
+    /// Start the f32 masters of bf16 weights at the stored values, as PyTorch does, and not at random within their rounding
+    #[arg(long, overrides_with = "dither")]
+    no_dither: bool,
+    /// Leave out the model's tensors that its config has no use for, and do not refuse them
     #[arg(long, conflicts_with = "random_init")]
-    pub dither: bool,
+    pub allow_unused: bool,
     /// On a GPU, take attention's slower backward pass, with which a run repeats and resumes bit for bit
     #[arg(long)]
     pub deterministic: bool,
@@ -94,6 +101,8 @@ pub struct Args {
 #[serde(rename_all = "kebab-case")]
 pub struct Settings<'a> {
     data: String,
+    /// Only if `data` does not cover the values.
+    data_contents: Option<String>,
     /// Only if the schedule depends on it.
     steps: Option<u64>,
     /// These two only if the loss depends on how a batch is split.
@@ -121,21 +130,27 @@ impl Args {
         Ok(Self { config, ..args })
     }
 
-    /// Puts the settings, and any `--chat-template`, beside the weights that were saved in `folder`.
-    pub fn save_beside(&self, folder: &Path, ranks: &Group) -> anyhow::Result<()> {
-        let template = self.text.template(ranks)?;
-        let unsaved = |path: &Path| format!("the weights are saved, but not {}", path.display());
-        Ok(ranks.share(|| {
-            if let Some(template) = template {
-                let average = self.optimizer.ema_decay.map(|_| folder.join("ema"));
-                for model in std::iter::once(folder).chain(average.as_deref()) {
-                    let path = model.join("chat_template.jinja");
-                    std::fs::write(&path, template).with_context(|| unsaved(&path))?;
-                }
-            }
-            let path = folder.join("finetune.toml");
-            self.config.save(&path).with_context(|| unsaved(&path))
-        })?)
+    /// `None` for wherever it applies.
+    pub fn dither(&self) -> Option<bool> {
+        (self.dither || self.no_dither).then_some(self.dither)
+    }
+
+    pub fn config_file(&self) -> Option<PathBuf> {
+        self.file.config.clone()
+    }
+
+    /// What could still be done to need less memory, given that the run computes in `compute`.
+    pub fn ways_to_save_memory(&self, compute: DType) -> String {
+        let ways = [
+            (self.data.micro_batch_size.get() > 1, "a lower --micro-batch-size"),
+            (!self.sharding.recomputes(), "--activation-checkpointing"),
+            (!self.lora.is_on(), "LoRA"),
+            (compute == DType::F32, "--param-dtype bf16"),
+        ];
+        let open = String::from_iter(
+            ways.iter().filter(|(is_open, _)| *is_open).map(|(_, way)| format!("{way}, ")),
+        );
+        format!("{open}more ranks or smaller samples")
     }
 
     pub fn shard_config(&self, compute: DType) -> ShardConfig {
@@ -157,6 +172,7 @@ impl Args {
     ) -> Settings<'_> {
         Settings {
             data: format!("{} samples with the checksum {:08x}", data.samples(), data.checksum()),
+            data_contents: data.checksum_of_contents().map(|sum| format!("{sum:08x}")),
             steps: self.optimizer.decays().then_some(steps),
             micro_batch_size: task.depends_on_split().then_some(self.data.micro_batch_size),
             ranks: task.depends_on_split().then_some(mesh.all().size()),
@@ -176,4 +192,8 @@ fn not_negative(text: &str) -> Result<f64, String> {
         .ok()
         .filter(|number: &f64| number.is_finite() && *number >= 0.)
         .ok_or("expected a number of at least 0".into())
+}
+
+fn minutes(text: &str) -> Result<Duration, String> {
+    Duration::try_from_secs_f64(not_negative(text)? * 60.).map_err(|_| "it is too long".into())
 }

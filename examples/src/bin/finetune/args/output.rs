@@ -1,18 +1,29 @@
 //! The flags that say what to write.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::time::Duration;
 
+use candle_fsdp::checkpoint::Destination;
 use candle_fsdp::{Export, ModelFiles, Result};
 use candle_fsdp_examples::Precision;
 
-use super::not_negative;
+use super::{minutes, not_negative};
 
 #[derive(clap::Args, Debug)]
 #[command(next_help_heading = "Output")]
 pub struct OutputArgs {
-    /// Save the trained model in this folder; without it nothing is saved
+    /// Save the trained model in this folder [default: a new one, if a run without --checkpoint-dir lasts long]
     #[arg(long = "output", value_name = "DIR")]
     pub folder: Option<PathBuf>,
+    /// Replace the weights in that folder, even if they are not an earlier result, and keep no .old files
+    #[arg(long, requires = "folder")]
+    pub overwrite: bool,
+    /// Save no model, however long the run lasts
+    #[arg(long, conflicts_with = "folder")]
+    pub no_output: bool,
+    /// How many minutes a run must last to get a new folder
+    #[arg(long, value_name = "M", default_value = "10", value_parser = minutes, conflicts_with = "no_output")]
+    pub output_after_minutes: Duration,
     /// The dtype of the saved weights [default: the one they came in]
     #[arg(long, value_enum)]
     save_dtype: Option<Precision>,
@@ -30,7 +41,7 @@ fn bytes_of_megabytes(text: &str) -> std::result::Result<u64, String> {
 }
 
 impl OutputArgs {
-    pub fn export(&self, files: &ModelFiles, folder: &Path) -> Result<Export> {
+    pub fn export(&self, files: &ModelFiles, folder: Destination) -> Result<Export> {
         let export = self
             .max_file_size
             .into_iter()

@@ -12,7 +12,7 @@ use candle_fsdp_examples::Precision;
 use clap::{ArgGroup, Args, Command, FromArgMatches, ValueEnum};
 use serde::Serialize;
 
-#[derive(clap::Args, Debug)]
+#[derive(clap::Args, Debug, PartialEq)]
 #[command(next_help_heading = "Memory and traffic")]
 #[command(group = ArgGroup::new("recomputation").multiple(true))]
 pub struct ShardingArgs {
@@ -59,7 +59,7 @@ pub struct ShardingArgs {
 }
 
 /// The flags among these that change the result.
-#[derive(clap::Args, Clone, Debug, Serialize)]
+#[derive(clap::Args, Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Rounding {
     /// The dtype that gradients travel in
@@ -70,7 +70,7 @@ pub struct Rounding {
     fp8_communication: Option<Format>,
 }
 
-#[derive(ValueEnum, Clone, Copy, Debug, Default)]
+#[derive(ValueEnum, Clone, Copy, PartialEq, Debug, Default)]
 enum Sharding {
     /// Weights, gradients and optimizer state (ZeRO-3)
     #[default]
@@ -81,14 +81,14 @@ enum Sharding {
     None,
 }
 
-#[derive(ValueEnum, Clone, Copy, Debug)]
+#[derive(ValueEnum, Clone, Copy, PartialEq, Debug)]
 enum Prefetch {
     Before,
     After,
     Off,
 }
 
-#[derive(ValueEnum, Clone, Copy, Debug, Serialize)]
+#[derive(ValueEnum, Clone, Copy, PartialEq, Debug, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Format {
     E4m3,
@@ -125,6 +125,10 @@ impl ShardingArgs {
             .policy(self.policy());
         let every = self.activation_checkpointing_every.map(NonZeroUsize::get);
         every.into_iter().fold(config, ShardConfig::activation_checkpointing_every)
+    }
+
+    pub fn recomputes(&self) -> bool {
+        self.activation_checkpointing || self.activation_checkpointing_every.is_some()
     }
 
     pub fn accumulation(&self) -> Accumulation {

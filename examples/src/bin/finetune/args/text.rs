@@ -1,12 +1,12 @@
 //! The flags of text data.
 
 use std::path::PathBuf;
-use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use candle_fsdp::Group;
+use candle_fsdp::{Group, ModelFiles};
+use candle_fsdp_examples::typed;
 
-use crate::typed;
+use crate::text::TEMPLATE;
 
 #[derive(clap::Args, Debug)]
 #[command(next_help_heading = "Data")]
@@ -14,20 +14,13 @@ pub struct TextArgs {
     /// Render conversations with this Jinja file, and save it with the model [default: the model's own template]
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
-    /// It is read once, so that the template that is saved is the one that was trained with.
-    #[arg(skip)]
-    source: OnceLock<String>,
 }
 
 impl TextArgs {
-    /// The text of rank 0's `--chat-template`.
-    pub fn template(&self, ranks: &Group) -> Result<Option<&str>> {
-        if let Some(path) = self.chat_template.as_ref().filter(|_| self.source.get().is_none()) {
-            let read =
-                || typed::read(path).with_context(|| format!("cannot read {}", path.display()));
-            let source = ranks.share(read)?;
-            self.source.get_or_init(|| source);
-        }
-        Ok(self.source.get().map(String::as_str))
+    /// The model's files with rank 0's `--chat-template` as their own, so that it is trained with and saved.
+    pub fn apply(&self, files: ModelFiles, ranks: &Group) -> Result<ModelFiles> {
+        let Some(path) = &self.chat_template else { return Ok(files) };
+        let read = || typed::read(path).with_context(|| format!("cannot read {}", path.display()));
+        Ok(files.replace_file(TEMPLATE, ranks.share(read)?.as_bytes()))
     }
 }

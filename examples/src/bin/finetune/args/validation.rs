@@ -10,7 +10,7 @@ const DEFAULT_TIMESTEPS: u16 = 4;
 pub struct ValidationArgs {
     /// Data like --data that is not trained on; its loss is reported at the start, at the end and in between
     #[arg(long, value_name = "PATH")]
-    pub validation_data: Option<PathBuf>,
+    pub validation_data: Vec<PathBuf>,
     /// Steps between two validations
     #[arg(long, value_name = "K", default_value = "100", requires = "validation_data")]
     validate_every: NonZeroU64,

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::header::{Header, Stored};
 
+/// The width of UMT5-XXL, which encodes the text of every released Wan.
+const RELEASED_TEXT_DIM: usize = 4096;
+
 #[derive(Serialize, Deserialize)]
 pub struct Clip {
     pub latents: Stored,
@@ -20,12 +23,14 @@ pub struct Clip {
 
 impl Clip {
     /// From a file that holds all of a clip.
-    pub fn plain(file: &Header) -> Result<Self> {
+    pub fn plain(file: &Header, config: &WanConfig) -> Result<Self> {
         let latents = file.find("latents")?.context("it has no `latents`")?;
         let text = file.find("prompt_embeds")?.context("it has no `prompt_embeds`")?;
+        // Those models were trained to attend to the padding too.
+        let padded = if config.text_dim() == RELEASED_TEXT_DIM { config.text_len() } else { 0 };
         Ok(Self {
             latents,
-            text_tokens: text.shape.first().copied().unwrap_or(0),
+            text_tokens: text.shape.first().copied().unwrap_or(0).max(padded),
             text,
             image_latents: file.find("image_latents")?,
             image_embeds: file.find("image_embeds")?,
@@ -88,6 +93,11 @@ impl Clip {
     /// The frames, height and width of the latents.
     pub fn size(&self) -> [usize; 3] {
         [1, 2, 3].map(|axis| self.latents.shape[axis])
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = &Stored> {
+        let optional = [&self.image_latents, &self.image_embeds, &self.noise].into_iter().flatten();
+        [&self.latents, &self.text].into_iter().chain(optional)
     }
 
     pub fn is_image(&self) -> bool {

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 pub struct Header {
     pub path: PathBuf,
     pub contents: Metadata,
+    data_start: u64,
 }
 
 /// A tensor of floats that has not been read.
@@ -23,25 +24,48 @@ pub struct Stored {
     pub path: PathBuf,
     pub name: String,
     pub shape: Vec<usize>,
+    /// Of a few short runs of its bytes, as all of them may be too many to read for this.
+    pub checksum: u32,
 }
 
 impl Header {
     pub fn read(path: &Path) -> Result<Self> {
         // Rank 0 sends the paths to the others as text.
         ensure!(path.to_str().is_some(), "its path is not UTF-8: rename it");
-        let (_, contents) = read_header(path)?;
-        Ok(Self { path: path.into(), contents })
+        let (data_start, contents) = read_header(path)?;
+        Ok(Self { path: path.into(), contents, data_start })
     }
 
     pub fn find(&self, name: &str) -> Result<Option<Stored>> {
-        let Some(TensorInfo { dtype, shape, .. }) = self.contents.info(name) else {
+        let Some(TensorInfo { dtype, shape, data_offsets }) = self.contents.info(name) else {
             return Ok(None);
         };
         ensure!(
             matches!(dtype, Dtype::F64 | Dtype::F32 | Dtype::BF16 | Dtype::F16),
             "`{name}` is {dtype}, not floats of 16 bits or more"
         );
-        Ok(Some(Stored { path: self.path.clone(), name: name.into(), shape: shape.clone() }))
+        let checksum = self.checksum(*data_offsets)?;
+        Ok(Some(Stored {
+            path: self.path.clone(),
+            name: name.into(),
+            shape: shape.clone(),
+            checksum,
+        }))
+    }
+
+    /// Checkpoints store it, so the runs must stay the same in every release.
+    fn checksum(&self, (start, end): (usize, usize)) -> Result<u32> {
+        const RUNS: usize = 4;
+        let (file, mut hasher) = (File::open(&self.path)?, crc32fast::Hasher::new());
+        let mut run = vec![0; (end - start).min(4096)];
+        for at in (0..RUNS)
+            .map(|nth| start + (end - start - run.len()) * nth / (RUNS - 1))
+            .collect::<Vec<_>>()
+        {
+            file.read_exact_at(&mut run, self.data_start + at as u64)?;
+            hasher.update(&run);
+        }
+        Ok(hasher.finalize())
     }
 }
 
@@ -62,7 +86,7 @@ impl Stored {
         let tensor = read().with_context(|| cannot_train_on(&self.path))?;
         // The loss will show it too, but cannot say which file is to blame.
         if !tensor.sum_all()?.to_scalar::<f32>()?.is_finite() {
-            tracing::warn!("`{}` in {} is not finite", self.name, self.path.display());
+            candle_fsdp::warn!("`{}` in {} is not finite", self.name, self.path.display());
         }
         Ok(tensor)
     }

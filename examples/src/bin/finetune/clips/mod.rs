@@ -7,10 +7,11 @@ mod musubi;
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use candle_fsdp::World;
 use candle_fsdp::data::{Dataset, Draw};
+use candle_fsdp::{World, say};
 use candle_fsdp_examples::flow::{self, Example, Noised, TIMESTEPS};
 use candle_fsdp_models::wan::{Timesteps, WanConfig};
 use rand::{Rng, SeedableRng};
@@ -30,6 +31,8 @@ pub struct Clips {
     timesteps: Timesteps,
     clean_first_frames: f64,
     draws: Draws,
+    /// The tokens of the largest clip.
+    longest: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -41,8 +44,14 @@ enum Draws {
 }
 
 impl Clips {
-    /// Rank 0 checks every file's header. Each rank reads a clip when its turn comes.
-    pub fn open(args: &DataArgs, config: &WanConfig, world: &World) -> Result<Self> {
+    /// Rank 0 checks every file's header. Each rank reads a clip when its turn comes. The folders that
+    /// the run `writes` in hold no clips.
+    pub fn open(
+        args: &DataArgs,
+        config: &WanConfig,
+        writes: &[PathBuf],
+        world: &World,
+    ) -> Result<Self> {
         ensure!(args.seq_len.is_none(), "--seq-len packs text, and this model trains on clips");
         ensure!(
             config.branches() == 0,
@@ -50,19 +59,27 @@ impl Clips {
         );
         let (timesteps, clean_first_frames) =
             (args.clips.timesteps(config)?, args.clips.clean_first_frames(config)?);
-        let held_out = args.validation.validation_data.as_deref();
-        let clips = world.share(|| folder::clips(&args.path, held_out, config))?;
+        let others = [writes, &args.validation.validation_data, &args.paths].concat();
+        let clips: Vec<Clip> = world.share(|| {
+            let of_each = args
+                .paths
+                .iter()
+                .map(|folder| folder::clips(folder, &others, args.skip_unusable, config));
+            anyhow::Ok(of_each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+        })?;
+        let largest = clips.iter().map(|clip| clip.size().iter().product::<usize>()).max();
+        let longest = largest.unwrap_or(0) / config.patch_size().iter().product::<usize>();
         let draws = match args.validates {
             true => Draws::Fixed { levels: args.validation.timesteps() },
             false => Draws::Fresh { seed: args.seed },
         };
-        let opened = Self { buckets: buckets(&clips), clips, timesteps, clean_first_frames, draws };
+        let opened =
+            Self { buckets: buckets(&clips), clips, timesteps, clean_first_frames, draws, longest };
         if !args.validates {
             ensure!(
                 !args.clips.sets_timesteps()
                     || opened.clips.iter().any(|clip| clip.sigma.is_none()),
-                "every clip of {} has its own `sigma`, so the flags for timesteps would do nothing",
-                args.path.display()
+                "every clip of --data has its own `sigma`, so the flags for timesteps would do nothing"
             );
             if world.rank() == 0 {
                 opened.describe(config);
@@ -74,17 +91,17 @@ impl Clips {
     fn describe(&self, config: &WanConfig) {
         let (range, served) = (self.timesteps.range(), config.sigmas());
         let images = self.clips.iter().filter(|clip| clip.is_image()).count();
-        eprintln!(
+        say(format_args!(
             "{} clip(s) and {images} image(s) in {} size(s), at timesteps {:.0} to {:.0}",
             self.clips.len() - images,
             self.buckets.iter().max().map_or(0, |last| last + 1),
             range.start * TIMESTEPS,
             range.end * TIMESTEPS,
-        );
+        ));
         let stored = self.clips.iter().filter_map(|clip| clip.sigma);
         let mut levels = stored.chain([range.start as f32, range.end as f32]);
         if levels.any(|level| !(served.start as f32..=served.end as f32).contains(&level)) {
-            tracing::warn!(
+            candle_fsdp::warn!(
                 "this expert is used only at timesteps {:.0} to {:.0}, but is trained at others too",
                 served.start * TIMESTEPS,
                 served.end * TIMESTEPS
@@ -172,7 +189,7 @@ impl Dataset for Clips {
 }
 
 impl Data for Clips {
-    /// Names and sizes only, as the clips may be too large to read for this.
+    /// Names and sizes only.
     fn checksum(&self) -> u32 {
         let mut hasher = crc32fast::Hasher::new();
         for clip in &self.clips {
@@ -182,5 +199,24 @@ impl Data for Clips {
             }
         }
         hasher.finalize()
+    }
+
+    fn checksum_of_contents(&self) -> Option<u32> {
+        let mut hasher = crc32fast::Hasher::new();
+        for clip in &self.clips {
+            let words =
+                clip.tensors().map(|stored| stored.checksum).chain(clip.sigma.map(f32::to_bits));
+            words.for_each(|word| hasher.update(&word.to_le_bytes()));
+        }
+        Some(hasher.finalize())
+    }
+
+    fn paths(&self) -> Vec<PathBuf> {
+        let paths = self.clips.iter().flat_map(Clip::tensors).map(|stored| &stored.path);
+        BTreeSet::from_iter(paths).into_iter().cloned().collect()
+    }
+
+    fn longest(&self) -> usize {
+        self.longest
     }
 }

@@ -50,6 +50,10 @@ pub fn read(file: &Header, config: &WanConfig) -> Result<Option<Cached>> {
     }))))
 }
 
+pub fn has_latents(file: &Header) -> bool {
+    file.contents.offset_keys().iter().any(|name| role(name) == "latents")
+}
+
 /// Caching again in another dtype keeps both tensors. This takes the more precise.
 fn find(file: &Header, wanted: &str) -> Result<Option<Stored>> {
     let found = file.contents.tensors().into_iter().filter(|(name, _)| role(name) == wanted);

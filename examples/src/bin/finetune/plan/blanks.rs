@@ -2,13 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
+use candle_fsdp::{ModelFiles, World};
 use candle_fsdp_examples::flow::{Example, Noised};
 use candle_fsdp_models::llama::LlamaConfig;
 use candle_fsdp_models::wan::WanConfig;
 
 use crate::args::{Args, ClipSize};
-use crate::task::Task;
-use crate::tokens::{Rows, default_seq_len};
+use crate::task::{Data, Task};
+use crate::tokens::{Rows, Tokens, default_seq_len};
 
 /// What CLIP makes of an image for Wan 2.1.
 const IMAGE_TOKENS: usize = 257;
@@ -25,21 +26,28 @@ pub trait Blanks {
 pub struct BlankRows(usize);
 
 impl BlankRows {
-    pub fn new(args: &Args, config: &LlamaConfig) -> Result<Self> {
+    pub fn new(
+        args: &Args,
+        config: &LlamaConfig,
+        files: ModelFiles,
+        world: &World,
+    ) -> Result<Self> {
         ensure!(
             args.planning.clip_size.is_none(),
             "--clip-size is for a Wan, and this is a language model; give --seq-len"
         );
-        let tokens = args.data.seq_len.map_or(default_seq_len(config), |len| len as usize);
-        let extension = args.data.path.extension().unwrap_or_default().to_ascii_lowercase();
-        if args.data.seq_len.is_none() && (extension == "jsonl" || extension == "safetensors") {
-            tracing::warn!(
-                "the plan reads no data, and takes rows of {tokens} tokens; if {} has conversations \
-                 or ready rows, give the longest as --seq-len",
-                args.data.path.display()
-            );
-        }
-        Ok(Self(tokens))
+        let is_packed = |path: &std::path::PathBuf| {
+            path.extension().is_none_or(|end| end.eq_ignore_ascii_case("txt"))
+        };
+        Ok(Self(match args.data.seq_len {
+            Some(tokens) => tokens as usize,
+            None if args.data.paths.iter().all(is_packed) => default_seq_len(config),
+            None => {
+                let files = args.text.apply(files, world)?;
+                let data = Tokens::open(&args.data, config, &files, world, &args.text);
+                data.context("the plan needs the longest row of --data, or --seq-len")?.longest()
+            }
+        }))
     }
 }
 
@@ -52,7 +60,7 @@ impl Blanks for BlankRows {
 
     fn micro_batch(&self, samples: usize) -> candle_core::Result<Rows> {
         let ids = Tensor::zeros((samples, self.0), DType::I64, &Device::Cpu)?;
-        Ok(Rows { labels: ids.clone(), ids })
+        Ok(Rows { labels: ids.clone(), ids, lengths: vec![self.0; samples] })
     }
 }
 

@@ -11,8 +11,8 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use candle_core::DType;
 use candle_fsdp::train::{Forecast, Rehearsal};
-use candle_fsdp::{Hardware, Lora, Mesh, ModelFiles, ShardConfig, World};
-use candle_fsdp_examples::Architecture;
+use candle_fsdp::{Hardware, Lora, Mesh, ModelFiles, ShardConfig, World, say};
+use candle_fsdp_examples::{Architecture, with_flags};
 use serde_json::Value;
 
 use self::blanks::{BlankClips, BlankRows, Blanks};
@@ -34,6 +34,7 @@ struct Plan {
     idle_ranks: usize,
     forecast: Forecast,
     advice: Option<Advice>,
+    has_lora: bool,
 }
 
 /// How the busiest rank takes its share of a batch.
@@ -65,8 +66,8 @@ pub fn print(args: &Args) -> ExitCode {
     };
     match print() {
         Ok(true) => return ExitCode::SUCCESS,
-        Ok(false) => eprintln!("error: no settings fit in --memory-limit"),
-        Err(error) => eprintln!("error: {error:#}"),
+        Ok(false) => say("error: no settings fit in --memory-limit"),
+        Err(error) => say(format_args!("error: {}", with_flags(error))),
     }
     ExitCode::FAILURE
 }
@@ -78,14 +79,20 @@ fn plan(args: &Args) -> Result<Plan> {
         ranks.is_multiple_of(nproc),
         "a --world-size of {ranks} cannot be made of hosts that each have an --nproc of {nproc}"
     );
-    let (files, architecture) = args.model.open_config(&World::single()?)?;
+    let world = World::single()?;
+    let (files, architecture) = args.model.open_config(&world)?;
     let stored = stored_dtype(args, &files);
     let lora = args.lora.initial(&files)?.map(|adapters| adapters.lora()).or(args.lora.lora());
     match args.experts.apply(architecture)? {
-        Architecture::Llama(task) => {
-            Job { args, task: &*task, blanks: BlankRows::new(args, &task)?, ranks, stored, lora }
-                .plan()
+        Architecture::Llama(task) => Job {
+            args,
+            task: &*task,
+            blanks: BlankRows::new(args, &task, files, &world)?,
+            ranks,
+            stored,
+            lora,
         }
+        .plan(),
         Architecture::Wan(task) => {
             Job { args, task: &*task, blanks: BlankClips::new(args, &task)?, ranks, stored, lora }
                 .plan()
@@ -116,6 +123,7 @@ impl<B: Blanks> Job<'_, B> {
             stored: self.stored,
             split,
             tokens: self.blanks.tokens(),
+            has_lora: self.lora.is_some(),
             idle_ranks: self.ranks.saturating_sub(args.data.batch_size as usize),
             forecast: self.rehearse(&args.sharding, args.ranks.shard_size, split)?,
             advice: args.planning.memory_limit.map(|limit| self.search(limit)).transpose()?,

@@ -27,6 +27,8 @@ const ACCUMULATIONS: [&[&str]; 2] = [&["--defer-all-reduce"], &["--no-sync"]];
 pub struct Advice {
     pub limit: usize,
     pub forecast: Forecast,
+    /// Whether the command has these settings already.
+    pub is_given: bool,
     settings: Settings,
 }
 
@@ -151,8 +153,13 @@ impl<B: Blanks> Job<'_, B> {
 
     fn try_out(&self, settings: Settings, limit: usize) -> Result<Advice> {
         let sharding = self.args.sharding.with_flags(&settings.sharding_flags())?;
-        let split = self.split(settings.micro_batch_size);
+        let (args, split) = (self.args, self.split(settings.micro_batch_size));
+        let is_given = sharding == args.sharding
+            && split.samples == self.split(args.data.micro_batch_size.get()).samples
+            && settings.shard_size.unwrap_or(self.ranks)
+                == args.ranks.shard_size.unwrap_or(self.ranks);
         Ok(Advice {
+            is_given,
             limit,
             forecast: self.rehearse(&sharding, settings.shard_size, split)?,
             settings,

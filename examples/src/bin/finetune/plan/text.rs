@@ -2,6 +2,7 @@
 
 use std::fmt::{Display, Formatter, Result};
 
+use candle_core::DType;
 use candle_fsdp::train::{Footprint, Forecast};
 use candle_fsdp::{Collective, Hardware, UnitRecord};
 use indicatif::{HumanBytes, HumanCount};
@@ -53,7 +54,7 @@ impl Display for Plan {
         units(f, &self.forecast.units)?;
         memory(f, &self.forecast)?;
         traffic(f, &self.forecast)?;
-        self.advice.iter().try_for_each(|advice| advise(f, &self.forecast, advice))
+        self.advice.iter().try_for_each(|advice| advise(f, self, advice))
     }
 }
 
@@ -137,18 +138,28 @@ fn traffic(f: &mut Formatter, forecast: &Forecast) -> Result {
     })
 }
 
-fn advise(f: &mut Formatter, given: &Forecast, advice: &Advice) -> Result {
-    let verdict = if fits(given, advice.limit) { "fit" } else { "do not fit" };
+fn advise(f: &mut Formatter, plan: &Plan, advice: &Advice) -> Result {
+    let verdict = if fits(&plan.forecast, advice.limit) { "fit" } else { "do not fit" };
     writeln!(f, "\nThese settings {verdict} in {} with a tenth to spare.", size(advice.limit))?;
-    let lead = if advice.fits() { "The fastest that fit" } else { "None do. The leanest" };
-    writeln!(f, "{lead}, in place of your own flags for memory and traffic:")?;
-    writeln!(f, "\n  {}\n", advice.flags().join(" "))?;
-    let Forecast { peak, host, traffic, .. } = &advice.forecast;
-    write!(f, "A rank then holds {}", size(peak.total()))?;
-    host.iter().try_for_each(|host| write!(f, ", and {} on its host,", size(host.total())))?;
-    writeln!(f, " and sends {} a step.", size(traffic.total().bytes as usize))?;
-    match advice.fits() {
-        true => Ok(()),
-        false => writeln!(f, "Try more ranks, smaller samples, LoRA or --param-dtype bf16."),
+    if advice.is_given {
+        writeln!(
+            f,
+            "They are the {} already.",
+            if advice.fits() { "fastest that fit" } else { "leanest" }
+        )?;
+    } else {
+        let lead = if advice.fits() { "The fastest that fit" } else { "None do. The leanest" };
+        writeln!(f, "{lead}, in place of your own flags for memory and traffic:")?;
+        writeln!(f, "\n  {}\n", advice.flags().join(" "))?;
+        let Forecast { peak, host, traffic, .. } = &advice.forecast;
+        write!(f, "A rank then holds {}", size(peak.total()))?;
+        host.iter().try_for_each(|host| write!(f, ", and {} on its host,", size(host.total())))?;
+        writeln!(f, " and sends {} a step.", size(traffic.total().bytes as usize))?;
     }
+    if !advice.fits() {
+        let lora = if plan.has_lora { "" } else { "LoRA, " };
+        let bf16 = if plan.compute == DType::F32 { "--param-dtype bf16, " } else { "" };
+        writeln!(f, "Try {lora}{bf16}more ranks or smaller samples.")?;
+    }
+    Ok(())
 }

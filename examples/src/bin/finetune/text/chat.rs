@@ -1,22 +1,27 @@
 //! Conversations, of which only the assistant's answers are learned.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use candle_fsdp::nn::loss::IGNORED;
+use candle_fsdp_examples::typed::quoted;
 use serde_json::Value;
-use tokenizers::Tokenizer;
+use tokenizers::{Encoding, Tokenizer};
 
-use super::Row;
-use super::lines::{Object, without_nulls};
-use super::template::{Rendered, Template, TemplateFiles};
+use super::lines::Object;
+use super::message::{self, REASONING};
+use super::template::{Inputs, Rendered, Template, TemplateFiles};
+use super::{Row, Vocabulary};
 
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 
 pub struct Conversations(Vec<Conversation>);
 
 struct Conversation {
-    line: usize,
     messages: Vec<Object>,
-    tools: Option<Value>,
+    /// For each message, whether it is to be learned, if it says.
+    marks: Vec<Option<bool>>,
+    inputs: Inputs,
 }
 
 impl Conversations {
@@ -28,31 +33,37 @@ impl Conversations {
         conversations.collect::<Result<_>>().map(Self)
     }
 
-    /// A row is cut at `seq_len`. Without that, one of more than `model_limit` tokens is refused.
+    /// A row is cut at `seq_len`. Without that, one of more than `model_limit` tokens is refused. The special
+    /// tokens that end answers are added to `turn_ends`.
     pub fn rows(
         &self,
-        template: &TemplateFiles,
-        tokenizer: &Tokenizer,
-        seq_len: Option<usize>,
-        model_limit: usize,
+        templates: &TemplateFiles,
+        vocabulary: &Vocabulary,
+        (seq_len, model_limit): (Option<usize>, usize),
+        turn_ends: &mut BTreeSet<u32>,
     ) -> Result<Vec<Row>> {
-        let template = template.compile()?;
+        let (mut templates, tokenizer) = (templates.compile(vocabulary)?, &vocabulary.tokenizer);
+        let mut special = tokenizer.get_added_tokens_decoder();
+        special.retain(|_, token| token.special);
         let (mut rows, mut cut_lines, mut dropped) = (Vec::new(), Vec::new(), 0);
         for conversation in &self.0 {
-            let line = conversation.line;
-            for rendered in
-                conversation.render(&template).with_context(|| format!("line {line}"))?
-            {
-                let mut row = label(&rendered, tokenizer)?;
+            let (line, template) =
+                (conversation.inputs.line, templates.for_inputs(&conversation.inputs));
+            let rendered = conversation.render(template, tokenizer, seq_len.unwrap_or(model_limit));
+            for rendered in rendered.with_context(|| format!("line {line}"))? {
+                let encoding = encode(&rendered.text, tokenizer)?;
+                let mut row = label(&rendered, &encoding);
                 ensure!(row.counted() > 0, "line {line} has an answer of no tokens");
+                turn_ends.extend(
+                    last_tokens(&rendered, &encoding).filter(|id| special.contains_key(id)),
+                );
                 match (row.ids.len(), seq_len) {
                     (len, Some(most)) if len > most => {
-                        row.ids.truncate(most);
-                        row.labels.truncate(most);
+                        row = Row::new(row.ids[..most].into(), row.labels[..most].into());
                         cut_lines.push(line);
                     }
                     (len, None) if len > model_limit => bail!(
-                        "line {line} has {len} tokens, but the model takes {model_limit}; --seq-len cuts conversations"
+                        "line {line} has {len} tokens or more, but the model takes {model_limit}; --seq-len cuts conversations"
                     ),
                     _ => {}
                 }
@@ -63,7 +74,7 @@ impl Conversations {
             }
         }
         if let Some(first) = cut_lines.first() {
-            tracing::warn!(
+            candle_fsdp::warn!(
                 "--seq-len cuts {} conversation(s), the first in line {first}; {dropped} of them keep no answer and are left out",
                 cut_lines.len()
             );
@@ -74,23 +85,44 @@ impl Conversations {
 
 impl Conversation {
     fn new(line: usize, mut object: Object) -> Result<Self> {
-        let Some(Value::Array(messages)) = object.remove("messages") else {
-            bail!("`messages` must be a list in every line, as the file is one of conversations");
+        let bytes = serde_json::to_string(&object)?.len();
+        let Some(Value::Array(messages)) = message::take(&mut object, "messages")? else {
+            bail!(
+                "`messages` must be a list of messages in every line, as the file is one of conversations"
+            );
         };
-        let messages = (1..)
-            .zip(messages)
-            .map(|(number, message)| checked(message).with_context(|| format!("message {number}")));
-        let tools = object.remove("tools");
-        ensure!(tools.as_ref().is_none_or(Value::is_array), "`tools` must be a list");
-        Ok(Self { line, messages: messages.collect::<Result<_>>()?, tools })
+        let messages = (1..).zip(messages).map(|(number, message)| {
+            message::checked(message).with_context(|| format!("message {number}"))
+        });
+        let (messages, marks) = messages.collect::<Result<_>>()?;
+        let tools = message::take_list(&mut object, "tools")?;
+        let variables = match message::take(&mut object, "chat_template_kwargs")? {
+            Some(Value::Object(variables)) => super::lines::without_nulls(variables),
+            Some(_) => bail!("`chat_template_kwargs` must be an object"),
+            None => Object::new(),
+        };
+        Ok(Self { messages, marks, inputs: Inputs { tools, variables, line, bytes } })
     }
 
-    fn render(&self, template: &Template) -> Result<Vec<Rendered>> {
+    /// Answers that start after `limit` tokens may be left out.
+    fn render(
+        &self,
+        template: &mut Template,
+        tokenizer: &Tokenizer,
+        limit: usize,
+    ) -> Result<Vec<Rendered>> {
         self.check_is_known_to(template)?;
-        let rows = match template.marks_answers {
-            true => vec![template.render(&self.messages, self.tools.as_ref(), false)?],
-            false => self.answer_by_answer(template)?,
+        let mut render = |messages: &[Object]| match template.marks_answers {
+            true => self.as_marked(messages, template).map(|row| vec![row]),
+            false => self.answer_by_answer(messages, template, tokenizer, limit),
         };
+        let parsed =
+            Vec::from_iter(self.messages.iter().cloned().map(message::with_parsed_arguments));
+        // A few templates, such as DeepSeek's, add the arguments to a string, and fail on an object.
+        let rows = match render(&parsed) {
+            Err(first) if parsed != self.messages => render(&self.messages).or(Err(first)),
+            rows => rows,
+        }?;
         ensure!(
             rows.iter().any(|row| !row.answers.is_empty()),
             "it has no answer to learn, which is a message of the role `assistant` after another"
@@ -105,87 +137,127 @@ impl Conversation {
                 .iter()
                 .any(|quote| template.source.contains(&format!("{quote}{word}{quote}")))
         };
-        let has_items = |list: Option<&Value>| list.is_some_and(|list| list.get(0).is_some());
+        let reads = |field: &&str| quotes(field) || template.source.contains(&format!(".{field}"));
         ensure!(
-            !has_items(self.tools.as_ref()) || template.source.contains("tools"),
+            self.inputs.tools.is_none() || template.source.contains("tools"),
             "it has `tools`, which the chat template does not use"
         );
-        for (number, message) in (1..).zip(&self.messages) {
+        for ((number, message), mark) in (1..).zip(&self.messages).zip(&self.marks) {
             let role = message["role"].as_str().unwrap_or_default();
             ensure!(
                 ROLES.contains(&role) || quotes(role),
-                "message {number} has the role `{role}`, which is none of {ROLES:?} and is not in the chat template"
+                "message {number} has the role {}, which is none of {ROLES:?} and is not in the chat template",
+                quoted(role)
             );
             ensure!(
-                !has_items(message.get("tool_calls")) || template.source.contains("tool_calls"),
+                !message.contains_key("tool_calls") || template.source.contains("tool_calls"),
                 "message {number} has `tool_calls`, which the chat template does not use"
             );
             ensure!(
-                !(template.marks_answers && is_muted(message)),
-                "message {number} has a `weight` of 0, but the chat template itself marks what is learned"
+                message.get(REASONING[0]).is_none_or(|text| text == "")
+                    || REASONING.iter().any(reads),
+                "message {number} has reasoning, which the chat template does not use; put it in the `content`, or drop it"
+            );
+            // A `weight` of 1 is what tools write for every message.
+            ensure!(
+                role == "assistant" || *mark != Some(true) || message.contains_key("weight"),
+                "message {number} is marked to be learned, but only those of the role `assistant` are"
             );
         }
         Ok(())
     }
 
+    /// The answers that the template marks, less those of the messages that are not to be learned.
+    fn as_marked(&self, messages: &[Object], template: &mut Template) -> Result<Rendered> {
+        let mut row = template.render(messages, &self.inputs, false)?;
+        let answers =
+            messages.iter().zip(&self.marks).filter(|(message, _)| message["role"] == "assistant");
+        let learned = Vec::from_iter(answers.map(|(_, mark)| *mark != Some(false)));
+        if learned.contains(&false) {
+            ensure!(
+                learned.len() == row.answers.len(),
+                "one of its answers is not to be learned, but the chat template marks {} part(s) for {} answer(s)",
+                row.answers.len(),
+                learned.len()
+            );
+            let mut learned = learned.into_iter();
+            row.answers.retain(|_| learned.next() == Some(true));
+        }
+        Ok(row)
+    }
+
     /// An answer is what its message adds to the prompt that asks for it. Where the template rewrites
     /// earlier turns, as Qwen3's drops their reasoning, a new row begins, so each answer is learned
     /// after the text that it would be generated from.
-    fn answer_by_answer(&self, template: &Template) -> Result<Vec<Rendered>> {
-        let mut rows: Vec<Rendered> = Vec::new();
-        for (at, message) in self.messages.iter().enumerate().skip(1) {
-            if message["role"] != "assistant" || is_muted(message) {
+    fn answer_by_answer(
+        &self,
+        messages: &[Object],
+        template: &mut Template,
+        tokenizer: &Tokenizer,
+        limit: usize,
+    ) -> Result<Vec<Rendered>> {
+        // Tokens are counted only each time the prompt has doubled.
+        let (mut rows, mut next_count) = (Vec::<Rendered>::new(), limit);
+        for (at, message) in messages.iter().enumerate().skip(1) {
+            if message["role"] != "assistant" || self.marks[at] == Some(false) {
                 continue;
             }
-            let prompt = template.render(&self.messages[..at], self.tools.as_ref(), true)?.text;
-            let text = template.render(&self.messages[..=at], self.tools.as_ref(), false)?.text;
-            ensure!(
-                text.starts_with(&prompt),
-                "the chat template does not write message {} after the prompt for it, so the answer \
-                 cannot be found; mark it with {{% generation %}} in a --chat-template",
-                at + 1
-            );
+            let prompt = template.render(&messages[..at], &self.inputs, true)?.text;
+            let text = template.render(&messages[..=at], &self.inputs, false)?.text;
+            if !text.starts_with(&prompt) {
+                bail!(
+                    "the chat template does not write message {} after the prompt for it, {}",
+                    at + 1,
+                    cure(&prompt)
+                );
+            }
             let earlier = rows.pop_if(|row| text.starts_with(&row.text));
             let mut answers = earlier.unwrap_or_default().answers;
             answers.push(prompt.len()..text.len());
             rows.push(Rendered { text, answers });
+            if prompt.len() > next_count {
+                if encode(&prompt, tokenizer)?.len() > limit {
+                    break;
+                }
+                next_count = 2 * prompt.len();
+            }
         }
         Ok(rows)
     }
 }
 
-fn checked(message: Value) -> Result<Object> {
-    let Value::Object(message) = message else { bail!("it is not an object") };
-    let mut message = without_nulls(message);
-    ensure!(message.get("role").is_some_and(Value::is_string), "it has no `role` string");
-    ensure!(
-        message.get("content").map_or(message.contains_key("tool_calls"), Value::is_string),
-        "it has no `content` string"
-    );
-    ensure!(
-        message.get("weight").is_none_or(|weight| *weight == 0. || *weight == 1.),
-        "its `weight` must be 0 or 1"
-    );
-    // Templates read the first of these names.
-    let names = ["reasoning_content", "thinking", "reasoning"];
-    if let Some(reasoning) = names.iter().find_map(|name| message.get(*name)).cloned() {
-        message.insert(names[0].into(), reasoning);
+fn cure(prompt: &str) -> &'static str {
+    match prompt.trim_end().ends_with("<think>") {
+        true => {
+            "which ends in <think>: it drops the reasoning of answers, as DeepSeek-R1's does. Give a --chat-template that keeps it"
+        }
+        false => {
+            "so the answer cannot be found; mark it with {% generation %} in a --chat-template"
+        }
     }
-    Ok(message)
 }
 
-fn is_muted(message: &Object) -> bool {
-    message.get("weight").is_some_and(|weight| *weight == 0.)
+/// The template has written the special tokens.
+fn encode(text: &str, tokenizer: &Tokenizer) -> Result<Encoding> {
+    tokenizer.encode(text, false).map_err(|cause| anyhow!(cause))
 }
 
-/// A token counts if any of it lies in an answer. The template has written the special tokens.
-fn label(rendered: &Rendered, tokenizer: &Tokenizer) -> Result<Row> {
-    let encoding = tokenizer.encode(&*rendered.text, false).map_err(|cause| anyhow!(cause))?;
+/// A token counts if any of it lies in an answer.
+fn label(Rendered { answers, .. }: &Rendered, encoding: &Encoding) -> Row {
     let ids: Vec<i64> = encoding.get_ids().iter().map(|id| i64::from(*id)).collect();
     let labels = ids.iter().zip(encoding.get_offsets()).map(|(id, (start, end))| {
-        let counts =
-            rendered.answers.iter().any(|answer| *start < answer.end && answer.start < *end);
-        if counts { *id } else { IGNORED }
+        let next = answers.get(answers.partition_point(|answer| answer.end <= *start));
+        if next.is_some_and(|answer| answer.start < *end) { *id } else { IGNORED }
     });
-    Ok(Row { labels: labels.collect(), ids })
+    let labels = labels.collect();
+    Row::new(ids, labels)
+}
+
+/// The last token of each answer, but for blanks after it.
+fn last_tokens(rendered: &Rendered, encoding: &Encoding) -> impl Iterator<Item = u32> {
+    rendered.answers.iter().filter_map(|answer| {
+        let end = rendered.text[..answer.end].trim_end().len();
+        let after = encoding.get_offsets().partition_point(|(start, _)| *start < end);
+        Some(encoding.get_ids()[after.checked_sub(1)?]).filter(|_| end > answer.start)
+    })
 }

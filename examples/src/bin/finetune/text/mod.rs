@@ -1,29 +1,39 @@
 //! From a text file to rows of tokens.
 
 mod chat;
+mod json;
 mod lines;
+mod message;
 mod template;
+mod vocabulary;
 
+use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_fsdp::nn::loss::IGNORED;
-use tokenizers::Tokenizer;
+use candle_fsdp_examples::typed::{self, quoted};
 
 pub use self::chat::Conversations;
-pub use self::template::TemplateFiles;
-use crate::typed;
+pub use self::template::{TEMPLATE, TemplateFiles};
+pub use self::vocabulary::{Vocabulary, VocabularyFiles, stopping_at};
 
 /// Token ids and as many labels, which are not shifted.
 pub struct Row {
     pub ids: Vec<i64>,
     pub labels: Vec<i64>,
+    /// The part that is not padding. Only that is computed on, but a checksum covers the whole.
+    pub tokens: Range<usize>,
 }
 
 impl Row {
+    pub fn new(ids: Vec<i64>, labels: Vec<i64>) -> Self {
+        Self { tokens: 0..ids.len(), ids, labels }
+    }
+
     /// The tokens that it has to predict, which the first cannot be.
     pub fn counted(&self) -> usize {
-        self.labels.iter().skip(1).filter(|label| **label != IGNORED).count()
+        self.labels[self.tokens.clone()].iter().skip(1).filter(|label| **label != IGNORED).count()
     }
 }
 
@@ -33,15 +43,20 @@ pub enum Text {
 }
 
 impl Text {
-    /// A `.txt` is one document. A `.jsonl` has a document or a conversation on each line.
-    pub fn read(path: &Path, is_jsonl: bool) -> Result<Self> {
+    /// Plain text is one document. JSON has documents or conversations.
+    pub fn read(path: &Path, is_json: bool) -> Result<Self> {
         let content = typed::read(path)?;
-        if !is_jsonl {
+        if !is_json {
             let blank = &content[..content.len() - content.trim_start().len()];
             let first_line = blank.rfind('\n').map_or(0, |end| end + 1);
             return Ok(Self::Documents(vec![content[first_line..].trim_end().into()]));
         }
-        let mut objects = lines::objects(&content).peekable();
+        let checked = |object: Result<(usize, lines::Object)>| {
+            let (line, object) = object?;
+            lines::check_is_plain(&object).with_context(|| format!("line {line}"))?;
+            Ok((line, object))
+        };
+        let mut objects = lines::objects(&content)?.map(checked).peekable();
         if matches!(objects.peek(), Some(Ok((_, first))) if first.contains_key("messages")) {
             return Conversations::new(objects).map(Self::Conversations);
         }
@@ -53,9 +68,9 @@ impl Text {
             );
             let text = object.get("text").and_then(|text| text.as_str());
             text.map(String::from).with_context(|| {
+                let keys = Vec::from_iter(object.keys().map(|key| quoted(key))).join(", ");
                 format!(
-                    "line {line} has neither a `text` string nor `messages`; its keys are {:?}",
-                    Vec::from_iter(object.keys())
+                    "line {line} has neither a `text` string nor `messages`; its keys are {keys}"
                 )
             })
         });
@@ -63,22 +78,18 @@ impl Text {
     }
 }
 
-/// Cuts the documents, each followed by `end`, into rows. The last is filled up with tokens that
-/// count for nothing.
-pub fn pack(
-    documents: &[String],
-    tokenizer: &Tokenizer,
-    end: Option<u32>,
-    seq_len: usize,
-) -> Result<Vec<Row>> {
+/// Cuts the documents, one after another, into rows. The last is padded.
+pub fn pack(documents: &[String], vocabulary: &Vocabulary, seq_len: usize) -> Result<Vec<Row>> {
+    if vocabulary.ends.is_empty() {
+        candle_fsdp::warn!("the model names no end token, so nothing marks where a document ends");
+    }
     let mut tokens = Vec::new();
     for document in documents.iter().filter(|document| !document.trim().is_empty()) {
-        let encoding = tokenizer.encode_fast(&**document, true).map_err(|cause| anyhow!(cause))?;
-        tokens.extend(encoding.get_ids().iter().chain(&end).map(|id| i64::from(*id)));
+        tokens.extend(vocabulary.document(document)?.into_iter().map(i64::from));
     }
     let row = |tokens: &[i64]| {
         let filled = |filler| [tokens, &vec![filler; seq_len - tokens.len()]].concat();
-        Row { ids: filled(0), labels: filled(IGNORED) }
+        Row { ids: filled(0), labels: filled(IGNORED), tokens: 0..tokens.len() }
     };
     Ok(tokens.chunks(seq_len).map(row).collect())
 }

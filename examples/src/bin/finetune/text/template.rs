@@ -4,60 +4,111 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow};
 use candle_fsdp::ModelFiles;
+use candle_fsdp_examples::typed;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
-use minijinja::{Environment, Error, ErrorKind, OutputSpanKind, context};
+use minijinja::value::Serde;
+use minijinja::{Environment, Error, ErrorKind, OutputSpanKind};
 use minijinja_contrib::pycompat;
-use serde::Serialize;
-use serde_json::ser::PrettyFormatter;
-use serde_json::{Serializer, Value};
+use serde_json::Value;
 
-use super::lines::{Object, without_nulls};
-use crate::typed;
+use super::json::to_json;
+use super::lines::Object;
+use super::{Vocabulary, VocabularyFiles};
+use crate::memory::limit_template;
 
+pub const TEMPLATE: &str = "chat_template.jinja";
+const FOR_TOOLS: &str = "additional_chat_templates/tool_use.jinja";
 const NAME: &str = "the chat template";
 /// transformers' `{% generation %}` block becomes a block of this filter, which changes nothing.
 const MARK: &str = "generation";
-/// About as many instructions for one conversation, so that a template cannot loop for ever.
-const FUEL: u64 = 100_000_000;
+/// The instructions and the bytes that any rendering may take. A longer conversation gets more.
+const FUEL: usize = 2_000_000;
+const MEMORY: usize = 256 << 20;
 
-/// What a template is made from, on every rank.
+/// What a model's templates are made from, on every rank.
 pub struct TemplateFiles {
-    source: String,
-    special_tokens: Object,
+    default: String,
+    for_tools: Option<String>,
 }
 
 impl TemplateFiles {
-    /// `given` takes the place of the model's own template.
-    pub fn open(given: Option<&str>, files: &ModelFiles) -> Result<Self> {
+    /// A template that `is_given` takes the place of all the model's own.
+    pub fn open(files: &ModelFiles, vocabulary: &VocabularyFiles, is_given: bool) -> Result<Self> {
         let text = |name: &str| {
             let text = files.read_if_present(name)?.map(typed::decode).transpose();
             text.with_context(|| format!("cannot use the model's {name}"))
         };
-        let mut config = Object::new();
-        for name in ["special_tokens_map.json", "tokenizer_config.json"] {
-            let object = text(name)?.map(|text| serde_json::from_str(&text)).transpose();
-            let object = object.with_context(|| format!("cannot use the model's {name}"))?;
-            config.extend(without_nulls(object.unwrap_or_default()));
-        }
-        let source = match given {
-            Some(source) => source.into(),
-            None => text("chat_template.jinja")?.or_else(|| template_in(&config)).context(
-                "the model has no chat template, in chat_template.jinja or tokenizer_config.json; \
-                 give one with --chat-template",
-            )?,
-        };
-        let special_token = |(name, token): (String, Value)| {
-            let token = token.get("content").unwrap_or(&token);
-            (name.ends_with("_token") && token.is_string()).then(|| (name, token.clone()))
-        };
-        Ok(Self { source, special_tokens: config.into_iter().filter_map(special_token).collect() })
+        let in_config = |name| template_in(&vocabulary.settings, name);
+        Ok(match text(TEMPLATE)? {
+            Some(default) if is_given => Self { default, for_tools: None },
+            Some(default) => Self { default, for_tools: text(FOR_TOOLS)? },
+            None => Self {
+                default: in_config("default").context(
+                    "the model has no chat template, in chat_template.jinja or tokenizer_config.json; \
+                     give one with --chat-template",
+                )?,
+                for_tools: in_config("tool_use"),
+            },
+        })
     }
 
-    pub(super) fn compile(&self) -> Result<Template<'_>> {
+    pub(super) fn compile<'a>(&'a self, vocabulary: &'a Vocabulary) -> Result<Templates<'a>> {
+        let compile = |source: &'a String| Template::new(source, vocabulary);
+        Ok(Templates {
+            default: compile(&self.default)?,
+            for_tools: self.for_tools.as_ref().map(compile).transpose()?,
+        })
+    }
+}
+
+/// The config has a string, or a list of named ones.
+fn template_in(config: &Object, name: &str) -> Option<String> {
+    let template = match config.get("chat_template")? {
+        Value::Array(all) => &all.iter().find(|named| named["name"] == name)?["template"],
+        template => Some(template).filter(|_| name == "default")?,
+    };
+    // As Jinja reads it.
+    template.as_str().map(typed::with_unix_line_ends)
+}
+
+pub(super) struct Templates<'a> {
+    default: Template<'a>,
+    for_tools: Option<Template<'a>>,
+}
+
+impl<'a> Templates<'a> {
+    pub fn for_inputs(&mut self, inputs: &Inputs) -> &mut Template<'a> {
+        self.for_tools.as_mut().filter(|_| inputs.tools.is_some()).unwrap_or(&mut self.default)
+    }
+}
+
+pub(super) struct Template<'a> {
+    jinja: Environment<'a>,
+    pub source: &'a str,
+    /// Whether it has `{% generation %}` blocks.
+    pub marks_answers: bool,
+}
+
+/// What a conversation gives a template beside its messages.
+pub(super) struct Inputs {
+    pub tools: Option<Value>,
+    pub variables: Object,
+    /// Where the conversation is in its file, and its size there.
+    pub line: usize,
+    pub bytes: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Rendered {
+    pub text: String,
+    /// In bytes, and in order.
+    pub answers: Vec<Range<usize>>,
+}
+
+impl<'a> Template<'a> {
+    fn new(source: &'a str, vocabulary: &'a Vocabulary) -> Result<Self> {
         let mut jinja = Environment::new();
         jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        jinja.set_fuel(Some(FUEL));
         jinja.set_unknown_method_callback(pycompat::unknown_method_callback);
         jinja.add_function("raise_exception", |message: String| {
             Err::<(), _>(Error::new(ErrorKind::InvalidOperation, message))
@@ -68,56 +119,35 @@ impl TemplateFiles {
         });
         jinja.add_filter("tojson", to_json);
         jinja.add_filter(MARK, |text: String| text);
-        for (name, token) in &self.special_tokens {
+        for (name, token) in &vocabulary.special_tokens {
             jinja.add_global(&**name, token.as_str());
         }
-        let source = with_filter_blocks(&self.source);
-        let marks_answers = source != self.source;
-        jinja.add_template_owned(NAME, source).map_err(brief)?;
-        Ok(Template { jinja, source: &self.source, marks_answers })
+        let filtered = with_filter_blocks(source);
+        let marks_answers = filtered != source;
+        jinja.add_template_owned(NAME, filtered).map_err(brief)?;
+        Ok(Self { jinja, source, marks_answers })
     }
-}
 
-/// It is a string, or a list of named ones.
-fn template_in(config: &Object) -> Option<String> {
-    let template = match config.get("chat_template")? {
-        Value::Array(all) => &all.iter().find(|named| named["name"] == "default")?["template"],
-        template => template,
-    };
-    // As Jinja reads it.
-    template.as_str().map(typed::with_unix_line_ends)
-}
-
-pub(super) struct Template<'a> {
-    jinja: Environment<'a>,
-    pub source: &'a str,
-    /// Whether it has `{% generation %}` blocks.
-    pub marks_answers: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Rendered {
-    pub text: String,
-    /// In bytes.
-    pub answers: Vec<Range<usize>>,
-}
-
-impl Template<'_> {
     /// The answers are those that the template marks. With `prompt`, it opens the next answer.
     pub fn render(
-        &self,
+        &mut self,
         messages: &[Object],
-        tools: Option<&Value>,
+        inputs: &Inputs,
         prompt: bool,
     ) -> Result<Rendered> {
+        // A template may look at all messages for each, and copy its text so far as often.
+        let (count, bytes) = (messages.len(), inputs.bytes);
+        self.jinja.set_fuel(Some((FUEL + 100 * (count * count + bytes)) as u64));
         let template = self.jinja.get_template(NAME)?;
-        let variables = context! {
-            messages => Serde(messages),
-            tools => Serde(tools),
-            documents => (),
-            add_generation_prompt => prompt,
-        };
-        let (text, spans) = template.render_with_spans(variables).map_err(brief)?;
+        let mut variables =
+            Object::from_iter([("tools".into(), Value::Null), ("documents".into(), Value::Null)]);
+        variables.extend(inputs.variables.clone());
+        variables.extend(inputs.tools.clone().map(|tools| ("tools".into(), tools)));
+        variables.insert("messages".into(), messages.iter().cloned().collect());
+        variables.insert("add_generation_prompt".into(), prompt.into());
+        let render = || template.render_with_spans(Serde(&variables));
+        let (text, spans) = limit_template(MEMORY + 4 * (count + 64) * bytes, inputs.line, render)
+            .map_err(brief)?;
         let marked = spans.iter().filter(|span| {
             span.kind() == OutputSpanKind::Expression
                 && &template.source()[span.source_range()] == MARK
@@ -128,7 +158,10 @@ impl Template<'_> {
 
 /// Without the dump of the template and its variables.
 fn brief(error: Error) -> anyhow::Error {
-    anyhow!("{error}")
+    match error.kind() {
+        ErrorKind::OutOfFuel => anyhow!("the chat template runs too long"),
+        _ => anyhow!("{error}"),
+    }
 }
 
 /// minijinja cannot be taught a new tag.
@@ -142,20 +175,4 @@ fn with_filter_blocks(source: &str) -> String {
         }
     });
     Vec::from_iter(pieces).join("{%")
-}
-
-/// As Python's `json.dumps`. Jinja's own filter would escape `<`, `>`, `&` and `'`.
-fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
-    let invalid = |cause: String| Error::new(ErrorKind::InvalidOperation, cause);
-    let indent: Option<u8> = options.get("indent")?;
-    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        return Err(invalid("tojson's ensure_ascii is not implemented".into()));
-    }
-    options.assert_all_used()?;
-    let (mut json, spaces) = (Vec::new(), vec![b' '; indent.unwrap_or(0).into()]);
-    let mut writer = Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(&spaces));
-    value.serialize(&mut writer).map_err(|cause| invalid(cause.to_string()))?;
-    let json = String::from_utf8_lossy(&json);
-    // Line ends within strings are escaped, so these are all the formatter's.
-    Ok(if indent.is_some() { json.into() } else { json.replace(",\n", ", ").replace('\n', "") })
 }

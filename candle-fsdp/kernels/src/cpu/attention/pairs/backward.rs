@@ -11,7 +11,6 @@ use crate::cpu::pairs::pack::Operand;
 use crate::cpu::pairs::tile::{Tile, Unit, Vectors};
 use crate::cpu::pairs::{Job, LANES, SIDE, Step, Sums};
 use crate::cpu::parallel::cut;
-use crate::memory::unfilled;
 
 /// In strips. All that a block of each needs stays in the second-level cache.
 const KEY_BLOCK: usize = 8;
@@ -47,7 +46,7 @@ impl Job for Backward<'_> {
             .map(|tokens| HeadSums::zeros(tokens, size));
         let mut products = [Sums::zeroed(); 2];
         let [mut weights, mut d_scores] = [[Step::zeroed(); QUERY_BLOCK]; 2];
-        let mut d_score_rows: Vec<[Step; KEY_BLOCK]> = unfilled(QUERY_BLOCK);
+        let mut d_score_rows: Vec<[Step; KEY_BLOCK]> = bytemuck::zeroed_vec(QUERY_BLOCK);
 
         for key_block in cut(0..attention.keys.div_ceil(SIDE), KEY_BLOCK) {
             for query_block in cut(0..attention.queries.div_ceil(SIDE), QUERY_BLOCK) {

@@ -8,7 +8,6 @@ use crate::cpu::pairs::pack::Operand;
 use crate::cpu::pairs::tile::{Tile, Unit, Vectors};
 use crate::cpu::pairs::{Job, LANES, Line, SIDE, Step, Sums};
 use crate::cpu::parallel::cut;
-use crate::memory::unfilled;
 
 /// In strips. A block of keys stays in the second-level cache while the queries pass.
 const KEY_BLOCK: usize = 8;
@@ -31,7 +30,8 @@ impl Job for Forward<'_> {
         let values = ByElement::pack(v, Operand::Left, key_head.matrix(inputs.v), KEY_BLOCK);
         let mut out = HeadSums::zeros(attention.queries, attention.head_size);
         let mut running = vec![Running::START; attention.queries.div_ceil(SIDE)];
-        let (mut scores, mut weights) = (unfilled(KEY_BLOCK), unfilled(KEY_BLOCK));
+        let (mut scores, mut weights) =
+            (bytemuck::zeroed_vec(KEY_BLOCK), bytemuck::zeroed_vec(KEY_BLOCK));
 
         for block in cut(0..attention.keys.div_ceil(SIDE), KEY_BLOCK) {
             for (strip, running) in running.iter_mut().enumerate() {

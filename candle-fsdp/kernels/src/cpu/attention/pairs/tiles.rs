@@ -9,7 +9,6 @@ use crate::cpu::pairs::pack::{Operand, pack, transpose};
 use crate::cpu::pairs::tile::Vectors;
 use crate::cpu::pairs::{LANES, SIDE, Step, Sums, row_of};
 use crate::cpu::parallel::cut;
-use crate::memory::unfilled;
 
 /// A head for products that sum over its elements.
 pub(super) struct ByToken {
@@ -21,7 +20,7 @@ impl ByToken {
     #[inline(always)]
     pub fn pack(vectors: impl Vectors, operand: Operand, head: Matrix) -> Self {
         let depth = head.columns.div_ceil(SIDE);
-        let mut steps = unfilled(head.rows.div_ceil(SIDE) * depth);
+        let mut steps = bytemuck::zeroed_vec(head.rows.div_ceil(SIDE) * depth);
         pack(vectors, operand, if operand == Operand::Left { head } else { head.t() }, &mut steps);
         Self { steps, depth }
     }
@@ -49,7 +48,7 @@ impl ByElement {
     ) -> Self {
         let (strips, mut blocks) = (head.columns.div_ceil(SIDE), Vec::new());
         for tokens in cut(0..head.rows, strips_a_block * SIDE) {
-            let mut steps = unfilled(strips * tokens.len().div_ceil(SIDE));
+            let mut steps = bytemuck::zeroed_vec(strips * tokens.len().div_ceil(SIDE));
             let block = head.part(tokens, 0..head.columns);
             pack(
                 vectors,
@@ -154,7 +153,7 @@ impl HeadSums {
     /// For tiles whose rows are tokens.
     #[inline(always)]
     pub fn into_rows(mut self, factor: impl Fn(usize) -> f32) -> Vec<f32> {
-        let mut rows: Vec<f32> = unfilled(self.tokens * self.size);
+        let mut rows: Vec<f32> = bytemuck::zeroed_vec(self.tokens * self.size);
         for (token, out) in rows.chunks_exact_mut(self.size).enumerate() {
             let (factor, row) = (factor(token), token % SIDE);
             for (out, tile) in out.chunks_mut(SIDE).zip(self.strip(token / SIDE)) {

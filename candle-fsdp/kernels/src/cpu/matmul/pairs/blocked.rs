@@ -7,7 +7,6 @@ use crate::cpu::pairs::pack::{Operand, pack};
 use crate::cpu::pairs::tile::{Tile, Unit, Vectors};
 use crate::cpu::pairs::{Job, LANES, SIDE, Step, Sums, row_of};
 use crate::cpu::{Target, math};
-use crate::memory::unfilled;
 
 /// The widest block of the right operand, so that a row of tiles stays in the second-level cache.
 const WIDEST: usize = 512;
@@ -28,11 +27,12 @@ fn multiply(vectors: impl Vectors, unit: &mut impl Unit, mut cell: Cell) {
     let (strips, panels) = (a.rows.div_ceil(SIDE), b.columns.div_ceil(SIDE));
     let most_steps = a.columns.min(blocks.depth).div_ceil(SIDE);
     let most_panels = (blocks.right / (most_steps * SIDE)).min(WIDEST) / SIDE;
-    let mut left: Vec<Step> = unfilled(strips * most_steps);
-    let mut right: Vec<Step> = unfilled(most_panels * most_steps);
+    let mut left: Vec<Step> = bytemuck::zeroed_vec(strips * most_steps);
+    let mut right: Vec<Step> = bytemuck::zeroed_vec(most_panels * most_steps);
     // With one block of depth, sums go from the cache to the output, and are not kept.
     let keeps_sums = a.columns > blocks.depth;
-    let mut sums: Vec<Sums> = unfilled(if keeps_sums { strips * panels } else { most_panels });
+    let mut sums: Vec<Sums> =
+        bytemuck::zeroed_vec(if keeps_sums { strips * panels } else { most_panels });
 
     for depth in even_cut(a.columns, blocks.depth, SIDE) {
         let steps = depth.len().div_ceil(SIDE);

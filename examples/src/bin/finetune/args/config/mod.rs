@@ -5,10 +5,12 @@ mod suggest;
 mod write;
 
 use std::ffi::OsString;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use candle_fsdp::Group;
+use candle_fsdp_examples::typed::quoted;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, Parser};
 
@@ -19,7 +21,7 @@ use self::read::Entry;
 pub struct ConfigArgs {
     /// Take flags from a TOML file of lines like `batch-size = 4`; those on the command line override it
     #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// Pass over these keys of the file, as in 'lora-rank,resume'
     #[arg(long, value_name = "KEYS", value_delimiter = ',', requires = "config")]
     unset: Vec<String>,
@@ -30,7 +32,7 @@ pub struct ConfigArgs {
 pub struct Config {
     from_file: Vec<String>,
     /// All of it, as a file that `--config` takes.
-    toml: String,
+    pub toml: String,
 }
 
 impl Config {
@@ -48,20 +50,26 @@ impl Config {
         let mut words: Vec<OsString> = std::env::args_os().collect();
         words.splice(1..1, from_file.iter().map(Into::into));
         let matches = command.clone().get_matches_from(words);
+        // They go to other ranks and into files as text.
+        for flag in flags(&command) {
+            let mut values = matches.get_raw(flag.get_id().as_str()).into_iter().flatten();
+            if let Some(value) = values.find(|value| value.to_str().is_none()) {
+                bail!(
+                    "--{} is {}, which is not UTF-8: rename it",
+                    name(flag),
+                    quoted(&value.to_string_lossy())
+                );
+            }
+        }
         let args = A::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
         Ok((args, Self { from_file, toml: write::toml(&command, &matches) }))
     }
 
-    /// It replaces an earlier run's file, but not one that somebody wrote, which may well be the `--config`.
-    pub fn save(&self, path: &Path) -> std::io::Result<()> {
-        if std::fs::read(path).is_ok_and(|old| !old.starts_with(write::HEADING.as_bytes())) {
-            tracing::warn!(
-                "the settings are not saved, as that would replace your own {}",
-                path.display()
-            );
-            return Ok(());
-        }
-        std::fs::write(path, &self.toml)
+    /// Whether a run wrote the file at `path`, and not a person. `None` if there is none.
+    pub fn is_of_a_run(path: &Path) -> Option<bool> {
+        let mut start = [0; write::HEADING.len()];
+        let read = std::fs::File::open(path).ok()?.read_exact(&mut start);
+        Some(read.is_ok() && start == write::HEADING.as_bytes())
     }
 
     /// Each rank reads the file itself, and another host may have an older copy.
@@ -99,6 +107,12 @@ fn flags(command: &Command) -> impl Iterator<Item = &Arg> {
     command
         .get_arguments()
         .filter(|flag| !["config", "unset", "help", "version"].contains(&name(flag)))
+}
+
+/// The flag that turns off a switch which is on by default.
+fn negation<'a>(flag: &Arg, command: &'a Command) -> Option<&'a Arg> {
+    let is_it = |other: &&Arg| name(other).strip_prefix("no-") == Some(name(flag));
+    flags(command).find(is_it).filter(|_| arity(flag).1 == 0)
 }
 
 fn name(flag: &Arg) -> &str {

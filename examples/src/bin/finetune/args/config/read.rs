@@ -3,12 +3,14 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use candle_fsdp_examples::typed::{self, quoted};
 use clap::error::ErrorKind;
 use clap::{Arg, Command};
 use toml::de::{DeTable, DeValue};
 
-use super::{arity, flags, name, repeats, suggest, with_hyphens};
-use crate::typed;
+use super::{arity, flags, name, negation, repeats, suggest, with_hyphens};
+
+const SIZE_LIMIT: u64 = 1 << 20;
 
 pub struct Entry<'a> {
     pub flag: &'a Arg,
@@ -18,9 +20,20 @@ pub struct Entry<'a> {
 
 pub fn entries<'a>(path: &Path, command: &'a Command) -> Result<Vec<Entry<'a>>> {
     ensure!(path.metadata()?.is_file(), "it must be a regular file, as every rank reads it");
+    ensure!(
+        path.metadata()?.len() <= SIZE_LIMIT,
+        "it is larger than the limit of {} MiB",
+        SIZE_LIMIT >> 20
+    );
     let text = typed::read(path)?;
-    let table =
-        DeTable::parse(&text).map_err(|error| anyhow!("{}", error.to_string().trim_end()))?;
+    let table = DeTable::parse(&text).map_err(|error| {
+        let line = typed::line_at(text.as_bytes(), error.span().map_or(0, |span| span.start));
+        anyhow!(
+            "line {line}: {}, in {}",
+            error.message().trim_end(),
+            quoted(text.lines().nth(line - 1).unwrap_or_default())
+        )
+    })?;
     let mut pairs = Vec::from_iter(table.get_ref());
     pairs.sort_by_key(|(key, _)| key.span().start);
 
@@ -42,12 +55,13 @@ fn entry<'a>(key: &str, value: &DeValue, command: &'a Command) -> Result<Entry<'
     let Some(flag) = flags(command).find(|flag| name(flag) == with_hyphens(key)) else {
         bail!("{}", suggest::for_key(key, command));
     };
-    let words = match value {
-        DeValue::Array(items) if repeats(flag) => {
+    let words = match (value, negation(flag, command)) {
+        (DeValue::Boolean(false), Some(off)) => vec![format!("--{}", name(off))],
+        (DeValue::Array(items), _) if repeats(flag) => {
             let uses = items.iter().map(|item| one_use(flag, item.get_ref()));
             uses.collect::<Result<Vec<_>>>()?.concat()
         }
-        value => one_use(flag, value)?,
+        _ => one_use(flag, value)?,
     };
     check(&words, command)?;
     Ok(Entry { flag, words })

@@ -1,5 +1,6 @@
 //! What to say about a key that is no flag.
 
+use candle_fsdp_examples::typed::quoted;
 use clap::Command;
 use toml::de::DeTable;
 
@@ -22,9 +23,9 @@ const OTHER_NAMES: [(&str, &[&str]); 10] = [
 const LEAST_LIKENESS: f64 = 0.8;
 
 pub fn for_key(key: &str, command: &Command) -> String {
-    match nearest(key, command) {
-        Some(flag) => format!("`{key}` is not a setting; did you mean `{flag}`?"),
-        None => format!("`{key}` is not a setting; the keys are the flags that --help lists"),
+    match (nearest(key, command), quoted(key)) {
+        (Some(flag), key) => format!("{key} is not a setting; did you mean `{flag}`?"),
+        (None, key) => format!("{key} is not a setting; the keys are the flags that --help lists"),
     }
 }
 
@@ -37,12 +38,13 @@ pub fn for_table(table: &str, keys: &DeTable, command: &Command) -> String {
         let flag = flags(command).map(name).find(|flag| *flag == within);
         match flag.or_else(|| nearest(key, command)) {
             Some(flag) if flag == with_hyphens(key) => format!("\n  move `{key}` out of it"),
-            Some(flag) => format!("\n  for `{key}`, did you mean `{flag}`?"),
-            None => format!("\n  `{key}` is not a setting"),
+            Some(flag) => format!("\n  for {}, did you mean `{flag}`?", quoted(key)),
+            None => format!("\n  {} is not a setting", quoted(key)),
         }
     });
     format!(
-        "`{table}` is a table, but every key belongs at the top level{}",
+        "{} is a table, but every key belongs at the top level{}",
+        quoted(table),
         String::from_iter(advice)
     )
 }

@@ -6,7 +6,7 @@ use clap::{Arg, ArgMatches, Command};
 use toml::de::DeValue;
 
 use super::read::scalar;
-use super::{arity, flags, is_given, name, repeats};
+use super::{arity, flags, is_given, name, negation, repeats};
 
 /// How every such file starts.
 pub const HEADING: &str = "# The settings of a run of finetune";
@@ -21,7 +21,10 @@ pub fn toml(command: &Command, matches: &ArgMatches) -> String {
         text += &format!("# It was started in {folder:?}.\n");
     }
     let mut topic = None;
-    for flag in flags(command) {
+    // A switch that is on by default shows as its negation.
+    for flag in
+        flags(command).filter(|flag| is_given(flag, matches) || negation(flag, command).is_none())
+    {
         let Some(value) = value(flag, matches) else { continue };
         if topic != flag.get_help_heading() {
             topic = flag.get_help_heading();
@@ -47,6 +50,9 @@ fn value(flag: &Arg, matches: &ArgMatches) -> Option<String> {
         values => list(values),
     };
     Some(match repeats(flag) {
+        true if most == 1 && flag.get_value_delimiter().is_none() => {
+            one_use(uses.flatten().collect())
+        }
         true if most == 1 => list(&Vec::from_iter(uses.flatten())),
         true => list(&Vec::from_iter(uses.map(one_use))),
         false => one_use(uses.flatten().collect()),

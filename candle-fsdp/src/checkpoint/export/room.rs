@@ -1,0 +1,51 @@
+//! Room on the disk for a save that is still to come.
+
+use std::fs::File;
+use std::path::Path;
+
+use indicatif::HumanBytes;
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
+use rustix::io::Errno;
+
+use super::files::Part;
+use super::plan::Plan;
+use crate::{Error, Result};
+
+/// Files with no name that take the room of `plan` in `folder`. Closing them gives it back, as a kill does.
+pub(super) fn reserve(folder: &Path, plan: &Plan) -> Result<Vec<File>> {
+    let parts = plan.sets.iter().flat_map(Part::all);
+    let sizes = parts.map(|part| Ok(part.header()?.len() as u64 + part.bytes()));
+    let small = plan.small_files.iter().map(|(_, bytes)| Ok(bytes.len() as u64));
+    let sizes = sizes.chain(small).collect::<Result<Vec<_>>>()?;
+    let needed = sizes.iter().sum();
+    let too_small = |cause: String| {
+        let (folder, needed) = (folder.display(), HumanBytes(needed));
+        Error::Checkpoint(format!(
+            "{folder} has no room for the {needed} that will be saved there: {cause}"
+        ))
+    };
+    let disk = statvfs(folder).map_err(|cause| Error::io(folder)(cause.into()))?;
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+    // A file system that knows no size gives 0 for all.
+    if disk.f_blocks > 0 && free < needed {
+        return Err(too_small(format!("{} are free", HumanBytes(free))));
+    }
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    if let Some(limit) = limit.filter(|limit| sizes.iter().any(|size| size > limit)) {
+        return Err(too_small(format!(
+            "this process may write no file of over {}",
+            HumanBytes(limit)
+        )));
+    }
+    // One file, unless that limit needs several.
+    let most = limit.unwrap_or(u64::MAX).max(1);
+    let hold = |start: u64| {
+        let file = tempfile::tempfile_in(folder).map_err(Error::io(folder))?;
+        match fallocate(&file, FallocateFlags::empty(), 0, most.min(needed - start)) {
+            Err(cause @ (Errno::NOSPC | Errno::DQUOT)) => Err(too_small(cause.to_string())),
+            // Where room cannot be held, the check above must do.
+            _ => Ok(file),
+        }
+    };
+    (0..needed).step_by(most as usize).map(hold).collect()
+}

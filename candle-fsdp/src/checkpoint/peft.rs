@@ -1,0 +1,78 @@
+//! What PEFT's `adapter_config.json` says an adapter computes.
+
+use serde_json::Value;
+
+use crate::Lora;
+
+/// Options with which a layer is more than `x·Wᵀ + scale · x·Aᵀ·Bᵀ`.
+const NOT_PLAIN: [&str; 6] = [
+    "use_dora",
+    "use_qalora",
+    "alora_invocation_tokens",
+    "layer_replication",
+    "arrow_config",
+    "target_parameters",
+];
+/// Ways to start an adapter that also change the base's weights.
+const CHANGE_THE_BASE: [&str; 6] = ["pissa", "olora", "corda", "astra", "loftq", "lora_ga"];
+
+fn is_set(config: &Value, key: &str) -> bool {
+    match &config[key] {
+        Value::Object(entries) => !entries.is_empty(),
+        Value::Array(items) => !items.is_empty(),
+        other => *other == true,
+    }
+}
+
+/// Why adapters of this `config` are not plain updates to the stock weights.
+pub(super) fn why_not_plain(config: &Value) -> Option<String> {
+    let start = config["init_lora_weights"].as_str().unwrap_or_default().to_lowercase();
+    if CHANGE_THE_BASE.iter().any(|way| start.starts_with(way)) {
+        return Some(format!(
+            "`init_lora_weights` is {start:?}, so it was trained on a base that had been changed; save it \
+             again with PEFT's `path_initial_model_for_weight_conversion`, where that can convert it"
+        ));
+    }
+    let key = NOT_PLAIN.into_iter().find(|key| is_set(config, key))?;
+    Some(format!("`{key}` is set, and only plain LoRA is supported"))
+}
+
+/// The alpha that `config` gives a layer. A key of `alpha_pattern` is a regular expression for the last
+/// parts of its name, and the first that matches wins.
+pub(super) fn alpha_of(config: &Value, layer: &str) -> Result<Option<f64>, String> {
+    for (pattern, alpha) in config["alpha_pattern"].as_object().into_iter().flatten() {
+        let regex = regex_lite::Regex::new(&format!(r"^(.*\.)?({pattern})$"))
+            .map_err(|cause| format!("`alpha_pattern` has {pattern:?}: {cause}"))?;
+        if regex.is_match(layer) {
+            return alpha
+                .as_f64()
+                .map(Some)
+                .ok_or(format!("`alpha_pattern` has the alpha {alpha}"));
+        }
+    }
+    Ok(config["lora_alpha"].as_f64())
+}
+
+/// The alpha that gives the same scale when it is divided by the rank. rsLoRA divides by its root.
+pub(super) fn plain_alpha(config: &Value, alpha: f64, rank: usize) -> f64 {
+    if is_set(config, "use_rslora") { alpha * (rank as f64).sqrt() } else { alpha }
+}
+
+/// Why adapters of this `config` would not compute the same in a model with `lora`.
+pub(super) fn why_unlike(config: &Value, lora: &Lora) -> Option<String> {
+    if let Some(cause) = why_not_plain(config) {
+        return Some(cause);
+    }
+    if let Some(key) = ["alpha_pattern", "rank_pattern"].into_iter().find(|key| is_set(config, key))
+    {
+        return Some(format!("`{key}` is set, so its layers differ; open it with `Adapters`"));
+    }
+    let (rank, alpha) = (&config["r"], config["lora_alpha"].as_f64());
+    let alpha = alpha.map_or(f64::NAN, |alpha| plain_alpha(config, alpha, lora.rank));
+    (*rank != lora.rank || alpha as f32 != lora.alpha as f32).then(|| {
+        format!(
+            "its rank is {rank} and its alpha {alpha}, but the model's are {} and {}",
+            lora.rank, lora.alpha
+        )
+    })
+}
