@@ -152,7 +152,7 @@ impl From<candle_core::Error> for Error {
 
 /// The parts of an error that serde does not know, as they travel to another rank.
 mod portable {
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+    use serde::Serializer;
 
     pub fn path<S: Serializer>(path: &std::path::Path, to: S) -> Result<S::Ok, S::Error> {
         to.collect_str(&path.display())
@@ -161,7 +161,7 @@ mod portable {
     pub mod io {
         use std::io::Error;
 
-        use super::*;
+        use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
         pub fn serialize<S: Serializer>(error: &Error, to: S) -> Result<S::Ok, S::Error> {
             (error.raw_os_error(), error.to_string()).serialize(to)
@@ -175,8 +175,7 @@ mod portable {
 
     pub mod candle {
         use candle_core::Error;
-
-        use super::*;
+        use serde::{Deserialize, Deserializer, Serializer};
 
         pub fn serialize<S: Serializer>(error: &Error, to: S) -> Result<S::Ok, S::Error> {
             to.collect_str(error)

@@ -15,7 +15,6 @@ pub mod nn;
 pub mod optim;
 pub mod train;
 
-mod accumulator;
 mod autograd;
 mod check;
 mod comm;

@@ -7,10 +7,9 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use candle_core::{Result, Shape, Tensor, TensorId};
 use parking_lot::Mutex;
 
-use super::Recipe;
+use super::RecomputeFn;
 use super::ops::{hang, tap};
-use crate::accumulator::Accumulator;
-use crate::memory::{Buffer, Place, float_of};
+use crate::memory::{Accumulator, Buffer, Place, float_of};
 
 /// Whoever depends on `core` runs its backward in time to add to `sum`.
 #[derive(Clone)]
@@ -26,7 +25,7 @@ struct Entry {
     edge: Edge,
     /// What can close it.
     switch: Option<Switch>,
-    recipe: Option<Recipe>,
+    recompute_fn: Option<RecomputeFn>,
 }
 
 /// While it is off, the tensors that were registered with it need no gradient.
@@ -79,21 +78,21 @@ impl Edge {
     pub fn register(self, tensor: &Tensor, switch: Option<&Switch>) -> Registration {
         EDGES
             .lock()
-            .insert(tensor.id(), Entry { edge: self, switch: switch.cloned(), recipe: None });
+            .insert(tensor.id(), Entry { edge: self, switch: switch.cloned(), recompute_fn: None });
         Registration(tensor.id())
     }
 
     /// Has no effect on a tensor that needs no gradient, since nothing would keep the recipe's inputs.
-    pub fn set_recipe(tensor: &Tensor, recipe: Recipe) {
+    pub fn set_recompute_fn(tensor: &Tensor, recompute_fn: RecomputeFn) {
         // If it is not wanted it is dropped after the lock is released, like an entry.
-        let mut recipe = Some(recipe);
+        let mut recompute_fn = Some(recompute_fn);
         if let Some(entry) = EDGES.lock().get_mut(&tensor.id()) {
-            entry.recipe = recipe.take();
+            entry.recompute_fn = recompute_fn.take();
         }
     }
 
-    pub fn recipe_of(tensor: &Tensor) -> Option<Recipe> {
-        EDGES.lock().get(&tensor.id())?.recipe.clone()
+    pub fn recompute_fn_of(tensor: &Tensor) -> Option<RecomputeFn> {
+        EDGES.lock().get(&tensor.id())?.recompute_fn.clone()
     }
 
     /// A tensor of `values` that hangs from `core`, and the sum that its gradient will be in.

@@ -18,6 +18,6 @@ mod saved;
 pub(crate) use edge::{Edge, Registration, Switch, is_tracked};
 pub use mode::{NoGrad, no_grad};
 pub(crate) use mode::{grad_enabled, set_grad};
-pub(crate) use node::{Node, Sinks, record};
+pub(crate) use node::{InputGrads, Node, record};
 pub(crate) use ops::{core_after, fresh_core, tap, zero_after};
-pub(crate) use saved::{Recipe, Saved};
+pub(crate) use saved::{RecomputeFn, Saved};

@@ -8,22 +8,21 @@ use parking_lot::Mutex;
 
 use super::ops::core_after;
 use super::{Edge, grad_enabled};
-use crate::accumulator::{Accumulator, Term};
 use crate::error::refuse;
-use crate::memory::{Buffer, Place};
+use crate::memory::{Accumulator, Buffer, Place, Term};
 
 type Backward = Box<dyn FnOnce() -> Result<()> + Send>;
 
 /// An operation being recorded: give it its outputs, then its backward.
 pub(crate) struct Node {
     core: Option<Tensor>,
-    sinks: Sinks,
+    input_grads: InputGrads,
     outputs: Vec<Arc<Accumulator>>,
     backward: Arc<Mutex<Option<Backward>>>,
 }
 
 /// Where the gradients of a node's inputs go, by position.
-pub(crate) struct Sinks {
+pub(crate) struct InputGrads {
     place: Place,
     /// With each input's length.
     sums: Vec<(Option<Arc<Accumulator>>, usize)>,
@@ -59,7 +58,7 @@ impl Node {
         };
         let core = (!cores.is_empty()).then(|| core_after(&cores, run)).transpose()?;
         let place = core.as_ref().map_or(Ok(Place::Cpu), |core| Place::of(core.device()))?;
-        Ok(Self { core, sinks: Sinks { place, sums }, outputs: Vec::new(), backward })
+        Ok(Self { core, input_grads: InputGrads { place, sums }, outputs: Vec::new(), backward })
     }
 
     /// `None` if it records nothing.
@@ -67,8 +66,8 @@ impl Node {
         self.core.as_ref()
     }
 
-    pub fn sinks(&self) -> &Sinks {
-        &self.sinks
+    pub fn input_grads(&self) -> &InputGrads {
+        &self.input_grads
     }
 
     pub fn output(&mut self, values: Buffer, shape: impl Into<Shape>) -> Result<Tensor> {
@@ -82,18 +81,22 @@ impl Node {
     /// all that it saved. It must save tensors detached, or they would keep their graph alive.
     pub fn on_backward(
         self,
-        backward: impl FnOnce(Vec<Option<Buffer>>, &Sinks) -> Result<()> + Send + 'static,
+        backward: impl FnOnce(Vec<Option<Buffer>>, &InputGrads) -> Result<()> + Send + 'static,
     ) {
-        let Self { sinks, outputs, .. } = self;
-        let run =
-            move || backward(outputs.iter().map(|sum| sum.take()).collect::<Result<_>>()?, &sinks);
+        let Self { input_grads, outputs, .. } = self;
+        let run = move || {
+            backward(outputs.iter().map(|sum| sum.take()).collect::<Result<_>>()?, &input_grads)
+        };
         *self.backward.lock() = Some(Box::new(run));
     }
 
     /// [`Self::on_backward`] for a node of one output, which has nothing to do without a gradient.
-    pub fn on_gradient(self, backward: impl FnOnce(Buffer, &Sinks) -> Result<()> + Send + 'static) {
-        self.on_backward(|mut gradients, sinks| {
-            gradients.pop().flatten().map_or(Ok(()), |dy| backward(dy, sinks))
+    pub fn on_gradient(
+        self,
+        backward: impl FnOnce(Buffer, &InputGrads) -> Result<()> + Send + 'static,
+    ) {
+        self.on_backward(|mut gradients, input_grads| {
+            gradients.pop().flatten().map_or(Ok(()), |dy| backward(dy, input_grads))
         });
     }
 }
@@ -103,7 +106,7 @@ pub(crate) fn record<'a>(
     inputs: impl IntoIterator<Item = &'a Tensor>,
     output: Buffer,
     shape: impl Into<Shape>,
-    backward: impl FnOnce(Buffer, &Sinks) -> Result<()> + Send + 'static,
+    backward: impl FnOnce(Buffer, &InputGrads) -> Result<()> + Send + 'static,
 ) -> Result<Tensor> {
     let mut node = Node::new(inputs, None)?;
     let output = node.output(output, shape)?;
@@ -111,7 +114,7 @@ pub(crate) fn record<'a>(
     Ok(output)
 }
 
-impl Sinks {
+impl InputGrads {
     fn sum(&self, input: usize) -> Option<&Accumulator> {
         self.sums.get(input)?.0.as_deref()
     }

@@ -12,23 +12,24 @@ use super::Edge;
 
 /// Makes a tensor's values again, to the bit. It may read the weights of the unit that it was made in, so it
 /// is passed into the units inside that one, but never out of it.
-pub(crate) type Recipe = Arc<dyn Fn() -> Result<Tensor> + Send + Sync>;
+pub(crate) type RecomputeFn = Arc<dyn Fn() -> Result<Tensor> + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) enum Saved {
     Values(Tensor),
-    Recipe(Recipe),
+    RecomputeFn(RecomputeFn),
 }
 
 impl Saved {
     pub fn of(tensor: &Tensor) -> Self {
-        Edge::recipe_of(tensor).map_or_else(|| Self::Values(tensor.detach()), Self::Recipe)
+        Edge::recompute_fn_of(tensor)
+            .map_or_else(|| Self::Values(tensor.detach()), Self::RecomputeFn)
     }
 
     pub fn get(self) -> Result<Tensor> {
         match self {
             Self::Values(tensor) => Ok(tensor),
-            Self::Recipe(make) => make(),
+            Self::RecomputeFn(make) => make(),
         }
     }
 }

@@ -7,8 +7,11 @@ use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
 
 use self::twin::{Twin, probe};
+use crate::comm::Group;
+use crate::error::{Error, Result};
 use crate::memory::Float;
-use crate::{Error, Group, RandomState, Result, Sharded, Tensors};
+use crate::random::RandomState;
+use crate::shard::{Sharded, Tensors};
 
 /// A gradient that is zero in theory, as that of a key's bias, is all rounding. So none is taken to be
 /// smaller than this share of the largest.

@@ -6,9 +6,9 @@ use candle_core::Tensor;
 
 use super::twin::{Twin, gaussian, probe};
 use super::{dot, mean_over, norm};
-use crate::error::some_of;
+use crate::autograd::no_grad;
+use crate::error::{Error, Result, some_of};
 use crate::shard::CURE;
-use crate::{Error, Result, no_grad};
 
 /// A cut may happen to be square to one random direction.
 const DIRECTIONS: u64 = 2;

@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use candle_core::{DType, Shape, Tensor, Var};
 use candle_nn::{Init, VarBuilder};
 
+use crate::comm::Group;
+use crate::error::{Error, Result};
 use crate::load::Drawn;
 use crate::memory::Float;
-
-use crate::{Error, Group, RandomState, Result, Sharded};
+use crate::random::RandomState;
+use crate::shard::Sharded;
 
 type Run<'a> = Box<dyn Fn(VarBuilder) -> candle_core::Result<Vec<Tensor>> + 'a>;
 

@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 
 use super::export::adapter::{self, COMFYUI_PREFIX, DIFFUSERS_PREFIX, KOHYA_PREFIX, PEFT_PREFIX};
 use super::{Import, peft};
-use crate::load::{Catalog, Drawn, read_header};
-use crate::{Error, Lora, ModelFiles, Network, Renaming, Result, Source, Strictness};
+use crate::error::{Error, Result};
+use crate::load::{Catalog, Drawn, ModelFiles, Renaming, Source, Strictness, read_header};
+use crate::shard::{Lora, Network};
 
 /// What may stand before a layer's dotted name. The last is DiffSynth's.
 const PREFIXES: [&str; 5] =

@@ -3,7 +3,7 @@
 use bytemuck::cast_slice;
 use candle_core::{CpuStorage, Device, Storage, Tensor};
 
-use crate::Result;
+use crate::error::Result;
 use crate::memory::to_bytes;
 
 /// Lends `look` the elements in order. A contiguous tensor on the CPU is not copied.

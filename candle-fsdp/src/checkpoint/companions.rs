@@ -8,8 +8,8 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use serde_json::{Map, Value};
 
-use crate::load::{CONFIG, Catalog, Naming};
-use crate::{Error, ModelFiles, Result};
+use crate::error::{Error, Result};
+use crate::load::{CONFIG, Catalog, ModelFiles, Naming};
 
 const TEMPLATE: &str = "chat_template.jinja";
 /// The folder of a tokenizer's other templates. The Hub is asked for those that transformers names.

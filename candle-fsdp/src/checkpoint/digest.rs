@@ -7,9 +7,10 @@ use candle_fsdp_kernels::cpu::digest_term;
 use serde::{Deserialize, Serialize};
 
 use super::bytes::with_bytes;
+use crate::comm::Group;
+use crate::error::Result;
 use crate::memory::{finish_digests, start_digest, start_digest_of_runs};
 use crate::shard::Param;
-use crate::{Group, Result};
 
 /// In files it is hexadecimal, since many readers of JSON round a number of 64 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

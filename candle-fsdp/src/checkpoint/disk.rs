@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::{Error, Group, Result};
+use crate::comm::Group;
+use crate::error::{Error, Result};
 
 /// The start of the name of each folder that holds unfinished work, and that may go once its job has.
 pub(super) const SCRATCH: &str = ".candle-fsdp-partial-";

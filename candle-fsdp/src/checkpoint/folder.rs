@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::disk::{Scratch, names_in, rename, rename_aside, sync_folder};
 use super::format::{MANIFEST, is_own_file};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const DAMAGED: &str = ".damaged";
 

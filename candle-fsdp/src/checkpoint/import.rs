@@ -10,10 +10,10 @@ use super::bytes::with_bytes;
 use super::export::{adapter, state_files};
 use super::state::{Known, Stored, overwrite};
 use super::{Loader, State, peft};
-use crate::error::some_of;
-use crate::load::Catalog;
-use crate::shard::{Handle, Layout};
-use crate::{Error, Group, LoadReport, ModelFiles, Network, Result, Strictness};
+use crate::comm::Group;
+use crate::error::{Error, Result, some_of};
+use crate::load::{Catalog, ModelFiles, Strictness};
+use crate::shard::{Handle, Layout, LoadReport, Network};
 
 /// Files that [`crate::Export`] or another library wrote, to be loaded into a model or a state that is
 /// already built. Rank 0 reads them piece by piece, and every rank must make the same calls.

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::disk::{SCRATCH, discard, names_in};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const OF_A_JOB: &str = ".candle-fsdp-lock";
 const OF_EXPORTS: &str = ".candle-fsdp-export-lock";

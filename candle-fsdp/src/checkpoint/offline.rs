@@ -13,9 +13,10 @@ use super::format::{MANIFEST, NetworkInfo, Reader, Unreadable, file_key};
 use super::restore::{Restored, restore};
 use super::state::{Known, from_exact};
 use super::{Resumed, State, digest, folder};
-use crate::error::some_of;
-use crate::load::Catalog;
-use crate::{Error, Export, Group, ModelFiles, Result};
+use crate::checkpoint::Export;
+use crate::comm::Group;
+use crate::error::{Error, Result, some_of};
+use crate::load::{Catalog, ModelFiles};
 
 /// A checkpoint on this host's disk, to be described (through `Display`), verified or converted.
 pub struct Checkpoint {

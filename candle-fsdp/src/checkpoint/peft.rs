@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::Lora;
+use crate::shard::Lora;
 
 /// Options with which a layer is more than `x·Wᵀ + scale · x·Aᵀ·Bᵀ`.
 const NOT_PLAIN: [&str; 6] = [

@@ -8,9 +8,9 @@ use serde_json::Value;
 use super::format::{Manifest, NetworkInfo, Reader, Unreadable};
 use super::state::{Known, Stored};
 use super::{Change, Loader, State};
-use crate::error::some_of;
+use crate::comm::Group;
+use crate::error::{Error, Result, some_of};
 use crate::shard::{Layout, Region};
-use crate::{Error, Group, Result};
 
 /// What a resume did.
 #[derive(Clone, Debug)]

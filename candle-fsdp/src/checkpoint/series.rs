@@ -16,7 +16,10 @@ use super::settings::changes;
 use super::state::{Contents, Known, from_exact, to_exact};
 use super::writer::{Job, Writer};
 use super::{Resumed, State};
-use crate::{Error, Group, ModelFiles, Network, Result};
+use crate::comm::Group;
+use crate::error::{Error, Result};
+use crate::load::ModelFiles;
+use crate::shard::Network;
 
 /// A folder that a run saves its state in and resumes from, on any number of ranks.
 ///

@@ -4,7 +4,7 @@ use candle_core::Tensor;
 
 use super::bytes::with_bytes;
 use super::format::Outgoing;
-use crate::Result;
+use crate::error::Result;
 use crate::memory::HostCopy;
 
 /// What is to be written.

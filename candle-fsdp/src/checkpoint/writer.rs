@@ -18,10 +18,10 @@ use super::disk::{discard, scratch_name};
 use super::format::{FORMAT, Manifest, Outgoing, claim, write_part};
 use super::snapshot::{Buffers, Data};
 use super::state::{Contents, Entry};
-use crate::error::some_of;
+use crate::comm::Group;
+use crate::error::{Error, Result, some_of};
 use crate::hash::stable_hash;
 use crate::shard::Region;
-use crate::{Error, Group, Result};
 
 /// Ranks that wait for a write meet this often, so that a slow disk does not trip the timeout.
 const MEETING_INTERVAL: Duration = Duration::from_millis(100);

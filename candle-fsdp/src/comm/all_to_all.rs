@@ -6,11 +6,11 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::link::Link;
-use super::parcels::Parcels;
+use super::parcels::AllToAllSlices;
 use super::{Collective, Group, Members, gpu};
+use crate::error::{Error, Result};
 use crate::hash::stable_hash;
 use crate::memory::{Buffer, float_of, read, to_bytes};
-use crate::{Error, Result};
 
 /// How many rows each member sends to each.
 #[derive(Clone, Debug)]
@@ -85,7 +85,7 @@ impl Shipment {
         mut output: &mut [u8],
     ) -> Result<()> {
         let mut room = |bytes: Range<usize>| Vec::from_iter(output.split_off_mut(..bytes.len()));
-        let parcels = Parcels {
+        let parcels = AllToAllSlices {
             outgoing: self.sent.into_iter().map(|bytes| vec![&input[bytes]]).collect(),
             incoming: self.received.into_iter().map(&mut room).collect(),
         };

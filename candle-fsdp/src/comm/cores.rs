@@ -5,7 +5,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::Group;
 use super::environment::{Placement, Starter};
-use crate::Result;
+use crate::error::Result;
 use crate::hash::stable_hash;
 
 /// A rank's share of the cores that it may run on, if `ranks` may.

@@ -6,8 +6,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::slurm;
+use crate::error::{Error, Result};
 use crate::hash::stable_hash;
-use crate::{Error, Result};
 
 /// The most ranks on one host.
 pub(super) const MAX_RANKS: usize = 256;

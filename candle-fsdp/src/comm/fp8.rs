@@ -7,9 +7,9 @@ use candle_fsdp_kernels::gpu::{Gpu, Scratch};
 use candle_fsdp_kernels::{self as kernels, Fp8Run, Input, Output};
 
 use super::link::Link;
-use super::parcels::Parcels;
+use super::parcels::AllToAllSlices;
 use super::{Collective, Fp8, Members, Reduction};
-use crate::Result;
+use crate::error::Result;
 use crate::memory::{Buffer, Float, Place};
 
 /// This rank's term of a sum, of which each member gets `len` elements. A short term ends in zeros.
@@ -139,7 +139,7 @@ impl<'a> Summing<'a, '_> {
             self.link.swap_on_gpu(members, description, personal, pairs)?;
             return Ok(incoming);
         }
-        let mut parcels = Parcels::empty(size);
+        let mut parcels = AllToAllSlices::empty(size);
         for (from, to) in pairs {
             let (from, to) = (from.on_cpu()?.bytes(), to.on_cpu()?.into_bytes());
             let len = to.len() / size;

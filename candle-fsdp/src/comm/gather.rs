@@ -6,7 +6,7 @@ use candle_fsdp_kernels::{self as kernels, Fp8Run, Input, Output};
 use super::gpu::{self, Arriving};
 use super::link::Link;
 use super::shards::Piece;
-use super::{Collective, Group, Members, Pending, Transit};
+use super::{Collective, Group, Members, Pending, TransferOptions};
 use crate::memory::{Buffer, Float, Place, read};
 
 /// This rank's shard of a weight of `len` elements that is wanted as `float`. On a GPU rank the shard
@@ -15,7 +15,7 @@ pub(crate) struct Weight {
     pub shard: Tensor,
     pub len: usize,
     pub float: Float,
-    pub transit: Transit,
+    pub transfer_options: TransferOptions,
 }
 
 /// Whole weights on their way.
@@ -26,7 +26,7 @@ pub(crate) enum Gathering {
 
 impl Gathering {
     /// A buffer may have padding after its weight.
-    pub fn wait(self) -> crate::Result<Vec<Buffer>> {
+    pub fn wait(self) -> crate::error::Result<Vec<Buffer>> {
         match self {
             Self::Cpu(pending) => pending.wait(),
             Self::Gpu(arriving) => arriving.wait(),
@@ -46,7 +46,11 @@ pub(super) struct Packing {
 impl Packing {
     pub fn of(weight: &Weight, members: &Members) -> Self {
         let (len, travels) = (weight.shard.elem_count(), members.size() > 1);
-        match weight.transit.fp8.filter(|fp8| travels && fp8.gathers && fp8.takes(weight.len)) {
+        match weight
+            .transfer_options
+            .fp8
+            .filter(|fp8| travels && fp8.gathers && fp8.takes(weight.len))
+        {
             None => Self { float: weight.float, len, fp8: None },
             Some(fp8) => {
                 let run = fp8.run_of(len);
@@ -97,7 +101,7 @@ fn gather(
     members: &Members,
     name: &str,
     weights: &[Weight],
-) -> crate::Result<Vec<Buffer>> {
+) -> crate::error::Result<Vec<Buffer>> {
     let packings: Vec<_> = weights.iter().map(|weight| Packing::of(weight, members)).collect();
     let shards = weights.iter().map(|weight| read(&weight.shard)).collect::<Result<Vec<_>>>()?;
     // A plain cast needs no buffer, as the link makes it on the way.

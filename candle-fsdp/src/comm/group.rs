@@ -13,10 +13,10 @@ use super::link::{Link, Members, Route};
 use super::queue::{Pending, Queue};
 use super::shards::Summand;
 use super::spans::Recorder;
-use super::transport::Alarm;
+use super::transport::AbortSignal;
 use super::{Collective, Traffic};
+use crate::error::{Error, Result};
 use crate::memory::{Buffer, Place, float_of, read, to_bytes};
-use crate::{Error, Result};
 
 /// Some or all of a job's ranks.
 ///
@@ -426,7 +426,7 @@ impl Group {
         &self.queue.recorder
     }
 
-    pub(super) fn alarm(&self) -> &dyn Alarm {
+    pub(super) fn alarm(&self) -> &dyn AbortSignal {
         &*self.queue.alarm
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::transport::{Call, Payload, Transport};
 use super::{Collective, Traffic};
-use crate::Result;
+use crate::error::Result;
 
 /// The world ranks of a group, in order, and this rank's place among them.
 #[derive(Clone, Debug)]

@@ -7,14 +7,14 @@ use candle_fsdp_kernels::gpu::Idle;
 
 use super::gpu::GpuTransport;
 use super::queue::Queue;
-use super::transport::{Alarm, Call, Payload, Transport};
+use super::transport::{AbortSignal, Call, Payload, Transport};
 use super::{Group, Hardware, Members, Traffic, World};
-use crate::Result;
+use crate::error::Result;
 use crate::memory::{Place, emulate};
 
-struct Mirror(Option<GpuTransport>);
+struct FakeTransport(Option<GpuTransport>);
 
-impl Transport for Mirror {
+impl Transport for FakeTransport {
     fn exchange(&mut self, call: &Call, payload: &mut dyn Payload) -> Result<()> {
         if payload.is_bulk() {
             return Ok(());
@@ -38,7 +38,7 @@ struct OwnAlarm {
     reported: AtomicBool,
 }
 
-impl Alarm for OwnAlarm {
+impl AbortSignal for OwnAlarm {
     fn raise(&self, cause: &str) {
         self.cause.get_or_init(|| cause.into());
     }
@@ -59,7 +59,8 @@ pub(crate) fn as_first_rank<T>(
     body: impl FnOnce(&World) -> Result<T>,
 ) -> Result<T> {
     let alarm = Arc::new(OwnAlarm::default());
-    let ranks = |gpu| Group::of_all(Queue::at_once(Box::new(Mirror(gpu)), alarm.clone()), 0, size);
+    let ranks =
+        |gpu| Group::of_all(Queue::at_once(Box::new(FakeTransport(gpu)), alarm.clone()), 0, size);
     if hardware == Hardware::Cpu {
         return body(&World::of(ranks(None)));
     }

@@ -44,6 +44,6 @@ pub(crate) use reduce::{Gradient, Reduction};
 pub use spans::Span;
 pub use timeline::Timeline;
 pub use traffic::{Collective, Sent, Traffic};
-pub(crate) use transit::Transit;
+pub(crate) use transit::TransferOptions;
 pub use transit::{CpuOffload, Fp8};
 pub use world::{Hardware, World};

@@ -4,16 +4,16 @@ use std::ops::Range;
 
 use super::link::{Link, Members};
 use super::transport::{Call, Payload, Uneven};
-use crate::Result;
+use crate::error::Result;
 
 /// For each member, the slices that go to it and those that are filled from it. This member's own are
 /// alike in length, one by one.
-pub(super) struct Parcels<'a> {
+pub(super) struct AllToAllSlices<'a> {
     pub outgoing: Vec<Vec<&'a [u8]>>,
     pub incoming: Vec<Vec<&'a mut [u8]>>,
 }
 
-impl Parcels<'_> {
+impl AllToAllSlices<'_> {
     pub fn empty(members: usize) -> Self {
         Self {
             outgoing: vec![Vec::new(); members],
@@ -29,7 +29,7 @@ impl Link {
         members: &Members,
         description: String,
         longest: usize,
-        mut parcels: Parcels,
+        mut parcels: AllToAllSlices,
     ) -> Result<()> {
         let me = members.me;
         for (to, from) in parcels.incoming[me].drain(..).zip(parcels.outgoing[me].drain(..)) {
@@ -64,7 +64,7 @@ fn overlap(next: &mut usize, len: usize, chunk: &Range<usize>) -> Option<[Range<
     (start < end).then(|| [first, chunk.start].map(|origin| start - origin..end - origin))
 }
 
-impl Payload for Parcels<'_> {
+impl Payload for AllToAllSlices<'_> {
     fn write(&mut self, to: usize, start: usize, out: &mut [u8]) {
         let (mut next, chunk) = (0, start..start + out.len());
         for slice in &self.outgoing[to] {

@@ -10,20 +10,20 @@ use parking_lot::Mutex;
 use super::gpu::Reductions;
 use super::link::Link;
 use super::spans::Recorder;
-use super::transport::{Alarm, Transport};
-use crate::{Error, Result};
+use super::transport::{AbortSignal, Transport};
+use crate::error::{Error, Result};
 
 /// For each thread that calls NCCL. Its search of the topology recurses on the caller's stack, and it asks
 /// for this much, which is four times Rust's default.
 pub(super) const STACK: usize = 8 << 20;
 
-type Job = Box<dyn FnOnce(&mut Link, &dyn Alarm) + Send>;
+type Job = Box<dyn FnOnce(&mut Link, &dyn AbortSignal) + Send>;
 
 pub(super) struct Queue {
     running: Option<(Sender<Job>, JoinHandle<()>)>,
     /// In a rehearsal there is no thread, and each job runs on this link as it is pushed.
     at_once: Option<Mutex<Link>>,
-    pub alarm: Arc<dyn Alarm>,
+    pub alarm: Arc<dyn AbortSignal>,
     pub recorder: Arc<Recorder>,
     pub reductions: Reductions,
 }
@@ -47,7 +47,7 @@ impl<T> Pending<T> {
 }
 
 impl Queue {
-    pub fn start(transport: Box<dyn Transport>, alarm: Arc<dyn Alarm>) -> Result<Self> {
+    pub fn start(transport: Box<dyn Transport>, alarm: Arc<dyn AbortSignal>) -> Result<Self> {
         let (sender, jobs) = channel::<Job>();
         let (mut link, shared_alarm) = (Link::new(transport), alarm.clone());
         let thread = std::thread::Builder::new()
@@ -66,7 +66,7 @@ impl Queue {
         })
     }
 
-    pub fn at_once(transport: Box<dyn Transport>, alarm: Arc<dyn Alarm>) -> Self {
+    pub fn at_once(transport: Box<dyn Transport>, alarm: Arc<dyn AbortSignal>) -> Self {
         let at_once = Some(Mutex::new(Link::new(transport)));
         Self {
             running: None,

@@ -8,16 +8,15 @@ use candle_fsdp_kernels::cpu::{Values, sum_in_order};
 use super::fp8::{Summing, Term};
 use super::link::Link;
 use super::shards::Summand;
-use super::{Collective, Fp8, Group, Members, Transit, gpu};
-use crate::accumulator::Accumulator;
-use crate::memory::{Buffer, Float, Place};
+use super::{Collective, Fp8, Group, Members, TransferOptions, gpu};
+use crate::memory::{Accumulator, Buffer, Float, Place};
 
 /// This rank's whole gradient of a weight, if it has one, and where its shard of the sum is added. On a
 /// GPU rank that may be the host's.
 pub(crate) struct Gradient {
     pub whole: Option<Buffer>,
     pub shard: Arc<Accumulator>,
-    pub transit: Transit,
+    pub transfer_options: TransferOptions,
 }
 
 /// A sum over a group and then over `replicas`, times `factor`.
@@ -45,7 +44,7 @@ impl Reduction {
     pub(super) fn fp8_of(&self, gradient: &Gradient, members: &Members) -> Option<Fp8> {
         let (travels, len) =
             (members.size() * self.replicas.size() > 1, members.size() * gradient.shard.len());
-        gradient.transit.fp8.filter(|fp8| travels && fp8.gradients && fp8.takes(len))
+        gradient.transfer_options.fp8.filter(|fp8| travels && fp8.gradients && fp8.takes(len))
     }
 }
 
@@ -80,7 +79,7 @@ fn reduce_in_fp8(
     members: &Members,
     reduction: &Reduction,
     gradients: Vec<Gradient>,
-) -> crate::Result<()> {
+) -> crate::error::Result<()> {
     let terms = gradients.iter().filter_map(|gradient| {
         let (fp8, whole) = (reduction.fp8_of(gradient, members)?, gradient.whole.as_ref());
         Some(Term { fp8, whole: whole.map(Buffer::input), len: gradient.shard.len() })
@@ -97,7 +96,7 @@ fn reduce(
     members: &Members,
     reduction: &Reduction,
     gradients: Vec<Gradient>,
-) -> crate::Result<()> {
+) -> crate::error::Result<()> {
     if gradients.is_empty() {
         return Ok(());
     }

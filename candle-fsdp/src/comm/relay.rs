@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::transport::Alarm;
+use super::transport::AbortSignal;
 
 /// The most bytes of an encoded note.
 pub(super) const MAX_NOTE: u16 = 8000;
@@ -118,7 +118,7 @@ impl<W: Wire> Relay<W> {
     }
 }
 
-impl<W: Wire> Alarm for Relay<W> {
+impl<W: Wire> AbortSignal for Relay<W> {
     fn raise(&self, cause: &str) {
         drop(self.propose(Note::Failure { rank: self.rank, cause: cause.into() }));
     }

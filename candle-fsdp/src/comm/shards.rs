@@ -7,7 +7,7 @@ use candle_fsdp_kernels::cpu::{Target, Values, ValuesMut, sum_in_order};
 
 use super::link::{Link, Members};
 use super::transport::{ALIGNMENT, Call, Payload};
-use crate::Result;
+use crate::error::Result;
 use crate::memory::{Buffer, Float, Place, dtype_of};
 
 /// How `len` elements are cut into equal shards, the last of which are padded with zeros.

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::Group;
 use super::spans::{Event, Log};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// What follows the last event. Each write replaces it, so the file is whole JSON between writes.
 const END: &[u8] = b"\n]\n";

@@ -2,8 +2,8 @@
 
 use candle_fsdp_kernels::{Fp8Format, Fp8Run};
 
+use crate::error::{Error, Result};
 use crate::memory::Place;
-use crate::{Error, Result};
 
 /// Sends weights and gradients between ranks as eight-bit floats, each block of them with a scale.
 ///
@@ -133,12 +133,12 @@ impl Default for CpuOffload {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Transit {
+pub(crate) struct TransferOptions {
     pub fp8: Option<Fp8>,
     pub offload: Option<CpuOffload>,
 }
 
-impl Transit {
+impl TransferOptions {
     /// Where the shard and its gradient live, for a rank that computes at `compute`.
     pub fn home(self, compute: &Place) -> Place {
         if self.offload.is_some() { Place::Cpu } else { compute.clone() }

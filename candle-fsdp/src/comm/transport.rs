@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::Members;
+use crate::error::{Error, Result};
 use crate::hash::stable_hash;
-use crate::{Error, Result};
 
 /// Chunks, and the parts of a stream, start at multiples of this.
 pub(super) const ALIGNMENT: usize = 64;
@@ -136,7 +136,7 @@ pub(super) struct Failure {
 }
 
 /// The first failure of a job, which any thread of any rank can set and see.
-pub(super) trait Alarm: Send + Sync {
+pub(super) trait AbortSignal: Send + Sync {
     /// Ends every collective, now and later, on every rank. Only the first cause is kept.
     fn raise(&self, cause: &str);
 

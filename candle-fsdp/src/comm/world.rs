@@ -6,7 +6,7 @@ use super::environment::{self, Placement, Starter};
 use super::queue::Queue;
 use super::shm::{self, Invitation};
 use super::{Group, cores, gpu, mpi, rendezvous};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// What ranks compute on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -7,7 +7,8 @@ use std::thread::JoinHandle;
 
 use super::split::Split;
 use super::{Dataset, Draw, Sampler};
-use crate::{Error, Group, Result};
+use crate::comm::Group;
+use crate::error::{Error, Result};
 
 /// The channel's room is allocated at once.
 const MOST_PREFETCHED: usize = 1 << 16;

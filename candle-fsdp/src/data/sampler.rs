@@ -7,7 +7,7 @@ use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
 use super::buckets;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// One use of a sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,8 +1,8 @@
 //! A place in the data, in a checkpoint.
 
 use super::{DataLoader, Dataset, Sampler};
-use crate::Result;
 use crate::checkpoint::{Loader, Saver, State};
+use crate::error::Result;
 
 /// Its position. The seed and the batch size stay this run's.
 impl State for Sampler {

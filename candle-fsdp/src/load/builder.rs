@@ -12,8 +12,9 @@ use super::catalog::Catalog;
 use super::loader::Loader;
 use super::options::Options;
 use super::{Initial, ModelFiles, Source, Strictness};
-use crate::shard::Blueprint;
-use crate::{Error, FullyShard, LoadReport, Mesh, Result, ShardConfig, Sharded, Sharder};
+use crate::error::{Error, Result};
+use crate::mesh::Mesh;
+use crate::shard::{FullyShard, LoadReport, ModelSpec, ShardConfig, Sharded, Sharder};
 
 /// Builds a model so that no rank ever holds more than its share of the weights.
 ///
@@ -182,7 +183,7 @@ impl ShardedVarBuilder {
     /// no [`crate::Unit`] and no layer of [`crate::nn`] is a single unit: sharded at rest, whole while it runs.
     pub fn build_auto<M>(
         self,
-        rule: crate::AutoWrap,
+        rule: crate::shard::AutoWrap,
         construct: impl FnOnce(VarBuilder) -> candle_core::Result<M>,
     ) -> Result<Sharded<M>> {
         self.build_choosing(construct, |_, sharder| sharder.shard_by(&rule))
@@ -199,9 +200,9 @@ impl ShardedVarBuilder {
         let loader =
             Arc::new(Loader { catalog: origin.open(&options, &mesh)?, options, all: all.clone() });
 
-        let (model, blueprint) = Blueprint::record(&mesh, &config, loader.clone(), construct)?;
-        let report = loader.report(&blueprint)?;
-        let mut model = Sharded::new(model, choose, blueprint, &agreed)?;
+        let (model, spec) = ModelSpec::record(&mesh, &config, loader.clone(), construct)?;
+        let report = loader.report(&spec)?;
+        let mut model = Sharded::new(model, choose, spec, &agreed)?;
         loader.fill(model.params()).inspect_err(|error| all.abort(error))?;
         model.bytes_read = loader.catalog.as_ref().map_or(0, |catalog| catalog.bytes_read());
         model.report = report;

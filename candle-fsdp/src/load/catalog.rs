@@ -17,8 +17,10 @@ use serde::{Deserialize, Serialize};
 
 use super::wrappers::Lookup;
 use super::{ModelFiles, pickle, whole_of};
+use crate::comm::Group;
+use crate::error::{Error, Result};
+use crate::load::Renaming;
 use crate::memory::to_bytes;
-use crate::{Error, Group, Renaming, Result};
 
 /// The names of the weights in transformers and in diffusers.
 pub(crate) const WEIGHTS: [&str; 2] = ["model.safetensors", "diffusion_pytorch_model.safetensors"];

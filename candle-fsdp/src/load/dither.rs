@@ -12,7 +12,7 @@ use crate::shard::Param;
 const REACH: u32 = 0x7fff;
 
 pub(super) fn applies(param: &Param, stored: Float) -> bool {
-    param.is_trainable() && param.float == Float::Bf16 && stored == Float::Bf16
+    param.is_trainable() && param.compute_dtype == Float::Bf16 && stored == Float::Bf16
 }
 
 /// The `stored` elements from `start` of this rank's shard, as f32. An element's offset depends on the

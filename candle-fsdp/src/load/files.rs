@@ -9,7 +9,8 @@ use serde_json::{Map, Value};
 
 use super::source::Store;
 use super::{Catalog, Naming, Renaming, Source, Variant};
-use crate::{Error, Group, Result};
+use crate::comm::Group;
+use crate::error::{Error, Result};
 
 pub(crate) const CONFIG: &str = "config.json";
 const PIPELINE: &str = "model_index.json";

@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{Device, Tensor};
 
 use super::stored::Stored;
-use crate::Result;
+use crate::error::Result;
 use crate::shard::Layout;
 
 /// Elements that rank 0 reads at a time, for all ranks together.

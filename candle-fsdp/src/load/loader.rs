@@ -11,10 +11,10 @@ use super::dither;
 use super::options::{Compute, Initial, Options, Strictness};
 use super::seeded::Drawn;
 use super::stored::Stored;
-use crate::error::some_of;
+use crate::comm::Group;
+use crate::error::{Error, Result, some_of};
 use crate::memory::Float;
-use crate::shard::{Blueprint, LoadReport, Param, Supply};
-use crate::{Error, Group, Result};
+use crate::shard::{LoadReport, ModelSpec, Param, WeightSource};
 
 pub(super) struct Loader {
     /// `None` for a model from a seed.
@@ -75,11 +75,11 @@ impl Loader {
     }
 
     /// Compares the names of the model and the checkpoint, and fails or warns as the options say.
-    pub fn report(&self, blueprint: &Blueprint) -> Result<LoadReport> {
+    pub fn report(&self, spec: &ModelSpec) -> Result<LoadReport> {
         let Some(catalog) = &self.catalog else { return Ok(LoadReport::default()) };
         let mut unexpected: BTreeSet<&String> = catalog.entries.keys().collect();
         let (mut missing, mut left_to_chance) = (Vec::new(), Vec::new());
-        for (name, shape, is_new) in blueprint.tensors() {
+        for (name, shape, is_new) in spec.tensors() {
             let mut source = name.clone();
             if catalog.find(name, shape)?.is_none() && !is_new {
                 missing.push(name.clone());
@@ -176,7 +176,7 @@ impl Loader {
     }
 }
 
-impl Supply for Loader {
+impl WeightSource for Loader {
     fn shape_of(&self, name: &str) -> Option<Shape> {
         let catalog = self.catalog.as_ref()?;
         Some(Shape::from_dims(&catalog.entries[&catalog.key(name)?].shape))

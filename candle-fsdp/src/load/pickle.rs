@@ -5,8 +5,8 @@ use std::path::Path;
 
 use candle_core::pickle::{PthTensors, TensorInfo, read_pth_tensor_info};
 
+use crate::error::{Error, Result};
 use crate::memory::to_bytes;
-use crate::{Error, Result};
 
 pub(super) fn list(path: &Path) -> Result<Vec<TensorInfo>> {
     let file_len = path.metadata().map_err(Error::io(path))?.len();

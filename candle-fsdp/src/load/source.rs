@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use super::hub::Repository;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub(crate) const EXTENSION: &str = ".safetensors";
 

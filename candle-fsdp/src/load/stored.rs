@@ -6,9 +6,10 @@ use std::ops::Range;
 use candle_core::{DType, Device, Shape, Tensor};
 
 use super::catalog::{Catalog, Contents, Entry, Home};
+use crate::comm::Group;
+use crate::error::{Error, Result};
 use crate::memory::{Float, float_of};
 use crate::shard::FileTensor;
-use crate::{Error, Group, Result};
 
 /// Reading this many bytes costs less than another system call.
 const SKIPPABLE_BYTES: usize = 16 << 10;

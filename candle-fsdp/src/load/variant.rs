@@ -5,8 +5,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
 use crate::pattern::covers;
-use crate::{Error, Result};
 
 /// Which of Wan 2.2 A14B's experts some files are, say. Exports and checkpoints carry it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! Between candle's tensors and the kernels' slices, on the CPU or a GPU, without copies.
 
+mod accumulator;
 mod buffer;
 #[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 mod cuda;
@@ -9,6 +10,7 @@ mod host_copy;
 mod place;
 mod tensor;
 
+pub(crate) use accumulator::{Accumulator, Term};
 pub(crate) use buffer::Buffer;
 use candle_core::{DType, Device, Result};
 pub(crate) use candle_fsdp_kernels::Float;

@@ -1,7 +1,8 @@
 //! The expert axes of a mesh.
 
 use super::Mesh;
-use crate::{Error, Group, Result};
+use crate::comm::Group;
+use crate::error::{Error, Result};
 
 impl Mesh {
     /// The same mesh, with each shard group also seen as `expert-FSDP × expert`.

@@ -5,7 +5,8 @@ mod experts;
 #[cfg(test)]
 mod tests;
 
-use crate::{Error, Group, Result};
+use crate::comm::Group;
+use crate::error::{Error, Result};
 
 /// The ranks of a [`World`](crate::World), or of a [`Group::subgroup`] of it, as `replicas × shard size`.
 ///

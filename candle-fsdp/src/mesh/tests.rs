@@ -6,10 +6,13 @@ use candle_core::{DType, Device, Tensor};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::accumulator::Accumulator;
-use crate::comm::{Gradient, Transit, Weight};
-use crate::memory::{Buffer, Float, HostCopy, read, to_bytes, update};
-use crate::{Collective, CpuOffload, Fp8, Fp8Format, Hardware, Mesh, Result, World};
+use crate::Fp8Format;
+use crate::comm::{
+    Collective, CpuOffload, Fp8, Gradient, Hardware, TransferOptions, Weight, World,
+};
+use crate::error::Result;
+use crate::memory::{Accumulator, Buffer, Float, HostCopy, read, to_bytes, update};
+use crate::mesh::Mesh;
 
 /// What each rank returns: on CPUs, and then on GPUs if the build has them.
 fn on_each<T: Send>(
@@ -27,8 +30,8 @@ fn noise(len: usize, seed: usize) -> Vec<f32> {
     (0..len).map(|_| random.random_range(-1.0..1.0)).collect()
 }
 
-fn in_fp8(fp8: Fp8) -> Transit {
-    Transit { fp8: Some(fp8.min_elements(100)), offload: None }
+fn in_fp8(fp8: Fp8) -> TransferOptions {
+    TransferOptions { fp8: Some(fp8.min_elements(100)), offload: None }
 }
 
 fn floats(buffer: Buffer, len: usize) -> Result<Vec<f32>> {
@@ -39,17 +42,22 @@ fn gather(
     mesh: &Mesh,
     wholes: &[Vec<f32>],
     float: Float,
-    transit: Transit,
+    transfer_options: TransferOptions,
 ) -> Result<Vec<Vec<f32>>> {
     let (group, mut weights) = (mesh.shard_group(), Vec::new());
     for whole in wholes {
         let len = whole.len().div_ceil(group.size());
         let own =
             whole.iter().copied().chain(std::iter::repeat(0.)).skip(group.rank() * len).take(len);
-        let shard = transit.home(group.place()).zeros(len, DType::F32)?;
+        let shard = transfer_options.home(group.place()).zeros(len, DType::F32)?;
         let own = Tensor::from_iter(own, shard.device())?;
         update(&shard, |shard| candle_fsdp_kernels::copy(read(&own)?.input(), shard))?;
-        weights.push(Weight { shard: shard.as_tensor().clone(), len: whole.len(), float, transit });
+        weights.push(Weight {
+            shard: shard.as_tensor().clone(),
+            len: whole.len(),
+            float,
+            transfer_options,
+        });
     }
     let gathered = mesh.start_gather("weights", weights)?.wait()?;
     gathered.into_iter().zip(wholes).map(|(buffer, whole)| floats(buffer, whole.len())).collect()
@@ -61,19 +69,19 @@ fn reduce(
     own: Option<&[f32]>,
     len: usize,
     wire: Float,
-    transit: Transit,
+    transfer_options: TransferOptions,
     times: usize,
 ) -> Result<Vec<f32>> {
     let group = mesh.shard_group();
     let shard = Arc::new(Accumulator::new(
-        &transit.home(group.place()),
+        &transfer_options.home(group.place()),
         Float::F32,
         len.div_ceil(group.size()),
     ));
     for _ in 0..times {
         let whole =
             own.map(|own| Buffer::copy_of(&Tensor::new(own, &group.device())?)).transpose()?;
-        let gradient = Gradient { whole, shard: shard.clone(), transit };
+        let gradient = Gradient { whole, shard: shard.clone(), transfer_options };
         mesh.start_reduce("a gradient", wire, mesh.all().size() as f64, vec![gradient])?;
     }
     group.flush()?;
@@ -98,8 +106,8 @@ fn every_rank_gets_the_weights_that_candles_e4m3_would_give() -> Result<()> {
         want[0].extend(rounded.iter().map(|value| value * scale));
     }
     for offload in [None, Some(CpuOffload::new())] {
-        let transit = Transit { offload, ..in_fp8(Fp8::new().block_size(32)) };
-        for ranks in on_each(3, 3, |mesh| gather(mesh, &wholes, Float::F32, transit)) {
+        let transfer_options = TransferOptions { offload, ..in_fp8(Fp8::new().block_size(32)) };
+        for ranks in on_each(3, 3, |mesh| gather(mesh, &wholes, Float::F32, transfer_options)) {
             assert!(ranks.iter().all(|got| *got == want));
         }
     }
@@ -145,8 +153,10 @@ fn gradients_in_fp8_are_near_the_mean_and_the_same_on_every_replica() {
         let all = on_each(ranks, shard_size, |mesh| {
             let (own, mut bytes) = (term(mesh.all().rank()), vec![[0; 2]]);
             let mut sum = Vec::new();
-            for transit in [Transit::default(), Transit { offload, ..in_fp8(Fp8::new()) }] {
-                sum = reduce(mesh, own.as_deref(), LEN, Float::F32, transit, 2)?;
+            for transfer_options in
+                [TransferOptions::default(), TransferOptions { offload, ..in_fp8(Fp8::new()) }]
+            {
+                sum = reduce(mesh, own.as_deref(), LEN, Float::F32, transfer_options, 2)?;
                 let within = mesh.shard_group().traffic()?.of(Collective::ReduceScatter);
                 let between = mesh.replicate_group().traffic()?.of(Collective::AllReduce);
                 bytes.push([within.bytes, between.bytes]);
@@ -171,12 +181,13 @@ fn what_is_not_finite_survives_fp8_and_spares_its_neighbours() {
     values[128..256].fill(0.);
     values[428..556].fill(1e-42);
     for format in [Fp8Format::E4m3, Fp8Format::E5m2] {
-        let transit = in_fp8(Fp8::new().format(format));
+        let transfer_options = in_fp8(Fp8::new().format(format));
         let results = on_each(4, 2, |mesh| {
             let own = (mesh.all().rank() == 3).then_some(&values[..]);
             let weight =
-                gather(mesh, std::slice::from_ref(&values), Float::Bf16, transit)?.remove(0);
-            Ok([weight, reduce(mesh, own, 600, Float::F32, transit, 4)?])
+                gather(mesh, std::slice::from_ref(&values), Float::Bf16, transfer_options)?
+                    .remove(0);
+            Ok([weight, reduce(mesh, own, 600, Float::F32, transfer_options, 4)?])
         });
         for got in results.iter().flatten().flatten() {
             for (got, want) in got.iter().zip(&values) {
@@ -200,7 +211,7 @@ fn f16_gradients_are_divided_partly_before_their_sum_and_partly_after() {
     let values = [30_000., 2f32.powi(-23)].repeat(4);
     for shard_size in [4, 2, 1] {
         let means = on_each(4, shard_size, |mesh| {
-            reduce(mesh, Some(&values), 8, Float::F16, Transit::default(), 1)
+            reduce(mesh, Some(&values), 8, Float::F16, TransferOptions::default(), 1)
         });
         assert!(means.iter().flatten().all(|mean| *mean == values), "{means:?}");
     }
@@ -214,10 +225,10 @@ fn offloaded_shards_give_what_resident_ones_do() {
         on_each(ranks, shard_size, |mesh| {
             let own = noise(LEN / 2, mesh.all().rank());
             let step = |offload| {
-                let transit = Transit { fp8: None, offload };
+                let transfer_options = TransferOptions { fp8: None, offload };
                 Result::Ok((
-                    gather(mesh, &wholes, Float::Bf16, transit)?,
-                    reduce(mesh, Some(&own), LEN / 2, Float::F32, transit, 2)?,
+                    gather(mesh, &wholes, Float::Bf16, transfer_options)?,
+                    reduce(mesh, Some(&own), LEN / 2, Float::F32, transfer_options, 2)?,
                 ))
             };
             let resident = step(None)?;

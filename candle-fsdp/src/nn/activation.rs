@@ -15,8 +15,8 @@ pub fn gelu(xs: &Tensor) -> Result<Tensor> {
     record_remade(
         &[&x],
         move |y| kernels::gelu(read(&input)?.input(), y),
-        move |dy, sinks| {
-            kernels::gelu_backward(read(&saved)?.input(), dy.input(), sinks.term(0)?.output())
+        move |dy, input_grads| {
+            kernels::gelu_backward(read(&saved)?.input(), dy.input(), input_grads.term(0)?.output())
         },
     )
 }
@@ -31,10 +31,15 @@ pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     let inputs = saved.clone();
     let write =
         move |y: Output| kernels::silu_mul(read(&inputs.0)?.input(), read(&inputs.1)?.input(), y);
-    record_remade(&[&gate, &up], write, move |dy, sinks| {
+    record_remade(&[&gate, &up], write, move |dy, input_grads| {
         let (gate, up) = (read(&saved.0)?, read(&saved.1)?);
-        kernels::silu_mul_backward(gate.input(), up.input(), dy.input(), sinks.term(0)?.output())?;
-        kernels::silu_mul(gate.input(), dy.input(), sinks.term(1)?.output())
+        kernels::silu_mul_backward(
+            gate.input(),
+            up.input(),
+            dy.input(),
+            input_grads.term(0)?.output(),
+        )?;
+        kernels::silu_mul(gate.input(), dy.input(), input_grads.term(1)?.output())
     })
 }
 

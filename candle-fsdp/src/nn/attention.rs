@@ -102,12 +102,13 @@ impl Attention {
         Kept::offer(operands, fingerprint, &y, &log_sums)?;
         let key_lengths = key_lengths.to_vec();
         let saved = [q, k, v, &y].map(Saved::of);
-        node.on_gradient(move |dy, sinks| {
+        node.on_gradient(move |dy, input_grads| {
             let saved = saved.into_iter().map(Saved::get).collect::<Result<Vec<_>>>()?;
             let (q, k, v, y) =
                 (read(&saved[0])?, read(&saved[1])?, read(&saved[2])?, read(&saved[3])?);
             let (q, k, v, y) = (q.input(), k.input(), v.input(), y.input());
-            let (mut dq, mut dk, mut dv) = (sinks.term(0)?, sinks.term(1)?, sinks.term(2)?);
+            let (mut dq, mut dk, mut dv) =
+                (input_grads.term(0)?, input_grads.term(1)?, input_grads.term(2)?);
             kernels::attention_backward(
                 &sizes,
                 &key_lengths,

@@ -48,8 +48,8 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
     let mask = kernels::Dropout { key, threshold, factor: factor as f32 };
     let Some([x]) = for_kernel([xs])? else { return plain(xs, mask, factor) };
     let y = output_like(&x, |y| kernels::dropout(mask, read(&x)?.input(), y))?;
-    record([&x], y, x.shape(), move |dy, sinks| {
-        kernels::dropout(mask, dy.input(), sinks.term(0)?.output())
+    record([&x], y, x.shape(), move |dy, input_grads| {
+        kernels::dropout(mask, dy.input(), input_grads.term(0)?.output())
     })
 }
 

@@ -71,10 +71,10 @@ impl Embedding {
         let y = Buffer::like(&table, rows.len() * width, |y| {
             kernels::take_rows(&rows, width, read(&table)?.input(), y)
         })?;
-        record([&table], y, shape, move |dy, sinks| {
+        record([&table], y, shape, move |dy, input_grads| {
             let rows: Vec<_> =
                 rows.into_iter().map(|row| Some(row).filter(|row| Some(*row) != padding)).collect();
-            kernels::spread_rows(&rows, width, dy.input(), sinks.term(0)?.output())
+            kernels::spread_rows(&rows, width, dy.input(), input_grads.term(0)?.output())
         })
     }
 }

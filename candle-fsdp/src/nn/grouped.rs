@@ -44,20 +44,20 @@ pub fn grouped_linear(xs: &Tensor, weight: &Tensor, counts: &[usize]) -> Result<
     })?;
     let (saved_x, saved_weight) =
         (weight.stored.track_op().then(|| Saved::of(&x)), weight.detach());
-    record([&x, &weight.stored], y, (rows, outputs), move |dy, sinks| {
+    record([&x, &weight.stored], y, (rows, outputs), move |dy, input_grads| {
         let (dy, no_bias) = (dy.input(), dy.input().none_like());
-        if let Some(x) = saved_x.filter(|_| sinks.wants(1)) {
+        if let Some(x) = saved_x.filter(|_| input_grads.wants(1)) {
             let x = x.get()?;
-            let (x, mut term) = (read(&x)?, sinks.term(1)?);
+            let (x, mut term) = (read(&x)?, input_grads.term(1)?);
             for group in &groups {
                 let (x, d_weight) =
                     (x.input().slice(group.x()), term.output().narrow(group.weight()));
                 saved_weight.gradient(group.rows.len(), dy.slice(group.y()), x, d_weight)?;
             }
         }
-        if sinks.wants(0) {
+        if input_grads.wants(0) {
             let values = saved_weight.values()?;
-            let (weight, mut term) = (read(&values)?, sinks.term(0)?);
+            let (weight, mut term) = (read(&values)?, input_grads.term(0)?);
             for group in &groups {
                 let product = saved_weight.input_gradient(group.rows.len());
                 let (weight, dx) =

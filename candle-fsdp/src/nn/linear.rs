@@ -97,14 +97,19 @@ impl Linear {
             [&x, &weight.stored].into_iter().chain(&bias).chain(matrices),
             y,
             shape,
-            move |dy, sinks| {
+            move |dy, input_grads| {
                 let (dy, no_bias) = (dy.input(), dy.input().none_like());
                 // First, so that an input that is made again is freed before its gradient takes as much.
-                if let Some(x) = saved_x.filter(|_| sinks.wants(1)) {
+                if let Some(x) = saved_x.filter(|_| input_grads.wants(1)) {
                     let x = x.get()?;
-                    saved_weight.gradient(rows, dy, read(&x)?.input(), sinks.term(1)?.output())?;
+                    saved_weight.gradient(
+                        rows,
+                        dy,
+                        read(&x)?.input(),
+                        input_grads.term(1)?.output(),
+                    )?;
                 }
-                if sinks.wants(0) {
+                if input_grads.wants(0) {
                     let (product, values) =
                         (saved_weight.input_gradient(rows), saved_weight.values()?);
                     kernels::matmul(
@@ -112,14 +117,15 @@ impl Linear {
                         dy,
                         read(&values)?.input(),
                         no_bias,
-                        sinks.term(0)?.output(),
+                        input_grads.term(0)?.output(),
                     )?;
                 }
-                if has_bias && sinks.wants(2) {
-                    kernels::sum_rows(dy, sinks.term(2)?.output())?;
+                if has_bias && input_grads.wants(2) {
+                    kernels::sum_rows(dy, input_grads.term(2)?.output())?;
                 }
-                update
-                    .map_or(Ok(()), |update| update.backward(dy, sinks, [0, of_down, of_down + 1]))
+                update.map_or(Ok(()), |update| {
+                    update.backward(dy, input_grads, [0, of_down, of_down + 1])
+                })
             },
         )
     }

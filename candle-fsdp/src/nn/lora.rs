@@ -7,7 +7,7 @@
 use candle_core::{DType, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels, Input, Output, Product};
 
-use crate::autograd::{Saved, Sinks};
+use crate::autograd::{InputGrads, Saved};
 use crate::memory::{Buffer, Float, Place, float_of, read};
 use crate::shard::Adapter;
 
@@ -84,30 +84,36 @@ impl Update {
     pub fn backward(
         self,
         dy: Input,
-        sinks: &Sinks,
+        input_grads: &InputGrads,
         [of_x, of_down, of_up]: [usize; 3],
     ) -> Result<()> {
         let Self { adapter: Adapter { down, up, scale }, products, x, narrow, rows } = self;
         let ((rank, inputs), outputs) = (down.dims2()?, up.dim(0)?);
-        if sinks.wants(of_up) {
+        if input_grads.wants(of_up) {
             let product = Product::weight_gradient(rows, rank, outputs);
-            products.multiply(product, dy, narrow.input(), sinks.term(of_up)?.output())?;
+            products.multiply(product, dy, narrow.input(), input_grads.term(of_up)?.output())?;
         }
         let d_narrow =
             products.scaled(Product::input_gradient(rows, rank, outputs), dy, &up, &scale)?;
         let d_narrow = d_narrow.input();
-        if sinks.wants(of_down) {
+        if input_grads.wants(of_down) {
             let (product, x) = (Product::weight_gradient(rows, inputs, rank), x.get()?);
             let (x, none) = (read(&x)?, dy.none_like());
-            kernels::matmul(product, d_narrow, x.input(), none, sinks.term(of_down)?.output())?;
+            kernels::matmul(
+                product,
+                d_narrow,
+                x.input(),
+                none,
+                input_grads.term(of_down)?.output(),
+            )?;
         }
-        if sinks.wants(of_x) {
+        if input_grads.wants(of_x) {
             let product = Product::input_gradient(rows, inputs, rank);
             products.multiply(
                 product,
                 d_narrow,
                 read(&down)?.input(),
-                sinks.term(of_x)?.output(),
+                input_grads.term(of_x)?.output(),
             )?;
         }
         Ok(())

@@ -63,7 +63,10 @@ pub fn linear_cross_entropy_sum(
     let at_once = LOGITS_AT_ONCE.max(place.gpu().map_or(0, |_| ROWS_AT_ONCE_ON_A_GPU * count));
     let batches = (counted.len() * count).div_ceil(at_once).max(1);
     let wanted = |input, len| {
-        node.sinks().wants(input).then(|| Buffer::unfilled(&place, Float::F32, len)).transpose()
+        node.input_grads()
+            .wants(input)
+            .then(|| Buffer::unfilled(&place, Float::F32, len))
+            .transpose()
     };
     let (mut d_hidden, mut d_weight) =
         (wanted(0, hidden.elem_count())?, wanted(1, weight.elem_count())?);
@@ -104,11 +107,11 @@ pub fn linear_cross_entropy_sum(
 /// A loss whose inputs' gradients are known already, up to the loss's own.
 fn finish(mut node: Node, loss: Buffer, gradients: Vec<Option<Buffer>>) -> Result<Tensor> {
     let loss = node.output(loss, ())?;
-    node.on_gradient(move |d_loss, sinks| {
+    node.on_gradient(move |d_loss, input_grads| {
         for (input, gradient) in gradients.into_iter().enumerate() {
             let Some(mut gradient) = gradient else { continue };
             kernels::scale_in_place(d_loss.input(), gradient.output(false))?;
-            sinks.add(input, gradient)?;
+            input_grads.add(input, gradient)?;
         }
         Ok(())
     });

@@ -173,10 +173,11 @@ fn normalize(
         )
     };
     // A missing shift gets a stand-in that wants no gradient.
-    record_remade(&[&x, &scale, &shift.unwrap_or(scale.detach())], write, move |dy, sinks| {
+    record_remade(&[&x, &scale, &shift.unwrap_or(scale.detach())], write, move |dy, input_grads| {
         let (x, scale) = (read(&saved.0)?, read(&saved.1)?);
-        let (mut dx, mut d_scale, mut d_shift) = (sinks.term(0)?, sinks.term(1)?, sinks.term(2)?);
-        let wanted = |input| if sinks.wants(input) { 0..saved.1.elem_count() } else { 0..0 };
+        let (mut dx, mut d_scale, mut d_shift) =
+            (input_grads.term(0)?, input_grads.term(1)?, input_grads.term(2)?);
+        let wanted = |input| if input_grads.wants(input) { 0..saved.1.elem_count() } else { 0..0 };
         kernels::norm_backward(
             norm,
             x.input(),

@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor};
 use candle_fsdp_kernels::{Output, Rows};
 
 use super::matrix::Matrix;
-use crate::autograd::{Edge, Sinks, record};
+use crate::autograd::{Edge, InputGrads, record};
 use crate::error::refuse;
 use crate::memory::{Buffer, Place, float_of, has_kernels};
 
@@ -46,7 +46,7 @@ pub(super) fn output_like(
 pub(super) fn record_remade(
     inputs: &[&Tensor],
     write: impl Fn(Output) -> Result<()> + Send + Sync + 'static,
-    backward: impl FnOnce(Buffer, &Sinks) -> Result<()> + Send + 'static,
+    backward: impl FnOnce(Buffer, &InputGrads) -> Result<()> + Send + 'static,
 ) -> Result<Tensor> {
     let output = output_like(inputs[0], &write)?;
     with_recipe(record(inputs.iter().copied(), output, inputs[0].shape(), backward)?, write)
@@ -61,7 +61,7 @@ pub(super) fn with_recipe(
         (Place::of(output.device())?, float_of(output.dtype())?, output.shape().clone());
     let remake =
         move || Ok(Buffer::filled(&place, float, shape.elem_count(), &write)?.into_tensor(&shape));
-    Edge::set_recipe(&output, Arc::new(remake));
+    Edge::set_recompute_fn(&output, Arc::new(remake));
     Ok(output)
 }
 

@@ -12,9 +12,9 @@ pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
         return in_full_precision([a, b], |[a, b]| a + b);
     };
     let y = output_like(&a, |y| kernels::add(read(&a)?.input(), read(&b)?.input(), y))?;
-    record([&a, &b], y, a.shape(), |dy, sinks| {
-        sinks.add_copy(1, dy.input())?;
-        sinks.add(0, dy)
+    record([&a, &b], y, a.shape(), |dy, input_grads| {
+        input_grads.add_copy(1, dy.input())?;
+        input_grads.add(0, dy)
     })
 }
 
@@ -38,16 +38,16 @@ pub fn gated_add(residual: &Tensor, xs: &Tensor, gate: &Tensor) -> Result<Tensor
             y,
         )
     })?;
-    record([&residual, &x, &gate], y, x.shape(), move |dy, sinks| {
+    record([&residual, &x, &gate], y, x.shape(), move |dy, input_grads| {
         let (x, gate) = (read(&saved.0)?, read(&saved.1)?);
         kernels::gated_add_backward(
             rows,
             x.input(),
             gate.input(),
             dy.input(),
-            sinks.term(1)?.output(),
-            sinks.term(2)?.output(),
+            input_grads.term(1)?.output(),
+            input_grads.term(2)?.output(),
         )?;
-        sinks.add(0, dy)
+        input_grads.add(0, dy)
     })
 }

@@ -84,11 +84,11 @@ fn rotate(
     };
     let (y, rotate_back) =
         (output_like(&x, |y| rotate(rope, read(&x)?.input(), y))?, rotate.clone());
-    let y = record([&x], y, x.shape(), move |dy, sinks| {
-        rotate_back(Rope { backwards: true, ..rope }, dy.input(), sinks.term(0)?.output())
+    let y = record([&x], y, x.shape(), move |dy, input_grads| {
+        rotate_back(Rope { backwards: true, ..rope }, dy.input(), input_grads.term(0)?.output())
     })?;
     // Its own backward pass needs no input, so a recipe gains only if the input has one too.
-    match Edge::recipe_of(&x) {
+    match Edge::recompute_fn_of(&x) {
         Some(remake) => with_recipe(y, move |y| rotate(rope, read(&remake()?)?.input(), y)),
         None => Ok(y),
     }

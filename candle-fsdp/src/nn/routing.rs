@@ -100,15 +100,15 @@ impl Routing {
             kernels::spread_rows(&each(&tokens), width, read(&weighted)?.input(), sum)
         })?;
         let y = Buffer::like(&rows, sum.len(), |y| kernels::copy(sum.input(), y))?;
-        record([&rows, &weights], y, shape, move |dy, sinks| {
+        record([&rows, &weights], y, shape, move |dy, input_grads| {
             let (rows, weights) = saved;
             let d_weighted = Buffer::like(&weights, count * width, |out| {
                 kernels::take_rows(&tokens, width, dy.input(), out)
             })?
             .into_tensor((count, width));
-            sinks.add(0, Buffer::take_from(&d_weighted.broadcast_mul(&weights)?)?)?;
+            input_grads.add(0, Buffer::take_from(&d_weighted.broadcast_mul(&weights)?)?)?;
             let d_weights = (d_weighted * rows.to_dtype(DType::F32)?)?.sum_keepdim(1)?;
-            sinks.add(1, Buffer::take_from(&d_weights)?)
+            input_grads.add(1, Buffer::take_from(&d_weights)?)
         })
     }
 
@@ -156,8 +156,8 @@ fn take_rows(xs: &Tensor, rows: Arc<[usize]>, width: usize) -> Result<Tensor> {
     let taken = Buffer::like(&x, rows.len() * width, |taken| {
         kernels::take_rows(&rows, width, read(&x)?.input(), taken)
     })?;
-    record([&x], taken, (rows.len(), width), move |d_taken, sinks| {
-        kernels::spread_rows(&each(&rows), width, d_taken.input(), sinks.term(0)?.output())
+    record([&x], taken, (rows.len(), width), move |d_taken, input_grads| {
+        kernels::spread_rows(&each(&rows), width, d_taken.input(), input_grads.term(0)?.output())
     })
 }
 

@@ -15,8 +15,13 @@ pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
     let y = node
         .output(output_like(&x, |y| kernels::softmax(width, read(&x)?.input(), y))?, x.shape())?;
     let saved = y.detach();
-    node.on_gradient(move |dy, sinks| {
-        kernels::softmax_backward(width, read(&saved)?.input(), dy.input(), sinks.term(0)?.output())
+    node.on_gradient(move |dy, input_grads| {
+        kernels::softmax_backward(
+            width,
+            read(&saved)?.input(),
+            dy.input(),
+            input_grads.term(0)?.output(),
+        )
     });
     Ok(y)
 }

@@ -7,10 +7,10 @@ use candle_nn::{Optimizer, ParamsAdamW};
 
 use super::clip::{clip_factor, grad_norm};
 use super::group::{ParamGroup, assign};
-use crate::error::refuse;
+use crate::error::{Result, refuse};
 use crate::memory::{has_kernels, read, update};
+use crate::mesh::Mesh;
 use crate::shard::CURE;
-use crate::{Mesh, Result};
 
 /// PyTorch's AdamW, fused, on f32 variables such as a model's shards.
 ///

@@ -4,9 +4,10 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, Var};
 use candle_fsdp_kernels as kernels;
 
+use crate::error::{Error, Result};
 use crate::memory::{Buffer, Float, Place, beside, has_kernels, read};
+use crate::mesh::Mesh;
 use crate::shard::Layout;
-use crate::{Error, Mesh, Result};
 
 /// The L2 norm of the gradients of the shards `vars`, over the whole model. Each element counts
 /// once, however many replicas there are, and every rank gets the same number.

@@ -2,9 +2,9 @@
 
 use candle_core::{DType, Tensor, Var};
 
+use crate::error::{Error, Result};
 use crate::memory::{Buffer, Float, swap_storage};
-use crate::shard::{Handle, Param};
-use crate::{Error, Network, Result, Sharded};
+use crate::shard::{Handle, Network, Param, Sharded};
 
 /// A moving average of a model's [`vars`](Sharded::vars). It is sharded as they are, so an update needs no
 /// communication and it takes four bytes a trainable parameter, over all ranks.

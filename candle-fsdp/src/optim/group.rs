@@ -4,9 +4,9 @@ use candle_core::Var;
 use candle_nn::ParamsAdamW;
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
 use crate::pattern::covers;
 use crate::shard::Layout;
-use crate::{Error, Result};
 
 /// The weights whose names a pattern covers, with `*` for any run of characters. What a group does
 /// not set is the optimizer's.

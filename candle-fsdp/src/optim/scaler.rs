@@ -4,7 +4,8 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor};
 
 use super::AdamW;
-use crate::{Error, Mesh, Result};
+use crate::error::{Error, Result};
+use crate::mesh::Mesh;
 
 /// Gradients that overflow at this scale are not finite for some other reason.
 const SMALLEST: f64 = 1. / 65536.;

@@ -5,8 +5,8 @@ use candle_nn::ParamsAdamW;
 use serde::{Deserialize, Serialize};
 
 use super::{AdamW, Ema, LossScaler, ParamGroup, Schedule};
-use crate::Result;
 use crate::checkpoint::{Loader, Saver, State};
+use crate::error::Result;
 
 /// All of an [`AdamW`] but its moments.
 #[derive(Serialize, Deserialize)]

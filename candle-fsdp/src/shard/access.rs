@@ -8,8 +8,8 @@ use super::Unit;
 use super::engine::Engine;
 use super::plan::UnitPlan;
 use super::unit::Binding;
+use crate::error::{Error, Result};
 use crate::memory::Float;
-use crate::{Error, Result};
 
 /// Every rank must make each of these calls, outside any call of the model.
 impl<M> Unit<M> {

@@ -6,7 +6,7 @@
 
 use super::engine::Engine;
 use crate::comm::Pending;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Intent {

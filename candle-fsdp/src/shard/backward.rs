@@ -14,7 +14,7 @@ use super::prefetch::Pass;
 use super::residency::After;
 use super::scopes::Scopes;
 use super::trace::{Trace, Tracked};
-use crate::autograd::{self, Sinks, set_grad};
+use crate::autograd::{self, InputGrads, set_grad};
 use crate::comm::Pending;
 use crate::error::refuse;
 use crate::memory::Buffer;
@@ -103,7 +103,7 @@ impl Engine {
         &self,
         call: Recorded,
         gradients: Vec<Option<Buffer>>,
-        sinks: &Sinks,
+        input_grads: &InputGrads,
     ) -> Result<()> {
         let Recorded { unit, outermost, trains, serial, still_gathered, differentiable, saved } =
             call;
@@ -132,7 +132,7 @@ impl Engine {
                 .backpropagate(by_output.collect())
                 .map_err(|error| self.blame(unit, error))?;
             for (input, gradient) in of_inputs.into_iter().enumerate() {
-                gradient.into_iter().try_for_each(|gradient| sinks.add(input, gradient))?;
+                gradient.into_iter().try_for_each(|gradient| input_grads.add(input, gradient))?;
             }
             if trains {
                 self.collect(store)?;

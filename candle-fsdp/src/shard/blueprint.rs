@@ -11,13 +11,13 @@ use parking_lot::Mutex;
 
 use super::ShardConfig;
 use super::modules::Modules;
-use super::param::{Draft, is_about_a_hollow_weight, storage_address};
-use crate::Mesh;
+use super::param::{ParamSpec, is_about_a_hollow_weight, storage_address};
 use crate::error::refuse;
 use crate::memory::{Float, float_of};
+use crate::mesh::Mesh;
 
 /// Where a model's values come from.
-pub(crate) trait Supply: Send + Sync {
+pub(crate) trait WeightSource: Send + Sync {
     fn shape_of(&self, name: &str) -> Option<Shape>;
 
     /// The dtype that a weight is stored in, or why it cannot be supplied.
@@ -34,11 +34,11 @@ pub(crate) trait Supply: Send + Sync {
 }
 
 /// What a constructor asked for.
-pub(crate) struct Blueprint {
+pub(crate) struct ModelSpec {
     pub(super) config: ShardConfig,
     pub(super) mesh: Mesh,
-    pub(super) supply: Arc<dyn Supply>,
-    pub(super) drafts: Vec<Draft>,
+    pub(super) weight_source: Arc<dyn WeightSource>,
+    pub(super) drafts: Vec<ParamSpec>,
     /// Ignored weights are among them.
     pub(super) buffers: BTreeMap<String, Tensor>,
     /// Those of the ignored weights that train.
@@ -54,11 +54,11 @@ pub(crate) struct Blueprint {
 
 thread_local! {
     /// A `VarBuilder` does not show its backend, so this is how units and layers find the model that they are part of.
-    static BUILDING: RefCell<Option<Arc<Mutex<Blueprint>>>> = const { RefCell::new(None) };
+    static BUILDING: RefCell<Option<Arc<Mutex<ModelSpec>>>> = const { RefCell::new(None) };
 }
 
 /// Puts back what the thread was building before, also after a panic.
-struct Building(Option<Arc<Mutex<Blueprint>>>);
+struct Building(Option<Arc<Mutex<ModelSpec>>>);
 
 impl Drop for Building {
     fn drop(&mut self) {
@@ -66,18 +66,18 @@ impl Drop for Building {
     }
 }
 
-impl Blueprint {
+impl ModelSpec {
     pub fn record<M>(
         mesh: &Mesh,
         config: &ShardConfig,
-        supply: Arc<dyn Supply>,
+        weight_source: Arc<dyn WeightSource>,
         construct: impl FnOnce(VarBuilder) -> Result<M>,
     ) -> Result<(M, Self)> {
         float_of(config.precision.compute).map_err(|error| error.context("the compute dtype"))?;
         config.lora.iter().try_for_each(|lora| lora.check())?;
-        let blueprint = Arc::new(Mutex::new(Self::new(mesh, config, supply.clone())));
-        let backend = Backend { blueprint: &blueprint, supply: &*supply };
-        let building = Building(BUILDING.replace(Some(blueprint.clone())));
+        let spec = Arc::new(Mutex::new(Self::new(mesh, config, weight_source.clone())));
+        let backend = Backend { spec: &spec, weight_source: &*weight_source };
+        let building = Building(BUILDING.replace(Some(spec.clone())));
         let model = construct(VarBuilder::from_backend(
             Box::new(backend),
             config.precision.compute,
@@ -92,15 +92,14 @@ impl Blueprint {
             ),
             false => error,
         })?;
-        let mut blueprint =
-            Arc::into_inner(blueprint).ok_or(candle_core::Error::UnwrapNone)?.into_inner();
-        blueprint.add_adapters()?;
-        Ok((model, blueprint))
+        let mut spec = Arc::into_inner(spec).ok_or(candle_core::Error::UnwrapNone)?.into_inner();
+        spec.add_adapters()?;
+        Ok((model, spec))
     }
 
-    fn new(mesh: &Mesh, config: &ShardConfig, supply: Arc<dyn Supply>) -> Self {
+    fn new(mesh: &Mesh, config: &ShardConfig, weight_source: Arc<dyn WeightSource>) -> Self {
         Self {
-            supply,
+            weight_source,
             config: config.clone(),
             mesh: mesh.clone(),
             drafts: Vec::new(),
@@ -116,9 +115,7 @@ impl Blueprint {
 
     /// Runs `change` on that of the sharded model that this thread is building, if there is one.
     pub(super) fn with_current<T>(change: impl FnOnce(&mut Self) -> T) -> Option<T> {
-        BUILDING.with_borrow(|building| {
-            building.as_ref().map(|blueprint| change(&mut blueprint.lock()))
-        })
+        BUILDING.with_borrow(|building| building.as_ref().map(|spec| change(&mut spec.lock())))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -140,7 +137,7 @@ impl Blueprint {
         self.by_storage.get(&storage_address(tensor)).copied()
     }
 
-    pub(super) fn add_draft(&mut self, draft: Draft) -> usize {
+    pub(super) fn add_draft(&mut self, draft: ParamSpec) -> usize {
         let at = self.drafts.len();
         self.by_name.insert(draft.name.clone(), at);
         self.by_storage.insert(storage_address(&draft.whole), at);
@@ -170,12 +167,12 @@ impl Blueprint {
     }
 
     fn add(&mut self, name: &str, shape: &Shape, init: Init, dtype: DType) -> Result<()> {
-        let (config, supply) = (&self.config, self.supply.clone());
+        let (config, weight_source) = (&self.config, self.weight_source.clone());
         let is_base = config.lora.as_ref().is_some_and(|lora| !lora.also_trained.matches(name));
         let (trainable, is_buffer) =
             (!is_base && !config.frozen.matches(name), self.is_buffer(name, dtype));
         if is_buffer || config.ignored.matches(name) {
-            let mut tensor = supply
+            let mut tensor = weight_source
                 .buffer(name, shape, init)?
                 .to_dtype(dtype)?
                 .to_device(&self.mesh.all().device())?;
@@ -192,7 +189,7 @@ impl Blueprint {
         }
         let float =
             float_of(dtype).map_err(|error| error.context(format!("the dtype of `{name}`")))?;
-        let stored = supply.check(name, shape)?;
+        let stored = weight_source.check(name, shape)?;
         let master = if trainable || config.is_average() && !is_base { Float::F32 } else { stored };
         let (part, expert_dim) = self.own_part(name, shape)?;
         // Nothing before the first weight that trains needs a gradient, and tracking it would cost a graph.
@@ -202,9 +199,17 @@ impl Blueprint {
             && !config.possibly_unused.matches(name);
         self.trains_so_far |= trainable;
         let tracked = trainable || is_watched;
-        let draft = Draft::new(name, &part, float, init, tracked, self.mesh.all().place())?;
+        let draft = ParamSpec::new(name, &part, float, init, tracked, self.mesh.all().place())?;
         let shape = shape.clone();
-        self.add_draft(Draft { trainable, is_watched, stored, master, shape, expert_dim, ..draft });
+        self.add_draft(ParamSpec {
+            trainable,
+            is_watched,
+            stored,
+            master,
+            shape,
+            expert_dim,
+            ..draft
+        });
         Ok(())
     }
 
@@ -237,8 +242,8 @@ fn is_statistic(name: &str) -> bool {
 }
 
 struct Backend<'a> {
-    blueprint: &'a Mutex<Blueprint>,
-    supply: &'a dyn Supply,
+    spec: &'a Mutex<ModelSpec>,
+    weight_source: &'a dyn WeightSource,
 }
 
 impl SimpleBackend for Backend<'_> {
@@ -250,24 +255,23 @@ impl SimpleBackend for Backend<'_> {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
-        let blueprint = &mut *self.blueprint.lock();
-        if !device.same_device(&blueprint.mesh.all().device()) {
+        let spec = &mut *self.spec.lock();
+        if !device.same_device(&spec.mesh.all().device()) {
             refuse!(
                 "`{name}` is asked for on {:?}, which is not the device of this rank",
                 device.location()
             );
         }
-        let dtype = blueprint.dtype_of(name, dtype);
-        if !blueprint.has(name) {
-            blueprint.add(name, &shape, init, dtype)?;
+        let dtype = spec.dtype_of(name, dtype);
+        if !spec.has(name) {
+            spec.add(name, &shape, init, dtype)?;
         }
-        let (weight, is_variable) =
-            (blueprint.weight_named(name), blueprint.variables.contains_key(name));
-        let module = blueprint.modules.current();
+        let (weight, is_variable) = (spec.weight_named(name), spec.variables.contains_key(name));
+        let module = spec.modules.current();
         module.weights.extend(weight);
         module.has_variable |= is_variable;
-        let tensor = blueprint.tensor(name).ok_or(candle_core::Error::UnwrapNone)?;
-        let first = (blueprint.shape_of(name).unwrap_or(&shape), tensor.dtype());
+        let tensor = spec.tensor(name).ok_or(candle_core::Error::UnwrapNone)?;
+        let first = (spec.shape_of(name).unwrap_or(&shape), tensor.dtype());
         if first != (&shape, dtype) {
             refuse!(
                 "`{name}` is asked for as {:?}, but was first asked for as {first:?}",
@@ -278,8 +282,8 @@ impl SimpleBackend for Backend<'_> {
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        let known = self.blueprint.lock().shape_of(name).cloned();
-        match known.or_else(|| self.supply.shape_of(name)) {
+        let known = self.spec.lock().shape_of(name).cloned();
+        match known.or_else(|| self.weight_source.shape_of(name)) {
             Some(shape) => self.get(shape, name, Init::default(), dtype, device),
             None => {
                 refuse!("`{name}` is asked for without a shape, and no checkpoint gives it one")
@@ -288,6 +292,6 @@ impl SimpleBackend for Backend<'_> {
     }
 
     fn contains_tensor(&self, name: &str) -> bool {
-        self.supply.shape_of(name).is_some() || self.blueprint.lock().has(name)
+        self.weight_source.shape_of(name).is_some() || self.spec.lock().has(name)
     }
 }

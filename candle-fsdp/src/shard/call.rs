@@ -275,7 +275,9 @@ impl Engine {
                 saved,
             },
         );
-        node.on_backward(move |gradients, sinks| engine.backward(call, gradients, sinks));
+        node.on_backward(move |gradients, input_grads| {
+            engine.backward(call, gradients, input_grads)
+        });
         Ok((outputs, core))
     }
 
@@ -315,8 +317,8 @@ fn cast(tensors: Vec<Tensor>, dtype: Option<DType>) -> Result<Vec<Tensor>> {
         // An expert may have no rows, and candle's cast would then launch a grid of no blocks, which CUDA refuses.
         (Ok(from), Ok(to)) if tensor.elem_count() == 0 && from != to => {
             let empty = Buffer::unfilled(&Place::of(tensor.device())?, to, 0)?;
-            record([&tensor], empty, tensor.shape(), |dy, sinks| {
-                kernels::copy(dy.input(), sinks.term(0)?.output())
+            record([&tensor], empty, tensor.shape(), |dy, input_grads| {
+                kernels::copy(dy.input(), input_grads.term(0)?.output())
             })
         }
         _ if tensor.dtype().is_float() => tensor.to_dtype(dtype),

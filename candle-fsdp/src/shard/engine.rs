@@ -16,12 +16,12 @@ use super::residency::Residency;
 use super::sharder::Role;
 use super::unit::Binding;
 use super::usage::Usage;
-use super::{Blueprint, Lora};
-use crate::accumulator::Accumulator;
+use super::{Lora, ModelSpec};
 use crate::autograd::Switch;
-use crate::error::refuse;
-use crate::memory::Float;
-use crate::{Error, Mesh, Span};
+use crate::comm::Span;
+use crate::error::{Error, refuse};
+use crate::memory::{Accumulator, Float};
+use crate::mesh::Mesh;
 
 /// The name of a network that was given none.
 const UNNAMED: &str = "model";
@@ -58,9 +58,9 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub fn new(blueprint: Blueprint, roles: &[Role], origin: &str) -> crate::Result<Arc<Self>> {
-        let (units, bindings) = plan_units(&blueprint, roles)?;
-        let Blueprint { config, mesh, drafts, buffers, variables, .. } = blueprint;
+    pub fn new(spec: ModelSpec, roles: &[Role], origin: &str) -> crate::error::Result<Arc<Self>> {
+        let (units, bindings) = plan_units(&spec, roles)?;
+        let ModelSpec { config, mesh, drafts, buffers, variables, .. } = spec;
         let gradients_wanted = Switch::default();
         let params = place_weights(drafts, &units, &config, &mesh, &gradients_wanted)?;
         let ignored = variables.into_values().map(|var| {

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 use candle_fsdp_kernels as kernels;
 
-use crate::Group;
 use crate::autograd::Node;
-use crate::comm::Routes;
+use crate::comm::{Group, Routes};
 use crate::memory::{Buffer, Float, read};
 
 /// Rows going to other ranks, and being put in another order there. Its reverse is also its gradient.
@@ -53,13 +52,13 @@ impl Exchange {
         let arrived = self.send(rows)?;
         let (back, float, core) = (self.reversed(), arrived.float(), node.core().cloned());
         let output = node.output(arrived, dims.clone())?;
-        node.on_backward(move |mut gradients, sinks| {
+        node.on_backward(move |mut gradients, input_grads| {
             // The others wait for this rank's rows even if it has no gradient for them.
             let gradient = gradients
                 .pop()
                 .flatten()
                 .map_or_else(|| back.zeros(float, dims.iter().product()), Ok)?;
-            sinks.add(0, back.send(&gradient.into_tensor(dims))?)
+            input_grads.add(0, back.send(&gradient.into_tensor(dims))?)
         });
         Ok((output, core))
     }

@@ -9,12 +9,12 @@ use candle_nn::VarBuilder;
 use super::call::Replay;
 use super::engine::Engine;
 use super::exchange::Exchange;
-use super::{Blueprint, Unit};
-use crate::RandomState;
+use super::{ModelSpec, Unit};
 use crate::autograd::grad_enabled;
 use crate::comm::{Routes, check_counts};
 use crate::error::refuse;
 use crate::memory::float_of;
+use crate::random::RandomState;
 
 /// The experts of one layer of a mixture-of-experts model.
 pub trait Experts: Send + Sync + 'static {
@@ -34,9 +34,7 @@ impl<M: Experts> Unit<M> {
         // Weak, since the module holds the engine. A rank with no data of its own runs it through this.
         let experts: Weak<M> = Arc::downgrade(&unit.module);
         if let Some(place) = unit.place {
-            Blueprint::with_current(|blueprint| {
-                blueprint.modules.all[place].experts = Some(experts)
-            });
+            ModelSpec::with_current(|spec| spec.modules.all[place].experts = Some(experts));
         }
         Ok(unit)
     }

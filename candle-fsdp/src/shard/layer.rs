@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use candle_core::{Result, Tensor};
 use candle_nn::Init;
 
-use super::Blueprint;
-use super::param::Draft;
+use super::ModelSpec;
+use super::param::ParamSpec;
 use super::unit::{Slot, through};
 use crate::error::refuse;
 use crate::memory::Float;
@@ -38,39 +38,39 @@ pub(crate) struct Adapter {
 
 impl Layer {
     pub fn embedding(table: &Tensor) -> Self {
-        let join = |blueprint: &mut Blueprint| {
-            let table = blueprint.weight_of(table)?;
-            blueprint.drafts[table].is_embedding = true;
-            let name = blueprint.layer_name(table);
-            Some(blueprint.modules.add_layer(name, "Embedding", vec![table]).binding.clone())
+        let join = |spec: &mut ModelSpec| {
+            let table = spec.weight_of(table)?;
+            spec.drafts[table].is_embedding = true;
+            let name = spec.layer_name(table);
+            Some(spec.modules.add_layer(name, "Embedding", vec![table]).binding.clone())
         };
-        Self { binding: Blueprint::with_current(join).flatten(), ..Self::default() }
+        Self { binding: ModelSpec::with_current(join).flatten(), ..Self::default() }
     }
 
     pub fn linear(view: &Tensor, bias: Option<&Tensor>) -> Self {
         let adapter = Arc::new(OnceLock::new());
-        let join = |blueprint: &mut Blueprint| {
-            let weight = blueprint.weight_of(view)?;
-            let (name, mut weights) = (blueprint.layer_name(weight), vec![weight]);
-            weights.extend(bias.and_then(|bias| blueprint.weight_of(bias)));
-            blueprint.trains_so_far |= blueprint.is_target(&name, blueprint.modules.is_in_a_unit());
-            let module = blueprint.modules.add_layer(name, "Linear", weights);
+        let join = |spec: &mut ModelSpec| {
+            let weight = spec.weight_of(view)?;
+            let (name, mut weights) = (spec.layer_name(weight), vec![weight]);
+            weights.extend(bias.and_then(|bias| spec.weight_of(bias)));
+            spec.trains_so_far |= spec.is_target(&name, spec.modules.is_in_a_unit());
+            let module = spec.modules.add_layer(name, "Linear", weights);
             module.linear =
                 Some(LinearLayer { view: view.clone(), weight, adapter: adapter.clone() });
             Some(module.binding.clone())
         };
-        Self { binding: Blueprint::with_current(join).flatten(), adapter }
+        Self { binding: ModelSpec::with_current(join).flatten(), adapter }
     }
 
     /// The `scale` of one of our norms. Those cut no gradient, so a frozen one need not be watched.
     pub fn scale_of_norm(scale: Tensor) -> Tensor {
-        let trust = |blueprint: &mut Blueprint| {
-            let weight = blueprint.weight_of(&scale)?;
-            let draft = &mut blueprint.drafts[weight];
+        let trust = |spec: &mut ModelSpec| {
+            let weight = spec.weight_of(&scale)?;
+            let draft = &mut spec.drafts[weight];
             draft.is_watched = false;
             (!draft.trainable).then(|| scale.detach())
         };
-        Blueprint::with_current(trust).flatten().unwrap_or(scale)
+        ModelSpec::with_current(trust).flatten().unwrap_or(scale)
     }
 
     pub fn adapter(&self) -> Option<&Adapter> {
@@ -91,7 +91,7 @@ impl std::fmt::Debug for Layer {
     }
 }
 
-impl Blueprint {
+impl ModelSpec {
     fn layer_name(&self, weight: usize) -> String {
         let name = &self.drafts[weight].name;
         name.strip_suffix(".weight").unwrap_or(name).into()
@@ -149,7 +149,7 @@ impl Blueprint {
                 Some(at) => at,
                 None => {
                     let trainable = !self.config.frozen.matches(&name);
-                    let draft = Draft::new(
+                    let draft = ParamSpec::new(
                         &name,
                         &shape.into(),
                         Float::F32,
@@ -157,7 +157,7 @@ impl Blueprint {
                         trainable,
                         self.mesh.all().place(),
                     )?;
-                    self.add_draft(Draft { is_new: true, ..draft })
+                    self.add_draft(ParamSpec { is_new: true, ..draft })
                 }
             };
             self.modules.all[module].weights.push(at);

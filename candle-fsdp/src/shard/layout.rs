@@ -8,10 +8,10 @@ use candle_core::{Result, Shape, Tensor, TensorId};
 use parking_lot::Mutex;
 
 use super::{FileTensor, Region};
-use crate::Mesh;
-use crate::comm::{Transit, Weight};
+use crate::comm::{TransferOptions, Weight};
 use crate::error::refuse;
 use crate::memory::{Buffer, Float};
+use crate::mesh::Mesh;
 
 /// How one weight is spread over the ranks of a shard group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -193,9 +193,12 @@ impl Layout {
 
     /// The whole of a weight or of its optimizer state, on the mesh's device, from what each member of
     /// the shard group passes.
-    pub fn gather(&self, shard: &Tensor, float: Float) -> crate::Result<Tensor> {
-        let weight =
-            self.piece(shard.to_device(&self.mesh.all().device())?, float, Transit::default());
+    pub fn gather(&self, shard: &Tensor, float: Float) -> crate::error::Result<Tensor> {
+        let weight = self.piece(
+            shard.to_device(&self.mesh.all().device())?,
+            float,
+            TransferOptions::default(),
+        );
         let joined =
             self.mesh.start_gather(&format!("`{}`", self.name), vec![weight])?.wait()?.pop();
         self.mesh.all().flush()?;
@@ -204,8 +207,13 @@ impl Layout {
     }
 
     /// What a gather is asked for. [`Self::whole_from`] makes the weight of its result.
-    pub(super) fn piece(&self, shard: Tensor, float: Float, transit: Transit) -> Weight {
-        Weight { shard, len: self.joined_len(), float, transit }
+    pub(super) fn piece(
+        &self,
+        shard: Tensor,
+        float: Float,
+        transfer_options: TransferOptions,
+    ) -> Weight {
+        Weight { shard, len: self.joined_len(), float, transfer_options }
     }
 
     /// The length of the shards laid end to end, less any padding at the very end.

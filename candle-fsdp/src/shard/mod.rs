@@ -40,7 +40,7 @@ mod trace;
 mod unit;
 mod usage;
 
-pub(crate) use blueprint::{Blueprint, Supply};
+pub(crate) use blueprint::{ModelSpec, WeightSource};
 pub use config::{
     AutoWrap, BackwardPrefetch, Lora, MixedPrecision, ModuleInfo, ParallelPlan, Policy, Reshard,
     ShardConfig, Strategy,

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use super::Experts;
 use super::config::ModuleInfo;
 use super::layer::LinearLayer;
-use super::param::Draft;
+use super::param::ParamSpec;
 use super::unit::Slot;
 
 /// The name of the unit that is the whole model.
@@ -86,7 +86,7 @@ impl Modules {
 
     /// For each module, whether it is a block: a unit whose type has `Block` in its name, or a numbered one
     /// such as `layers.3`, unless that holds such a type, lies in a block, or is a single layer.
-    pub fn blocks(&self, drafts: &[Draft]) -> Vec<bool> {
+    pub fn blocks(&self, drafts: &[ParamSpec]) -> Vec<bool> {
         let mut blocks =
             Vec::from_iter(self.all.iter().map(|unit| unit.type_name.contains("Block")));
         let (mut holds_one, mut has_parts) = (vec![false; blocks.len()], vec![false; blocks.len()]);

@@ -7,7 +7,8 @@ use candle_core::Tensor;
 
 use super::engine::Engine;
 use super::{Lora, Param};
-use crate::{Mesh, Result};
+use crate::error::Result;
+use crate::mesh::Mesh;
 
 /// Any [`crate::Sharded`] model, whatever it holds, for calls that take several.
 pub trait Network {

@@ -9,10 +9,11 @@ use candle_nn::Init;
 
 use super::config::Rules;
 use super::layout::{Layout, Listing};
-use crate::Fp8;
-use crate::accumulator::Accumulator;
 use crate::autograd::{Edge, Registration, Switch, tap};
-use crate::memory::{Buffer, Float, Place, dtype_of, leaf, read, swap_storage, update};
+use crate::comm::Fp8;
+use crate::memory::{
+    Accumulator, Buffer, Float, Place, dtype_of, leaf, read, swap_storage, update,
+};
 
 /// Whether `error` comes from using a weight that was not gathered.
 pub(super) fn is_about_a_hollow_weight(error: &candle_core::Error) -> bool {
@@ -32,7 +33,7 @@ pub(super) fn storage_address(tensor: &Tensor) -> usize {
 }
 
 /// A weight that a constructor has asked for. It has no shard until its unit's policy is known.
-pub(super) struct Draft {
+pub(super) struct ParamSpec {
     pub name: String,
     pub whole: Tensor,
     pub trainable: bool,
@@ -53,7 +54,7 @@ pub(super) struct Draft {
     pub expert_dim: Option<usize>,
 }
 
-impl Draft {
+impl ParamSpec {
     pub fn new(
         name: &str,
         shape: &Shape,
@@ -89,7 +90,7 @@ pub(crate) struct Param {
     pub name: String,
     /// What the model holds: the full shape in the compute dtype, with data only while it is in use.
     pub whole: Tensor,
-    pub float: Float,
+    pub compute_dtype: Float,
     /// The dtype of the file that it came from.
     pub stored: Float,
     /// How it starts if nothing is loaded.
@@ -131,16 +132,22 @@ pub(super) struct Gradients {
 
 impl Param {
     /// `wanted` is on while its network's weights are to get gradients.
-    pub(super) fn new(draft: Draft, layout: Layout, rules: Rules, wanted: &Switch) -> Result<Self> {
-        let Draft { name, whole, float, stored, master, init, is_new, is_embedding, .. } = draft;
-        let Draft { trainable, is_watched, is_adapted, is_transposed, .. } = draft;
+    pub(super) fn new(
+        draft: ParamSpec,
+        layout: Layout,
+        rules: Rules,
+        wanted: &Switch,
+    ) -> Result<Self> {
+        let ParamSpec { name, whole, float, stored, master, init, is_new, is_embedding, .. } =
+            draft;
+        let ParamSpec { trainable, is_watched, is_adapted, is_transposed, .. } = draft;
         let rules = if is_embedding {
             Rules { fp8: rules.fp8.map(Fp8::for_embedding), ..rules }
         } else {
             rules
         };
         let (layout, place) = (Arc::new(layout), Place::of(whole.device())?);
-        let home = rules.transit().home(&place);
+        let home = rules.transfer_options().home(&place);
         let gradient = trainable.then(|| {
             let [sum, partial, shard] = [
                 (&place, whole.elem_count()),
@@ -170,7 +177,7 @@ impl Param {
             _listing: layout.list(&shard),
             name,
             whole,
-            float,
+            compute_dtype: float,
             stored,
             init,
             is_new,
@@ -199,7 +206,7 @@ impl Param {
     }
 
     pub(super) fn whole_bytes(&self) -> usize {
-        self.whole.elem_count() * self.float.size()
+        self.whole.elem_count() * self.compute_dtype.size()
     }
 
     /// Whether the shard is the whole weight as the model needs it, so that it can be lent, not copied.

@@ -8,15 +8,15 @@ use candle_core::Result;
 use candle_fsdp_kernels::memory::ledger;
 
 use super::config::Rules;
-use super::param::Draft;
+use super::param::ParamSpec;
 use super::sharder::Role;
 use super::stack::is_stack;
 use super::unit::Slot;
-use super::{Blueprint, Experts, Layout, Param, Placement, ShardConfig};
+use super::{Experts, Layout, ModelSpec, Param, Placement, ShardConfig};
 use crate::autograd::Switch;
-use crate::error::refuse;
+use crate::error::{Error, refuse};
+use crate::mesh::Mesh;
 use crate::pattern::{Patterns, never_first};
-use crate::{Error, Mesh};
 
 /// A module that is sharded, checkpointed or split experts. Each is followed by those inside it, and the root is first.
 pub(super) struct UnitPlan {
@@ -39,13 +39,10 @@ pub(super) struct UnitPlan {
 }
 
 /// The units, and where the binding of each goes.
-pub(super) fn plan_units(
-    blueprint: &Blueprint,
-    roles: &[Role],
-) -> Result<(Vec<UnitPlan>, Vec<Slot>)> {
-    let Blueprint { config, mesh, modules, drafts, .. } = blueprint;
+pub(super) fn plan_units(spec: &ModelSpec, roles: &[Role]) -> Result<(Vec<UnitPlan>, Vec<Slot>)> {
+    let ModelSpec { config, mesh, modules, drafts, .. } = spec;
     let (mut units, mut bindings, mut unit_of) = (Vec::<UnitPlan>::new(), Vec::new(), Vec::new());
-    let split = split_experts(blueprint)?;
+    let split = split_experts(spec)?;
     for (at, (module, role)) in modules.all.iter().zip(roles).enumerate() {
         unit_of
             .push((role.policy.is_some() || role.checkpointed || split[at]).then_some(units.len()));
@@ -90,12 +87,12 @@ pub(super) fn plan_units(
         weights.sort_by_key(|weight| &drafts[*weight].name);
         weights.dedup();
     }
-    check_patterns(blueprint, roles, &units)?;
+    check_patterns(spec, roles, &units)?;
     Ok((units, bindings))
 }
 
 /// For each module, whether it is experts that are split over several ranks.
-fn split_experts(Blueprint { modules, drafts, mesh, .. }: &Blueprint) -> Result<Vec<bool>> {
+fn split_experts(ModelSpec { modules, drafts, mesh, .. }: &ModelSpec) -> Result<Vec<bool>> {
     let mut split = vec![false; modules.all.len()];
     for (at, module) in modules.all.iter().enumerate() {
         let Some(draft) =
@@ -129,15 +126,15 @@ fn split_experts(Blueprint { modules, drafts, mesh, .. }: &Blueprint) -> Result<
     Ok(split.into_iter().map(|split| split && mesh.expert_group().size() > 1).collect())
 }
 
-fn check_patterns(blueprint: &Blueprint, roles: &[Role], units: &[UnitPlan]) -> Result<()> {
-    let config = &blueprint.config;
-    let weights: Vec<&str> = blueprint.drafts.iter().map(|draft| &*draft.name).collect();
-    let buffers: Vec<&str> = blueprint.buffers.keys().map(|name| &**name).collect();
+fn check_patterns(spec: &ModelSpec, roles: &[Role], units: &[UnitPlan]) -> Result<()> {
+    let config = &spec.config;
+    let weights: Vec<&str> = spec.drafts.iter().map(|draft| &*draft.name).collect();
+    let buffers: Vec<&str> = spec.buffers.keys().map(|name| &**name).collect();
     let tensors = [&*weights, &buffers].concat();
     // Adapters are always f32.
     let asked_for: Vec<&str> =
-        blueprint.tensors().filter(|(.., is_new)| !is_new).map(|(name, ..)| &**name).collect();
-    let sharded = blueprint.modules.all.iter().zip(roles).filter(|(_, role)| role.policy.is_some());
+        spec.tensors().filter(|(.., is_new)| !is_new).map(|(name, ..)| &**name).collect();
+    let sharded = spec.modules.all.iter().zip(roles).filter(|(_, role)| role.policy.is_some());
     let sharded: Vec<&str> = sharded.map(|(module, _)| &*module.name).collect();
     let with_units: Vec<&str> =
         tensors.iter().copied().chain(units.iter().map(|unit| &*unit.name)).collect();
@@ -171,19 +168,19 @@ fn check_patterns(blueprint: &Blueprint, roles: &[Role], units: &[UnitPlan]) -> 
         }
     }
     let Some(lora) = &config.lora else { return Ok(()) };
-    let linears: Vec<&str> = blueprint.linears.iter().map(|(name, _)| &**name).collect();
+    let linears: Vec<&str> = spec.linears.iter().map(|(name, _)| &**name).collect();
     const KIND: &str = "a `candle_fsdp::nn::Linear` whose weight is a whole matrix, or its transpose, and no embedding's";
     for targets in lora.targets.iter() {
         check(&format!("Lora::target, which needs the name of {KIND},"), targets, &linears)?;
     }
-    if !blueprint.linears.iter().any(|(_, is_adapted)| *is_adapted) {
+    if !spec.linears.iter().any(|(_, is_adapted)| *is_adapted) {
         refuse!("LoRA is on, but no block holds {KIND}; name the layers with Lora::target");
     }
     // Merging the adapter would change the weight for those other users too.
-    let others = blueprint.modules.all.iter().filter(|module| module.type_name != "Linear");
+    let others = spec.modules.all.iter().filter(|module| module.type_name != "Linear");
     if let Some(draft) = others
         .flat_map(|module| &module.weights)
-        .map(|at| &blueprint.drafts[*at])
+        .map(|at| &spec.drafts[*at])
         .find(|draft| draft.is_adapted)
     {
         refuse!(
@@ -196,7 +193,7 @@ fn check_patterns(blueprint: &Blueprint, roles: &[Role], units: &[UnitPlan]) -> 
 
 /// Gives each weight its shard, of zeros.
 pub(super) fn place_weights(
-    drafts: Vec<Draft>,
+    drafts: Vec<ParamSpec>,
     units: &[UnitPlan],
     config: &ShardConfig,
     mesh: &Mesh,
@@ -207,7 +204,12 @@ pub(super) fn place_weights(
         for &weight in &unit.params {
             let first = owners[weight].get_or_insert(unit);
             let kept = |unit: &UnitPlan| {
-                (unit.rules.replicated, unit.rules.transit(), unit.rules.wire, unit.rules.divisor)
+                (
+                    unit.rules.replicated,
+                    unit.rules.transfer_options(),
+                    unit.rules.wire,
+                    unit.rules.divisor,
+                )
             };
             if kept(first) != kept(unit) {
                 refuse!(
@@ -219,7 +221,7 @@ pub(super) fn place_weights(
             }
         }
     }
-    let place = |(draft, owner): (Draft, Option<&UnitPlan>)| {
+    let place = |(draft, owner): (ParamSpec, Option<&UnitPlan>)| {
         let (rules, shape) =
             (owner.ok_or(candle_core::Error::UnwrapNone)?.rules, draft.whole.shape());
         let placement = config
@@ -239,7 +241,7 @@ pub(super) fn place_weights(
     let placed = drafts.into_iter().zip(owners).map(place).collect::<Result<Vec<_>>>()?;
     let on_host = placed
         .iter()
-        .filter(|(.., rules)| rules.transit().home(mesh.all().place()).device().is_cpu());
+        .filter(|(.., rules)| rules.transfer_options().home(mesh.all().place()).device().is_cpu());
     check_room(
         on_host
             .map(|(draft, layout, _)| layout.shard_len() * draft.master.size())
@@ -271,7 +273,7 @@ pub(super) fn agree_on_plan(
     params: &[Param],
     units: &[UnitPlan],
     origin: &str,
-) -> crate::Result<u64> {
+) -> crate::error::Result<u64> {
     let mut lines = vec![
         origin.into(),
         format!("a network named {:?}", config.name),

@@ -6,7 +6,7 @@ use candle_core::Result;
 
 use super::engine::Engine;
 use super::residency::{Origin, Residency};
-use crate::comm::{Gathering, Transit, Weight};
+use crate::comm::{Gathering, TransferOptions, Weight};
 
 /// By default prefetch goes past units this small, such as a block that has only its norms left...
 const SMALL: usize = 4 << 20;
@@ -141,8 +141,8 @@ impl Engine {
                         false,
                         param.layout.local().piece(
                             param.shard.as_tensor().clone(),
-                            param.float,
-                            param.rules.transit(),
+                            param.compute_dtype,
+                            param.rules.transfer_options(),
                         ),
                     ),
                     Origin::Parts(part, group) => (
@@ -152,9 +152,9 @@ impl Engine {
                         Weight {
                             shard: part.clone(),
                             len: param.whole.elem_count(),
-                            float: param.float,
+                            float: param.compute_dtype,
                             // Parts are on the device, and in fp8 they have been rounded once already.
-                            transit: Transit::default(),
+                            transfer_options: TransferOptions::default(),
                         },
                     ),
                 })

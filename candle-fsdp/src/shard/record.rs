@@ -3,7 +3,7 @@
 use candle_core::Shape;
 
 use super::{Placement, Sharded};
-use crate::Mesh;
+use crate::mesh::Mesh;
 
 /// Where one weight lives.
 #[derive(Clone, Debug)]

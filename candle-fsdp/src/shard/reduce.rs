@@ -85,9 +85,9 @@ fn term(param: &Param, sums: &Gradients, sync: Sync) -> Result<Gradient> {
     let whole =
         sums.whole.take()?.inspect(|whole| ledger::rebook(whole.input(), Purpose::Gradients));
     let mut whole = whole.map(|whole| param.layout.local().joined_from(whole)).transpose()?;
-    let transit = param.rules.transit();
+    let transfer_options = param.rules.transfer_options();
     if sync != Sync::Full {
-        return Ok(Gradient { whole, shard: sums.partial.clone(), transit });
+        return Ok(Gradient { whole, shard: sums.partial.clone(), transfer_options });
     }
     // What the shard group has summed so far rides along in this rank's own part of its term.
     if let Some(partial) = sums.partial.take()? {
@@ -99,5 +99,5 @@ fn term(param: &Param, sums: &Gradients, sync: Sync) -> Result<Gradient> {
         kernels::copy(partial.input().slice(0..own.len()), joined.output(true).narrow(own))?;
         whole = Some(joined);
     }
-    Ok(Gradient { whole, shard: sums.shard.clone(), transit })
+    Ok(Gradient { whole, shard: sums.shard.clone(), transfer_options })
 }

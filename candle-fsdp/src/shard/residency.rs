@@ -14,7 +14,7 @@ use super::config::{BackwardPrefetch, Kept, Reshard, Rules};
 use super::engine::Engine;
 use super::plan::UnitPlan;
 use super::prefetch::{Pass, Prefetcher};
-use crate::Group;
+use crate::comm::Group;
 use crate::error::refuse;
 use crate::memory::{Buffer, swap_storage};
 
@@ -127,7 +127,7 @@ impl Residency {
         let bytes = |copy: &Copy| match copy {
             Copy::None | Copy::Lent => 0,
             Copy::InModel | Copy::Aside(_) => param.whole_bytes(),
-            Copy::Part(part, _) => part.elem_count() * param.float.size(),
+            Copy::Part(part, _) => part.elem_count() * param.compute_dtype.size(),
         };
         self.counts.bytes = self.counts.bytes + bytes(&copy) - bytes(&self.weights[at].copy);
         std::mem::replace(&mut self.weights[at].copy, copy)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Network;
 use super::backward::Progress;
 use super::engine::Engine;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// While the guard lives, backward passes reduce nothing: each rank adds up its own whole f32 gradients,
 /// in every unit of these networks. The first backward pass after it, or `take_gradients`, reduces the sum.

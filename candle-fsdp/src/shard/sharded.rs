@@ -11,10 +11,10 @@ use super::engine::Engine;
 use super::network::{Handle, Network};
 
 use super::usage::CURE;
-use super::{Blueprint, Param, Sharder, Unit};
-use crate::error::refuse;
+use super::{ModelSpec, Param, Sharder, Unit};
+use crate::error::{Error, Result, refuse};
 use crate::memory::Float;
-use crate::{Error, Mesh, Result};
+use crate::mesh::Mesh;
 
 /// A model built by a [`crate::ShardedVarBuilder`]. It dereferences to its root [`Unit`], through
 /// which all its methods are called.
@@ -57,14 +57,14 @@ impl<M> Sharded<M> {
     pub(crate) fn new(
         model: M,
         choose: impl FnOnce(&M, &mut Sharder) -> candle_core::Result<()>,
-        mut blueprint: Blueprint,
+        mut spec: ModelSpec,
         origin: &str,
     ) -> Result<Self> {
-        let root = Unit::root(model, blueprint.modules.all[0].binding.clone());
-        let mut sharder = Sharder::new(&mut blueprint);
+        let root = Unit::root(model, spec.modules.all[0].binding.clone());
+        let mut sharder = Sharder::new(&mut spec);
         choose(root.module(), &mut sharder)?;
         let roles = sharder.finish()?;
-        let engine = Engine::new(blueprint, &roles, origin)?;
+        let engine = Engine::new(spec, &roles, origin)?;
         Ok(Self { root, engine, bytes_read: 0, report: Default::default() })
     }
 }

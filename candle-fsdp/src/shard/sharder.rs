@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 
 use super::config::{Choice, ModuleInfo, Recompute};
 use super::param::storage_address;
-use super::{AutoWrap, Blueprint, Policy, Unit};
+use super::{AutoWrap, ModelSpec, Policy, Unit};
 use crate::error::refuse;
 
 /// A model that says which of its [`Unit`]s gather their own weights.
@@ -33,7 +33,7 @@ pub trait FullyShard {
 
 /// Collects the choices of [`FullyShard::fully_shard`].
 pub struct Sharder<'a> {
-    blueprint: &'a mut Blueprint,
+    spec: &'a mut ModelSpec,
     /// For each of its modules.
     roles: Vec<Role>,
 }
@@ -46,10 +46,10 @@ pub(super) struct Role {
 }
 
 impl<'a> Sharder<'a> {
-    pub(super) fn new(blueprint: &'a mut Blueprint) -> Self {
-        let mut roles = vec![Role::default(); blueprint.modules.all.len()];
+    pub(super) fn new(spec: &'a mut ModelSpec) -> Self {
+        let mut roles = vec![Role::default(); spec.modules.all.len()];
         roles[0].policy = Some(Policy::new());
-        Self { blueprint, roles }
+        Self { spec, roles }
     }
 
     /// Makes `unit` gather its weights when it is called and free them afterwards, in the forward
@@ -103,15 +103,15 @@ impl<'a> Sharder<'a> {
     }
 
     fn tie_to(&mut self, weight: &Tensor, module: usize) -> Result<()> {
-        let Some(weight) = self.blueprint.weight_of(weight) else {
+        let Some(weight) = self.spec.weight_of(weight) else {
             // An ignored weight is whole everywhere.
             if self
-                .blueprint
+                .spec
                 .buffers
                 .values()
                 .any(|buffer| storage_address(buffer) == storage_address(weight))
             {
-                self.blueprint.modules.all[module].has_variable |= weight.track_op();
+                self.spec.modules.all[module].has_variable |= weight.track_op();
                 return Ok(());
             }
             refuse!(
@@ -119,12 +119,12 @@ impl<'a> Sharder<'a> {
                 weight.shape()
             );
         };
-        self.blueprint.modules.all[module].weights.push(weight);
+        self.spec.modules.all[module].weights.push(weight);
         Ok(())
     }
 
     fn find<M>(&self, unit: &Unit<M>) -> Result<usize> {
-        let modules = &self.blueprint.modules.all;
+        let modules = &self.spec.modules.all;
         match unit.place.filter(|at| {
             modules.get(*at).is_some_and(|module| Arc::ptr_eq(&module.binding, &unit.binding))
         }) {
@@ -138,7 +138,7 @@ impl<'a> Sharder<'a> {
 
     /// Shows `visit` every module but the root, last to first, with whether it is a layer.
     fn visit_children_first(&mut self, mut visit: impl FnMut(&ModuleInfo, bool, &mut Role)) {
-        let Blueprint { modules, drafts, .. } = &*self.blueprint;
+        let ModelSpec { modules, drafts, .. } = &*self.spec;
         let mut left_by_children = vec![0; modules.all.len()];
         for (at, module) in modules.all.iter().enumerate().skip(1).rev() {
             let weights: BTreeSet<&usize> = module.weights.iter().collect();
@@ -153,7 +153,7 @@ impl<'a> Sharder<'a> {
 
     /// Each module's role, with the units that the config checkpoints.
     pub(super) fn finish(mut self) -> Result<Vec<Role>> {
-        let Some(Recompute { when, every }) = self.blueprint.config.recompute.clone() else {
+        let Some(Recompute { when, every }) = self.spec.config.recompute.clone() else {
             return Ok(self.roles);
         };
         if every == 0 {
@@ -167,7 +167,7 @@ impl<'a> Sharder<'a> {
                 });
                 passes.reverse();
             }
-            None => passes = self.blueprint.modules.blocks(&self.blueprint.drafts).split_off(1),
+            None => passes = self.spec.modules.blocks(&self.spec.drafts).split_off(1),
         }
         let roles = self.roles[1..].iter_mut().zip(passes);
         for (role, _) in roles.filter(|(_, passes)| *passes).step_by(every) {

@@ -6,7 +6,7 @@ use candle_core::{Result, Shape, Tensor};
 use candle_nn::{Init, VarBuilder};
 use serde::{Deserialize, Serialize};
 
-use super::Blueprint;
+use super::ModelSpec;
 use crate::error::refuse;
 
 /// In the name of a stack, it stands for the index along the first dimension.
@@ -28,7 +28,7 @@ pub fn stack(
         refuse!("the name of a stack needs one `{INDEX}` for the index, but is `{name}`");
     }
     let whole = Shape::from([&[count], shape.into().dims()].concat());
-    let is_sharded = Blueprint::with_current(|_| ()).is_some();
+    let is_sharded = ModelSpec::with_current(|_| ()).is_some();
     if is_sharded || !vb.contains_tensor(&name.replace(INDEX, "0")) {
         return vb.get_with_hints(whole, name, init);
     }

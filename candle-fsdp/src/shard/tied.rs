@@ -3,7 +3,7 @@
 use candle_core::{DType, Result};
 use candle_nn::VarBuilder;
 
-use super::Blueprint;
+use super::ModelSpec;
 
 /// The name to ask `vb` for, in both places, if a config ties the weights `first` and `second`. Files may
 /// hold them under either name or both.
@@ -11,9 +11,9 @@ use super::Blueprint;
 /// It is `None` if they hold both with different values. The two were then trained apart, and tying them
 /// would give another model, so transformers does not either.
 pub fn tied_name<'a>(vb: &VarBuilder, first: &'a str, second: &'a str) -> Result<Option<&'a str>> {
-    if let Some(supply) = Blueprint::with_current(|blueprint| blueprint.supply.clone()) {
+    if let Some(weight_source) = ModelSpec::with_current(|spec| spec.weight_source.clone()) {
         let path = |name: &str| vb.pp(name).prefix();
-        return Ok(supply.tie(&path(first), &path(second))?.then_some(first));
+        return Ok(weight_source.tie(&path(first), &path(second))?.then_some(first));
     }
     let values = |name| vb.get_unchecked_dtype(name, DType::F32)?.flatten_all()?.to_vec1::<f32>();
     Ok(match [first, second].map(|name| vb.contains_tensor(name)) {

@@ -10,10 +10,9 @@ use super::call::{Body, Scope};
 use super::engine::Engine;
 use super::left_out::{Share, unused_shares};
 use super::usage::Reach;
-use crate::accumulator::Accumulator;
-use crate::autograd::{Edge, Recipe, is_tracked, zero_after};
+use crate::autograd::{Edge, RecomputeFn, is_tracked, zero_after};
 use crate::error::refuse;
-use crate::memory::Buffer;
+use crate::memory::{Accumulator, Buffer};
 
 pub(super) struct Trace {
     inputs: Vec<Option<Arc<Accumulator>>>,
@@ -32,12 +31,12 @@ pub(super) struct Trace {
 #[derive(Clone)]
 pub(super) enum Tracked {
     No,
-    Yes(Option<Recipe>),
+    Yes(Option<RecomputeFn>),
 }
 
 impl Tracked {
     pub fn of(input: &Tensor) -> Self {
-        if is_tracked(input) { Self::Yes(Edge::recipe_of(input)) } else { Self::No }
+        if is_tracked(input) { Self::Yes(Edge::recompute_fn_of(input)) } else { Self::No }
     }
 }
 
@@ -54,11 +53,13 @@ impl Engine {
     ) -> Result<(Vec<Tensor>, Trace)> {
         let mut entries = Vec::new();
         for (input, tracked) in inputs.iter_mut().zip(tracked) {
-            entries.push(if let Tracked::Yes(recipe) = tracked {
+            entries.push(if let Tracked::Yes(recompute_fn) = tracked {
                 let core = self.fresh_core()?;
                 let (copy, sum) =
                     Edge::hang(&core, Buffer::copy_of(input)?, input.shape().clone())?;
-                recipe.iter().for_each(|recipe| Edge::set_recipe(&copy, recipe.clone()));
+                recompute_fn
+                    .iter()
+                    .for_each(|recompute_fn| Edge::set_recompute_fn(&copy, recompute_fn.clone()));
                 *input = copy;
                 Some((core.id(), sum))
             } else {

@@ -5,13 +5,13 @@ use std::sync::{Arc, OnceLock};
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use super::Blueprint;
+use super::ModelSpec;
 use super::call::Replay;
 use super::engine::Engine;
 use super::modules::ROOT;
 use super::tensors::{Tensors, flatten, refill};
-use crate::RandomState;
 use crate::error::refuse;
+use crate::random::RandomState;
 
 /// A module that can be sharded: its weights then exist only during its calls.
 ///
@@ -44,12 +44,12 @@ impl<M> Unit<M> {
         build: impl FnOnce(VarBuilder<'a>) -> Result<M>,
     ) -> Result<Self> {
         let name = vb.prefix();
-        let opened = Blueprint::with_current(|blueprint| {
-            let place = blueprint.modules.open::<M>(name.clone());
-            (place, blueprint.modules.current().binding.clone())
+        let opened = ModelSpec::with_current(|spec| {
+            let place = spec.modules.open::<M>(name.clone());
+            (place, spec.modules.current().binding.clone())
         });
         let module = build(vb);
-        Blueprint::with_current(|blueprint| blueprint.modules.close());
+        ModelSpec::with_current(|spec| spec.modules.close());
         let (place, binding) = opened.unzip();
         Ok(Self { module: Arc::new(module?), name, place, binding: binding.unwrap_or_default() })
     }

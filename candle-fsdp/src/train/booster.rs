@@ -6,9 +6,10 @@ use candle_nn::ParamsAdamW;
 use super::Trainer;
 use super::trainer::Progress;
 use crate::data::{DataLoader, Dataset};
+use crate::error::{Error, Result};
 use crate::memory::Float;
 use crate::optim::{AdamW, Ema, LossScaler, ParamGroup, Schedule};
-use crate::{Error, GradientScope, Network, Result, Sharded, defer_all_reduce, no_sync};
+use crate::shard::{GradientScope, Network, Sharded, defer_all_reduce, no_sync};
 
 /// Joins a model, its data and its loss into a [`Trainer`], in the manner of ColossalAI's `Booster`.
 ///
@@ -189,7 +190,7 @@ impl Booster {
         loader.check_is_for(model.mesh().all())?;
         // Refused now, if it cannot apply.
         drop(rules.accumulation.scope(&model)?);
-        let computes_in_f16 = model.params().iter().any(|param| param.float == Float::F16);
+        let computes_in_f16 = model.params().iter().any(|param| param.compute_dtype == Float::F16);
         Ok(Trainer {
             optimizer: AdamW::with_groups(model.vars(), params, groups)?,
             scaler: scaler.or(computes_in_f16.then(LossScaler::default)),

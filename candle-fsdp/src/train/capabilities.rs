@@ -2,7 +2,7 @@
 
 use candle_core::DType;
 
-use crate::Hardware;
+use crate::comm::Hardware;
 
 /// How ranks talk to each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

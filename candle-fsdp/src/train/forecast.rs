@@ -2,7 +2,8 @@
 
 use candle_fsdp_kernels::memory::ledger::{Amounts, Purpose};
 
-use crate::{Traffic, UnitRecord};
+use crate::comm::Traffic;
+use crate::shard::UnitRecord;
 
 /// What one rank of a run will hold and send, from [`super::Rehearsal::run`].
 #[derive(Clone, Debug)]

@@ -5,14 +5,13 @@ use candle_fsdp_kernels::memory::ledger::{self, Purpose, Scope};
 use candle_nn::{Init, Optimizer, ParamsAdamW, VarBuilder};
 
 use super::{Accumulation, Footprint, Forecast};
-use crate::comm::as_first_rank;
-use crate::error::refuse;
+use crate::comm::{Hardware, Traffic, World, as_first_rank};
+use crate::error::{Result, refuse};
 use crate::memory::{Float, Place, float_of, has_kernels};
+use crate::mesh::Mesh;
 use crate::optim::AdamW;
-use crate::shard::{Blueprint, Supply};
-use crate::{
-    FullyShard, Hardware, Mesh, RandomState, Result, ShardConfig, Sharded, Traffic, World,
-};
+use crate::random::RandomState;
+use crate::shard::{FullyShard, ModelSpec, ShardConfig, Sharded, WeightSource};
 
 const MAX_RANKS: usize = 1 << 14;
 /// Past this, weights and their state may not fit in a process's addresses.
@@ -177,13 +176,13 @@ impl Rehearsal {
         config: &ShardConfig,
         construct: impl FnOnce(VarBuilder) -> candle_core::Result<M>,
     ) -> Result<Sharded<M>> {
-        let supply = std::sync::Arc::new(Zeros(float_of(self.stored)?));
-        let (model, blueprint) = Blueprint::record(mesh, config, supply, construct)?;
-        let sizes = blueprint.tensors().map(|(_, shape, _)| shape.elem_count());
+        let weight_source = std::sync::Arc::new(Zeros(float_of(self.stored)?));
+        let (model, spec) = ModelSpec::record(mesh, config, weight_source, construct)?;
+        let sizes = spec.tensors().map(|(_, shape, _)| shape.elem_count());
         if sizes.fold(0, usize::saturating_add) > MAX_PARAMETERS {
             refuse!("a model of more than 2^41 parameters cannot be rehearsed");
         }
-        Sharded::new(model, M::fully_shard, blueprint, "no weights")
+        Sharded::new(model, M::fully_shard, spec, "no weights")
     }
 
     /// A forecast of all but the memory, which is in the ledger.
@@ -266,7 +265,7 @@ impl Rehearsal {
 /// Files of this dtype, with whatever is asked for.
 struct Zeros(Float);
 
-impl Supply for Zeros {
+impl WeightSource for Zeros {
     fn shape_of(&self, _: &str) -> Option<Shape> {
         None
     }

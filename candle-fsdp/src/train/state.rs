@@ -1,9 +1,9 @@
 //! A trainer in a checkpoint.
 
 use super::Trainer;
-use crate::Result;
 use crate::checkpoint::{Loader, Saver, State};
 use crate::data::Dataset;
+use crate::error::Result;
 use crate::optim::Ema;
 
 /// The model and all that trains it. The settings stay those of this run's [`super::Booster`].

@@ -6,9 +6,13 @@ use candle_nn::Optimizer;
 use serde::{Deserialize, Serialize};
 
 use super::booster::Rules;
+use crate::autograd::no_grad;
+use crate::comm::Group;
 use crate::data::{DataLoader, Dataset};
+use crate::error::{Error, Result};
 use crate::optim::{AdamW, Ema, LossScaler, Schedule, grad_norm};
-use crate::{Error, Group, RandomState, Result, Sharded, no_grad};
+use crate::random::RandomState;
+use crate::shard::Sharded;
 
 type LossSum<M, B> = dyn Fn(&Sharded<M>, B) -> candle_core::Result<Tensor>;
 

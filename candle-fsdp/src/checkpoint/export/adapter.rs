@@ -8,9 +8,8 @@ use serde_json::{Map, Value, json};
 use super::destination::is_of_a_model;
 use super::plan::{Content, FileSet, Item, Options, Plan, Sources, json_file};
 use crate::checkpoint::format::{FileTensor, adapted_module};
-use crate::error::some_of;
-use crate::shard::Handle;
-use crate::{Error, Lora, Result};
+use crate::error::{Error, Result, some_of};
+use crate::shard::{Handle, Lora};
 
 pub const CONFIG: &str = "adapter_config.json";
 pub const OF_PEFT: &str = "adapter_model.safetensors";

@@ -9,8 +9,8 @@ use super::adapter;
 use crate::checkpoint::companions::{self, Companions};
 use crate::checkpoint::disk::names_in;
 use crate::checkpoint::format::{MANIFEST, Reader};
-use crate::load::{CONFIG, is_of_weights, read_header, whole_of};
-use crate::{Error, Result, Variant};
+use crate::error::{Error, Result};
+use crate::load::{CONFIG, Variant, is_of_weights, read_header, whole_of};
 
 /// In the header of every file of tensors that is exported.
 pub(super) const MARK: (&str, &str) = ("exported_by", "candle-fsdp");

@@ -17,8 +17,8 @@ use crate::checkpoint::companions::Untouched;
 use crate::checkpoint::disk::{Scratch, make_folder, safetensors_header, write_synced};
 use crate::checkpoint::format::FileTensor;
 use crate::checkpoint::lock::Lock;
+use crate::error::{Error, Result};
 use crate::load::EXTENSION;
-use crate::{Error, Result};
 
 /// One safetensors file.
 pub(super) struct Part<'a> {

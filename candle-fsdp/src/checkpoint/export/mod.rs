@@ -29,8 +29,11 @@ use super::lock::Lock;
 use super::state::{Contents, Entry};
 use super::writer::{Job, Writer};
 use super::{Saver, State};
+use crate::comm::Group;
+use crate::error::Result;
+use crate::load::ModelFiles;
 use crate::memory::float_of;
-use crate::{Group, ModelFiles, Network, Result};
+use crate::shard::Network;
 
 /// A folder on rank 0's disk that a model, an adapter or an optimizer's state is going to be saved in.
 ///

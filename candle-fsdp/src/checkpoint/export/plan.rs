@@ -12,9 +12,9 @@ use super::destination::{MARK, holds_weights, is_of_a_model};
 use super::rounding::rounded;
 use crate::checkpoint::companions::{self, Companions, Untouched};
 use crate::checkpoint::format::{FileTensor, NetworkInfo, TensorInfo, adapted_module};
+use crate::error::{Error, Result};
 use crate::load::{CONFIG, WEIGHTS};
 use crate::memory::float_of;
-use crate::{Error, Result};
 
 const MAX_FILE_SIZE: u64 = 1_024_000_000;
 

@@ -10,9 +10,8 @@ use super::plan::Plan;
 use crate::checkpoint::companions::TEMPLATES;
 use crate::checkpoint::disk::{make_folder, names_in, rename, rename_aside, sync_folder};
 use crate::checkpoint::settings::config_changes;
-use crate::error::some_of;
+use crate::error::{Error, Result, some_of};
 use crate::load::{CONFIG, whole_of};
-use crate::{Error, Result};
 
 /// An export whose files are all whole, in a scratch folder.
 pub(super) struct Staged<'a> {

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::files::Part;
 use super::plan::Plan;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Files with no name that take the room of `plan` in `folder`. Closing them gives it back, as a kill does.
 pub(super) fn reserve(folder: &Path, plan: &Plan) -> Result<Vec<File>> {

@@ -9,8 +9,8 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 
 use crate::checkpoint::bytes::with_bytes;
+use crate::error::{Error, Result};
 use crate::hash::stable_hash;
-use crate::{Error, Result};
 
 /// The flat `values` of the tensor `name`, as `dtype`. The draws of stochastic rounding depend on the name
 /// and the index alone, so every mesh and every conversion of a checkpoint give the same file.

@@ -16,8 +16,8 @@ use super::{
     FORMAT, Index, MANIFEST, Manifest, Piece, Runs, TensorInfo, WeightInfo, data_name, index_name,
     seal,
 };
+use crate::error::{Error, Result};
 use crate::shard::Region;
-use crate::{Error, Result};
 
 /// A checkpoint whose manifest and indices are intact and fit each other, and whose files have their sizes.
 #[derive(Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 fn first_line(crc32: u32) -> String {
     format!("{{\"crc32\": {crc32},\n")

@@ -12,8 +12,8 @@ use super::runs::Run;
 use super::{Index, MANIFEST, Manifest, Piece, Runs, data_name, index_name, seal};
 use crate::checkpoint::disk::{names_in, safetensors_header, sync_folder, write_synced};
 use crate::checkpoint::snapshot::Data;
+use crate::error::{Error, Result};
 use crate::shard::Region;
-use crate::{Error, Result};
 
 /// A reader checks whole blocks, so it reads at most this much too many at each end of what it needs.
 const BLOCK_BYTES: usize = 256 << 10;

@@ -8,9 +8,9 @@ use serde_json::Value;
 
 use super::{Known, Scope, State, from_exact};
 use crate::checkpoint::format::NetworkInfo;
-use crate::error::some_of;
+use crate::comm::Group;
+use crate::error::{Error, Result, some_of};
 use crate::shard::Layout;
-use crate::{Error, Group, Result};
 
 /// Saved state, as one rank sees it.
 pub(crate) trait Stored {

@@ -17,8 +17,8 @@ pub(super) use network::{Known, overwrite};
 pub use saver::Saver;
 pub(super) use saver::{Contents, Entry};
 
+use crate::error::{Error, Result};
 use crate::shard::Layout;
-use crate::{Error, Result};
 
 /// What a run needs in order to go on where it stopped: a model, an optimizer, a position in the data.
 ///

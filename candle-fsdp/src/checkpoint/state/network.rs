@@ -10,11 +10,10 @@ use crate::checkpoint::companions::Companions;
 use crate::checkpoint::digest::{Digest, of_weights};
 use crate::checkpoint::format::{NetworkInfo, Origin, WeightInfo, file_key};
 use crate::checkpoint::settings::config_changes;
-use crate::error::some_of;
+use crate::error::{Error, Result, some_of};
 use crate::hash::stable_hash;
 use crate::memory::dtype_of;
-use crate::shard::{Handle, Param};
-use crate::{Error, Network, Result, Sharded};
+use crate::shard::{Handle, Network, Param, Sharded};
 
 /// What has been worked out about a run's networks, and holds for the whole run.
 #[derive(Default)]

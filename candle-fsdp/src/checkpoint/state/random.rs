@@ -1,7 +1,8 @@
 //! Dropout's place in its random stream, as state.
 
 use super::{Loader, Saver, State};
-use crate::{RandomState, Result};
+use crate::error::Result;
+use crate::random::RandomState;
 
 /// Pass [`RandomState::current`] both to save and to resume: loading also installs what it loaded.
 impl State for RandomState {

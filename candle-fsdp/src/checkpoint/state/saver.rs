@@ -10,8 +10,9 @@ use serde_json::Value;
 
 use super::{Known, Scope, State, from_exact, to_exact};
 use crate::checkpoint::format::{NetworkInfo, TensorInfo};
+use crate::comm::Group;
+use crate::error::{Error, Result};
 use crate::shard::Layout;
-use crate::{Error, Group, Result};
 
 /// Takes down what a [`State`] consists of.
 pub struct Saver<'a> {

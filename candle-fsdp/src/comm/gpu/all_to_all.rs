@@ -5,9 +5,9 @@ use candle_fsdp_kernels::gpu::Gpu;
 
 use super::Transfer;
 use super::link::UnderWay;
-use crate::Result;
 use crate::comm::all_to_all::Shipment;
 use crate::comm::{Collective, Group};
+use crate::error::Result;
 use crate::memory::{Buffer, read};
 
 /// Fills `output`. The rows are contiguous.

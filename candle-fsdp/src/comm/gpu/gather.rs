@@ -20,7 +20,7 @@ pub(crate) struct Arriving {
 }
 
 impl Arriving {
-    pub fn wait(mut self) -> crate::Result<Vec<Buffer>> {
+    pub fn wait(mut self) -> crate::error::Result<Vec<Buffer>> {
         self.under_way.hold_back_compute()?;
         let wholes = self.packed.into_iter().map(|(packing, packed)| packing.unpack(packed));
         Ok(wholes.collect::<Result<_>>()?)
@@ -89,12 +89,12 @@ impl GpuTransport {
     /// before is copied.
     ///
     /// # Safety
-    /// As for `Fabric::queue`, of each packed shard at its address.
+    /// As for `DeviceBackend::queue`, of each packed shard at its address.
     unsafe fn upload(&mut self, uploads: Vec<Upload>) -> Result<()> {
         for (Upload(weight, packing, address), memory) in
             self.staging.lend(uploads, |upload| upload.1.len)
         {
-            let pinned_for = weight.transit.pins_memory().then_some(&*self.side);
+            let pinned_for = weight.transfer_options.pins_memory().then_some(&*self.side);
             let bytes = memory.resize(packing.len * packing.float.size(), pinned_for)?;
             let out = Target::new(ValuesMut::from_bytes(packing.float, bytes), false);
             packing.pack(read(&weight.shard)?.input(), Output::Cpu(out))?;

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use candle_fsdp_kernels::gpu::Idle;
 
-use super::{Fabric, GpuTransport, Transfer};
-use crate::Result;
+use super::{DeviceBackend, GpuTransport, Transfer};
 use crate::comm::Members;
-use crate::comm::transport::{Alarm, Call};
+use crate::comm::transport::{AbortSignal, Call};
+use crate::error::Result;
 
 struct Nowhere;
 
-impl Fabric for Nowhere {
+impl DeviceBackend for Nowhere {
     fn agree(&mut self, _: &Call, _: &[u8]) -> Result<Vec<Vec<u8>>> {
         Ok(Vec::new())
     }
@@ -22,7 +22,7 @@ impl Fabric for Nowhere {
 }
 
 impl GpuTransport {
-    pub(in crate::comm) fn idle(world: Members, alarm: Arc<dyn Alarm>) -> Self {
+    pub(in crate::comm) fn idle(world: Members, alarm: Arc<dyn AbortSignal>) -> Self {
         Self::new(Arc::new(Idle), Box::new(Nowhere), world, alarm)
     }
 }

@@ -10,10 +10,10 @@ use candle_fsdp_kernels::gpu::{self, Event};
 use candle_fsdp_kernels::{Input, Output};
 
 use super::{GpuTransport, Transfer};
-use crate::Result;
 use crate::comm::link::{Link, Route};
 use crate::comm::transport::Call;
 use crate::comm::{Group, Members, Pending};
+use crate::error::Result;
 use crate::memory::Place;
 
 impl Link {
@@ -26,7 +26,7 @@ impl Link {
     /// Queues `transfers` on the side stream, behind `ready`, once the members agree on the call.
     ///
     /// # Safety
-    /// As for `Fabric::queue`.
+    /// As for `DeviceBackend::queue`.
     pub(super) unsafe fn transfer(
         &mut self,
         call: &Call,

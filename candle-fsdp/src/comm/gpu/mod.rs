@@ -1,6 +1,6 @@
 //! Ranks that compute on GPUs.
 //!
-//! Collectives run on a second stream, the *side* stream, through a [`Fabric`]. They leave from the same
+//! Collectives run on a second stream, the *side* stream, through a [`DeviceBackend`]. They leave from the same
 //! queue as on a CPU. Its thread agrees on each with the other ranks' hosts, queues it on the side stream,
 //! and tells the rank's own thread which event to make the compute stream wait for. Neither thread waits for
 //! the GPU, unless shards are offloaded.
@@ -26,7 +26,7 @@ pub(super) use transport::GpuTransport;
 use super::Members;
 use super::link::Route;
 use super::transport::Call;
-use crate::Result;
+use crate::error::Result;
 use crate::memory::Float;
 
 /// One collective on a GPU's memory, given by addresses.
@@ -80,7 +80,7 @@ impl Transfer {
 }
 
 /// The ways to the other ranks: between hosts, and between side streams.
-trait Fabric: Send {
+trait DeviceBackend: Send {
     /// Fails unless every member is at this call, and returns the bytes that each has passed. It does not
     /// touch the GPU. A collective library would hang if they disagreed, or mix up their data.
     fn agree(&mut self, call: &Call, own: &[u8]) -> Result<Vec<Vec<u8>>>;

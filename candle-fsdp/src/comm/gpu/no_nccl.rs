@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::comm::Group;
 use crate::comm::environment::Placement;
 use crate::comm::rendezvous::Lifelines;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub(in crate::comm) fn join(
     _: &Placement,

@@ -36,11 +36,11 @@ struct InFlight {
 
 impl Reductions {
     /// Holds back the compute stream until all have ended, and frees their terms.
-    pub fn finish(&self) -> crate::Result<()> {
+    pub fn finish(&self) -> crate::error::Result<()> {
         self.0.lock().drain(..).try_for_each(|mut oldest| oldest.under_way.hold_back_compute())
     }
 
-    fn push(&self, newest: InFlight) -> crate::Result<()> {
+    fn push(&self, newest: InFlight) -> crate::error::Result<()> {
         let mut all = self.0.lock();
         all.push_back(newest);
         while all.len() > MAX_LATER + 1
@@ -137,7 +137,7 @@ impl Reducing {
         terms.map(|term| term.len() * term.float().size()).sum()
     }
 
-    fn run(&self, link: &mut Link, call: &Call) -> crate::Result<()> {
+    fn run(&self, link: &mut Link, call: &Call) -> crate::error::Result<()> {
         let (reduction, members, side) = (&self.reduction, call.members, link.gpu()?.side.clone());
         let mut parts = self.sum_plain(link, call, &*side)?;
         side.wait(&self.ready)?;
@@ -147,7 +147,7 @@ impl Reducing {
             let whole = gradient.whole.as_ref().map(|whole| whole.input().on_gpu()).transpose()?;
             // SAFETY: the side stream has waited for `ready`, and `self` outlives its work.
             let whole = whole.map(|whole| Input::Gpu(unsafe { whole.on(&*side) }));
-            terms.extend(gradient.transit.fp8.map(|fp8| Term {
+            terms.extend(gradient.transfer_options.fp8.map(|fp8| Term {
                 fp8,
                 whole,
                 len: gradient.shard.len(),
@@ -171,7 +171,7 @@ impl Reducing {
         link: &mut Link,
         call: &Call,
         side: &'a dyn Gpu,
-    ) -> crate::Result<Vec<Part<'a>>> {
+    ) -> crate::error::Result<Vec<Part<'a>>> {
         let (members, float, [_, factor]) =
             (call.members, self.reduction.wire, self.reduction.factors(call.members));
         let (mut scatters, mut all_reduces, mut parts) = (Vec::new(), Vec::new(), Vec::new());
@@ -200,7 +200,7 @@ impl Reducing {
 }
 
 /// Adds each part to its shard, on the GPU or on the host. Only for those on the host does it wait.
-fn deliver(link: &mut Link, parts: Vec<Part>) -> crate::Result<()> {
+fn deliver(link: &mut Link, parts: Vec<Part>) -> crate::error::Result<()> {
     let transport = link.gpu()?;
     let (resident, offloaded): (Vec<_>, Vec<_>) =
         parts.into_iter().partition(|part| part.gradient.shard.place().gpu().is_some());
@@ -214,7 +214,7 @@ fn deliver(link: &mut Link, parts: Vec<Part>) -> crate::Result<()> {
     }
     let mut copies = transport.staging.lend(offloaded, |part| part.gradient.shard.len());
     for (part, memory) in &mut copies {
-        memory.start_download(part.sum, part.gradient.transit.pins_memory())?;
+        memory.start_download(part.sum, part.gradient.transfer_options.pins_memory())?;
     }
     for (Part { float, factor, gradient, .. }, memory) in copies {
         add_scaled(Values::from_bytes(float, memory.bytes()?), factor, &gradient.shard)?;

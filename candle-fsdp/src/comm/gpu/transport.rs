@@ -6,30 +6,30 @@ use std::sync::Arc;
 use candle_fsdp_kernels::gpu::Gpu;
 
 use super::staging::Staging;
-use super::{Fabric, Transfer};
-use crate::Result;
+use super::{DeviceBackend, Transfer};
 use crate::comm::Members;
 use crate::comm::link::Route;
 use crate::comm::rendezvous::MAX_GATHERED;
-use crate::comm::transport::{ALIGNMENT, Alarm, Call, Payload, Transport};
+use crate::comm::transport::{ALIGNMENT, AbortSignal, Call, Payload, Transport};
+use crate::error::Result;
 
 /// Bytes that pass through the GPU at a time, each way.
 const STAGE: usize = 8 << 20;
 
 pub(in crate::comm) struct GpuTransport {
     pub(super) side: Arc<dyn Gpu>,
-    pub(super) fabric: Box<dyn Fabric>,
+    pub(super) fabric: Box<dyn DeviceBackend>,
     pub(super) staging: Staging,
     world: Members,
-    alarm: Arc<dyn Alarm>,
+    alarm: Arc<dyn AbortSignal>,
 }
 
 impl GpuTransport {
     pub(super) fn new(
         side: Arc<dyn Gpu>,
-        fabric: Box<dyn Fabric>,
+        fabric: Box<dyn DeviceBackend>,
         world: Members,
-        alarm: Arc<dyn Alarm>,
+        alarm: Arc<dyn AbortSignal>,
     ) -> Self {
         Self { staging: Staging::default(), side, fabric, world, alarm }
     }

@@ -10,7 +10,9 @@ use std::time::Duration;
 use super::report::Report;
 use super::{BYSTANDER, Launcher, stop};
 use crate::comm::environment::{self, Placement, Starter};
-use crate::{Error, Hardware, Result, World, say};
+use crate::comm::{Hardware, World};
+use crate::error::{Error, Result};
+use crate::say;
 
 /// The whole `main` of a program with an `--nproc` option: a [`Job`] with no other settings.
 pub fn run<E: Display>(

@@ -13,7 +13,8 @@ use super::ranks::Ranks;
 use super::report::{Inbox, Report};
 use crate::comm::environment::{self, DEFAULT_PORT};
 use crate::comm::{cores, rendezvous};
-use crate::{Error, Result, say};
+use crate::error::{Error, Result};
+use crate::say;
 
 /// Runs a program as several ranks on this host, with the variables that `torchrun` sets.
 ///

@@ -8,7 +8,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::report::{Inbox, Report};
 use super::{BYSTANDER, StopSignal, stop};
-use crate::{Error, Result, say};
+use crate::error::{Error, Result};
+use crate::say;
 
 /// How long the other ranks have to end by themselves, and to say why, after one has failed.
 const GRACE: Duration = Duration::from_secs(2);

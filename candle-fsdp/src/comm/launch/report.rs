@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::comm::rendezvous::KILLED;
 use crate::comm::transport::Failure;
-use crate::{Error, say};
+use crate::error::Error;
+use crate::say;
 
 const VARIABLE: &str = "CANDLE_FSDP_REPORTS";
 

@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::flag;
 
-use crate::{Error, Group, Result};
+use crate::comm::Group;
+use crate::error::{Error, Result};
 
 /// Schedulers announce the end of a job's time with the last two.
 const SIGNALS: [i32; 5] = [SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2];

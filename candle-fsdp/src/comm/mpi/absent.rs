@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Group;
 use super::environment::Placement;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub(super) const IS_BUILT: bool = false;
 

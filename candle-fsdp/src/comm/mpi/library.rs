@@ -10,7 +10,7 @@ use std::mem::MaybeUninit;
 use mpi::ffi;
 use parking_lot::Mutex;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Keeps apart the kinds of message that pass between two ranks.
 #[derive(Clone, Copy)]

@@ -19,9 +19,9 @@ use self::pace::Pace;
 use self::session::Session;
 use super::environment::Placement;
 use super::queue::Queue;
-use super::transport::{Alarm, Call, Header, Payload, Transport};
+use super::transport::{AbortSignal, Call, Header, Payload, Transport};
 use super::{Group, Members};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub(super) const IS_BUILT: bool = true;
 

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use super::library::{Buffers, Library, Operation, Tag};
 use crate::comm::relay::{MAX_NOTE, Note, Relay, Wire};
-use crate::comm::transport::Alarm;
-use crate::{Error, Result};
+use crate::comm::transport::AbortSignal;
+use crate::error::{Error, Result};
 
 const PULSE: Duration = Duration::from_millis(20);
 /// mpirun kills every rank when one exits in failure, so the last notes need time to be delivered,

@@ -12,11 +12,11 @@ use rustix::net::sockopt;
 
 use super::frame;
 use super::hub::{Answer, Arrival, CALL, GATHERED, Hub, MISMATCH};
-use crate::Result;
 use crate::comm::environment::Placement;
 use crate::comm::relay::{Note, Relay, Wire};
 use crate::comm::stopwatch::Stopwatch;
-use crate::comm::transport::{Alarm, Call};
+use crate::comm::transport::{AbortSignal, Call};
+use crate::error::Result;
 
 /// The most bytes that the members of an all-gather may send between them.
 pub(in crate::comm) const MAX_GATHERED: usize = 2 << 20;
@@ -153,7 +153,7 @@ fn listen(relay: &Relay<Connections>, at: usize, placement: &Placement) {
     }
 }
 
-impl Alarm for Lifelines {
+impl AbortSignal for Lifelines {
     fn raise(&self, cause: &str) {
         self.0.raise(cause);
     }

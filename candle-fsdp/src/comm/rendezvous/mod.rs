@@ -22,7 +22,7 @@ pub(super) use self::lifelines::{Lifelines, MAX_GATHERED};
 pub(super) use self::secret::new_token;
 use self::secret::{Challenge, Proof};
 use super::environment::Placement;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The cause of a failure that only a closed connection tells of.
 pub(super) const KILLED: &str = "it was killed, or its host cannot be reached";

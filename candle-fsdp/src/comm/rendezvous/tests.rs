@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::*;
 use crate::comm::Members;
-use crate::comm::transport::{Alarm, Call};
+use crate::comm::transport::{AbortSignal, Call};
 
 const LONG: Duration = Duration::from_secs(30);
 

@@ -6,7 +6,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 
 use super::segment::segment_len;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub(in crate::comm) struct Invitation {
     pub rank: usize,

@@ -19,8 +19,8 @@ pub(super) use rendezvous::rendezvous;
 
 use self::segment::{Message, Port};
 use super::stopwatch::Stopwatch;
-use super::transport::{ALIGNMENT, Alarm, Call, Payload, Transport};
-use crate::{Error, Result};
+use super::transport::{ALIGNMENT, AbortSignal, Call, Payload, Transport};
+use crate::error::{Error, Result};
 
 /// How often a sleeping rank looks whether those it waits for are alive.
 const PULSE: Duration = Duration::from_millis(50);
@@ -28,7 +28,7 @@ const PULSE: Duration = Duration::from_millis(50);
 pub(super) fn connect(
     invitation: Invitation,
     timeout: Duration,
-) -> Result<(Box<dyn Transport>, Arc<dyn Alarm>)> {
+) -> Result<(Box<dyn Transport>, Arc<dyn AbortSignal>)> {
     let port = Port::map(&invitation.memory, invitation.rank, invitation.size())
         .map_err(Error::io("shared memory"))?;
     let alarm = port.alarm();
@@ -49,7 +49,7 @@ pub(super) fn connect(
 struct SharedMemory {
     rank: usize,
     port: Port,
-    alarm: Arc<dyn Alarm>,
+    alarm: Arc<dyn AbortSignal>,
     lifelines: Vec<OwnedFd>,
     _alive: OwnedFd,
     timeout: Duration,

@@ -18,8 +18,8 @@ use rustix::net::{
 use super::Invitation;
 use crate::comm::environment::Placement;
 use crate::comm::stopwatch::Stopwatch;
+use crate::error::{Error, Result};
 use crate::hash::stable_hash;
-use crate::{Error, Result};
 
 const RETRY: Duration = Duration::from_millis(5);
 /// A rank says who it is as soon as it has connected.

@@ -15,7 +15,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::thread::futex;
 
 use crate::comm::environment::MAX_RANKS;
-use crate::comm::transport::Alarm;
+use crate::comm::transport::AbortSignal;
 
 const SLOTS: usize = 8;
 
@@ -102,7 +102,7 @@ impl Segment {
     }
 }
 
-impl Alarm for Segment {
+impl AbortSignal for Segment {
     fn raise(&self, cause: &str) {
         let header = self.header();
         if header.failed.compare_exchange(0, self.rank as u32 + 1, SeqCst, SeqCst).is_ok() {
@@ -152,7 +152,7 @@ impl Port {
         Ok(Self { segment, next_slot: 0, sent: vec![0; size], received: vec![Cell::new(0); size] })
     }
 
-    pub fn alarm(&self) -> Arc<dyn Alarm> {
+    pub fn alarm(&self) -> Arc<dyn AbortSignal> {
         self.segment.clone()
     }
 

@@ -13,7 +13,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use self::cache::{Cache, is_commit};
 use self::client::{Client, Failure, Found};
 use self::settings::Settings;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// How often the Hub is asked about a file that the cache knows nothing of.
 const TRIES: u32 = 3;

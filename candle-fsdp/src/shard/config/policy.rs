@@ -3,10 +3,10 @@
 use candle_core::{DType, Result};
 
 use super::ShardConfig;
-use crate::comm::Transit;
+use crate::comm::{CpuOffload, Fp8, TransferOptions};
 use crate::error::refuse;
 use crate::memory::{Float, float_of};
-use crate::{CpuOffload, Fp8, Mesh};
+use crate::mesh::Mesh;
 
 /// What is sharded. On a hybrid mesh it is sharded within each copy of the model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -248,8 +248,8 @@ impl Rules {
         })
     }
 
-    pub fn transit(&self) -> Transit {
-        Transit { fp8: self.fp8, offload: self.cpu_offload }
+    pub fn transfer_options(&self) -> TransferOptions {
+        TransferOptions { fp8: self.fp8, offload: self.cpu_offload }
     }
 }
 

@@ -17,8 +17,8 @@ use parking_lot::Mutex;
 use crate::comm::Members;
 use crate::comm::gpu::Transfer;
 use crate::comm::link::Route;
+use crate::error::{Error, Result};
 use crate::memory::Float;
-use crate::{Error, Result};
 
 const ID_LEN: usize = size_of::<ncclUniqueId>();
 const BYTES: ncclDataType_t = ncclDataType_t::ncclUint8;
@@ -122,7 +122,7 @@ impl Communicator {
     /// Returns once the transfers are on the stream, as one group, or `patience` has failed.
     ///
     /// # Safety
-    /// As for `Fabric::queue`.
+    /// As for `DeviceBackend::queue`.
     pub unsafe fn queue(
         &self,
         transfers: &[Transfer],

@@ -3,7 +3,7 @@
 use candle_core::cuda::cudarc::driver::{CudaContext, sys};
 use candle_core::{CudaDevice, DType, Device, Tensor};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub(super) fn open(local_rank: usize) -> Result<CudaDevice> {
     let unusable = |cause: &dyn std::fmt::Display| {

@@ -1,4 +1,4 @@
-//! NCCL, and the sockets to rank 0, as the [`Fabric`].
+//! NCCL, and the sockets to rank 0, as the [`DeviceBackend`].
 
 mod communicator;
 mod device;
@@ -16,15 +16,15 @@ use candle_fsdp_kernels::gpu::{Gpu, silence_attention_paths};
 
 use self::communicator::{Communicator, unique_id};
 use self::watchdog::Watchdog;
-use super::{Fabric, GpuTransport, Transfer};
+use super::{DeviceBackend, GpuTransport, Transfer};
 use crate::comm::environment::Placement;
 use crate::comm::queue::Queue;
 use crate::comm::rendezvous::Lifelines;
 use crate::comm::stopwatch::Stopwatch;
-use crate::comm::transport::{Alarm, Call};
+use crate::comm::transport::{AbortSignal, Call};
 use crate::comm::{Group, Members};
+use crate::error::{Error, Result};
 use crate::memory::Place;
-use crate::{Error, Result};
 
 /// `meet` connects this rank's host to rank 0's.
 pub(in crate::comm) fn join(
@@ -102,7 +102,7 @@ impl Nccl {
     }
 }
 
-impl Fabric for Nccl {
+impl DeviceBackend for Nccl {
     fn agree(&mut self, call: &Call, own: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.hosts.all_gather(call, own, self.timeout)
     }

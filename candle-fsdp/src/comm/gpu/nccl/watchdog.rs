@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use super::communicator::Communicator;
 use crate::comm::queue::STACK;
 use crate::comm::stopwatch::Stopwatch;
-use crate::comm::transport::Alarm;
-use crate::{Error, Result};
+use crate::comm::transport::AbortSignal;
+use crate::error::{Error, Result};
 
 const PULSE: Duration = Duration::from_millis(50);
 /// NCCL has been known to hang as it ends, and the process must still be able to.
@@ -28,7 +28,7 @@ pub(super) struct Watchdog {
 }
 
 struct Shared {
-    alarm: Arc<dyn Alarm>,
+    alarm: Arc<dyn AbortSignal>,
     timeout: Duration,
     communicators: Mutex<Vec<Arc<Communicator>>>,
     /// The end of each collective that may still be running, oldest first, with its error if it is late.
@@ -69,7 +69,7 @@ impl Shared {
 }
 
 impl Watchdog {
-    pub fn start(alarm: Arc<dyn Alarm>, timeout: Duration) -> Result<Self> {
+    pub fn start(alarm: Arc<dyn AbortSignal>, timeout: Duration) -> Result<Self> {
         let (communicators, in_flight) = (Mutex::default(), Mutex::default());
         let shared = Arc::new(Shared { alarm, timeout, communicators, in_flight });
         let (watched, (stop, stopped)) = (shared.clone(), channel());

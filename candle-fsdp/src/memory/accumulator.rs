@@ -4,7 +4,7 @@ use candle_core::Result;
 use candle_fsdp_kernels::{self as kernels, Input, Output};
 use parking_lot::Mutex;
 
-use crate::memory::{Buffer, Float, Place};
+use super::{Buffer, Float, Place};
 
 /// Holds no memory until the first term arrives, and never adds that term to zeros.
 pub(crate) struct Accumulator {
