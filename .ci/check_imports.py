@@ -10,7 +10,7 @@ from pathlib import Path
 SOURCE = Path(__file__).parents[1] / "candle-fsdp/src"
 ROOT = SOURCE / "lib.rs"
 USE = re.compile(r"^ *(pub(?:\([^)]*\))? )?use (\w+::[^;]+);", re.MULTILINE)
-INLINE_PATH = re.compile(r"(?<![\w:])(?:crate|super)(?:::\w+)+")
+INLINE_PATH = re.compile(r"(?<![\w:])(?<!\(in )(?:crate|super)(?:::\w+)+")
 ModulePath = tuple[str, ...]
 
 

@@ -71,7 +71,7 @@ impl Error {
         Self::Argument { name: name.into(), cause: cause.into() }
     }
 
-    /// Its message, with a program's flag in the place of the name of an [`Error::Argument`]. That is
+    /// The error's message, with a program's flag in the place of the name of an [`Error::Argument`]. That is
     /// `--name`, unless `flags` has a pair of the name and another.
     pub fn with_flags(&self, flags: &[(&str, &str)]) -> String {
         let Self::Argument { name, cause } = self else { return self.to_string() };
@@ -111,7 +111,7 @@ impl Error {
         self
     }
 
-    /// Says where it arose, and keeps its variant.
+    /// Adds where the error arose to its message, and keeps its variant.
     pub(crate) fn context(self, context: impl Display) -> Self {
         match self {
             Self::Candle(error) => Self::Candle(error.context(format!("{context}:"))),
@@ -124,7 +124,7 @@ impl From<Error> for candle_core::Error {
     fn from(error: Error) -> Self {
         match error {
             Error::Candle(error) => error,
-            // It is the one wrapper of candle's that shows an error as it is and gives it back.
+            // `Io` is the one wrapper of candle's that shows an error as it is and gives it back.
             own => Self::Io(std::io::Error::other(own)),
         }
     }

@@ -4,7 +4,7 @@
 pub(crate) struct Patterns(Vec<String>);
 
 impl Patterns {
-    /// Those of a table that is looked up by pattern.
+    /// The patterns of a table that is looked up by pattern.
     pub fn keys<T>(table: &[(String, T)]) -> Self {
         Self(table.iter().map(|(pattern, _)| pattern.clone()).collect())
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 thread_local! {
     static STATE: Cell<RandomState> = const { Cell::new(RandomState::new(0)) };
-    /// Not part of the state, so that ranks given one state still draw different numbers.
+    /// The rank is not part of the state, so that ranks given one state still draw different numbers.
     static RANK: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -27,22 +27,22 @@ pub struct RandomState {
 }
 
 impl RandomState {
-    /// The start of a run.
+    /// The state at the start of a run.
     pub const fn new(seed: u64) -> Self {
         Self { seed, step: 0, draws: 0 }
     }
 
-    /// The start of a step, whatever was drawn before it.
+    /// The state at the start of a step, whatever was drawn before it.
     pub const fn at_step(self, step: u64) -> Self {
         Self { step, ..Self::new(self.seed) }
     }
 
-    /// This thread's.
+    /// This thread's state.
     pub fn current() -> Self {
         STATE.get()
     }
 
-    /// Makes it this thread's.
+    /// Makes this the thread's state.
     pub fn install(self) {
         STATE.set(self);
     }

@@ -8,13 +8,14 @@ use candle_core::{Result, Shape, Tensor, TensorId};
 use parking_lot::Mutex;
 
 use super::RecomputeFn;
-use super::ops::{hang, tap};
+use super::ops::{grad_hook, hang};
 use crate::memory::{Accumulator, Buffer, Place, float_of};
 
-/// Whoever depends on `core` runs its backward in time to add to `sum`.
+/// The way for a gradient to reach a tensor. A node that depends on `token` runs its backward before the
+/// tensor's maker does, and so in time to add to `sum`.
 #[derive(Clone)]
 pub(crate) struct Edge {
-    pub core: Tensor,
+    pub token: Tensor,
     pub sum: Arc<Accumulator>,
 }
 
@@ -23,12 +24,12 @@ static EDGES: LazyLock<Mutex<HashMap<TensorId, Entry>>> = LazyLock::new(Mutex::d
 
 struct Entry {
     edge: Edge,
-    /// What can close it.
+    /// While this is off, the edge is not followed.
     switch: Option<Switch>,
     recompute_fn: Option<RecomputeFn>,
 }
 
-/// While it is off, the tensors that were registered with it need no gradient.
+/// While a switch is off, the tensors that were registered with it need no gradient.
 #[derive(Clone, Default)]
 pub(crate) struct Switch(Arc<AtomicBool>);
 
@@ -72,7 +73,7 @@ impl Edge {
             tensor.elem_count(),
         ));
         let source = sum.clone();
-        Ok(Some(Self { core: tap(tensor, move || source.take())?, sum }))
+        Ok(Some(Self { token: grad_hook(tensor, move || source.take())?, sum }))
     }
 
     pub fn register(self, tensor: &Tensor, switch: Option<&Switch>) -> Registration {
@@ -82,9 +83,9 @@ impl Edge {
         Registration(tensor.id())
     }
 
-    /// Has no effect on a tensor that needs no gradient, since nothing would keep the recipe's inputs.
+    /// This has no effect on a tensor that needs no gradient, since nothing would keep the function's inputs.
     pub fn set_recompute_fn(tensor: &Tensor, recompute_fn: RecomputeFn) {
-        // If it is not wanted it is dropped after the lock is released, like an entry.
+        // If the function is not wanted it is dropped after the lock is released, like an entry.
         let mut recompute_fn = Some(recompute_fn);
         if let Some(entry) = EDGES.lock().get_mut(&tensor.id()) {
             entry.recompute_fn = recompute_fn.take();
@@ -95,19 +96,24 @@ impl Edge {
         EDGES.lock().get(&tensor.id())?.recompute_fn.clone()
     }
 
-    /// A tensor of `values` that hangs from `core`, and the sum that its gradient will be in.
-    pub fn hang(core: &Tensor, values: Buffer, shape: Shape) -> Result<(Tensor, Arc<Accumulator>)> {
+    /// A tensor of `values` that depends on `token`, and the sum that its gradient will be in.
+    pub fn hang(
+        token: &Tensor,
+        values: Buffer,
+        shape: Shape,
+    ) -> Result<(Tensor, Arc<Accumulator>)> {
         let sum = Arc::new(Accumulator::new(values.place(), values.float(), shape.elem_count()));
         let registration = Arc::new(OnceLock::new());
         // The op lives exactly as long as the tensor, so it is what owns the registration.
         let owned = (sum.clone(), registration.clone());
-        let tensor = hang(core, values, shape, move |_, gradient| {
+        let tensor = hang(token, values, shape, move |_, gradient| {
             let (sum, _registration) = &owned;
             sum.add(Buffer::take_from(gradient)?)?;
             Ok(None)
         })?;
-        registration
-            .get_or_init(|| Self { core: core.clone(), sum: sum.clone() }.register(&tensor, None));
+        registration.get_or_init(|| {
+            Self { token: token.clone(), sum: sum.clone() }.register(&tensor, None)
+        });
         Ok((tensor, sum))
     }
 }

@@ -6,7 +6,7 @@ use candle_core::{Result, Shape, Tensor};
 use candle_fsdp_kernels::Input;
 use parking_lot::Mutex;
 
-use super::ops::core_after;
+use super::ops::token_after;
 use super::{Edge, grad_enabled};
 use crate::error::refuse;
 use crate::memory::{Accumulator, Buffer, Place, Term};
@@ -15,7 +15,7 @@ type Backward = Box<dyn FnOnce() -> Result<()> + Send>;
 
 /// An operation being recorded: give it its outputs, then its backward.
 pub(crate) struct Node {
-    core: Option<Tensor>,
+    token: Option<Tensor>,
     input_grads: InputGrads,
     outputs: Vec<Arc<Accumulator>>,
     backward: Arc<Mutex<Option<Backward>>>,
@@ -24,27 +24,27 @@ pub(crate) struct Node {
 /// Where the gradients of a node's inputs go, by position.
 pub(crate) struct InputGrads {
     place: Place,
-    /// With each input's length.
+    /// For each input, the sum if it needs a gradient, and its length.
     sums: Vec<(Option<Arc<Accumulator>>, usize)>,
 }
 
 impl Node {
-    /// A node that depends on `inputs`, and whose backward runs before that of the core `earlier`.
-    /// If that is nothing, or gradients are off, it records nothing.
+    /// A node that depends on `inputs`, and whose backward runs before that of the token `earlier`.
+    /// It records nothing if there is no `earlier`, and gradients are off or no input needs one.
     pub fn new<'a>(
         inputs: impl IntoIterator<Item = &'a Tensor>,
         earlier: Option<Tensor>,
     ) -> Result<Self> {
-        let (mut cores, mut sums) = (Vec::new(), Vec::new());
+        let (mut tokens, mut sums) = (Vec::new(), Vec::new());
         for input in inputs {
             let edge = if grad_enabled() { Edge::to(input)? } else { None };
-            let (core, sum) = edge.map(|edge| (edge.core, edge.sum)).unzip();
-            cores.extend(core);
+            let (token, sum) = edge.map(|edge| (edge.token, edge.sum)).unzip();
+            tokens.extend(token);
             sums.push((sum, input.elem_count()));
         }
-        // Last, so that candle comes to it before the inputs' makers: one network's backward then ends before
+        // `earlier` goes last, so that candle comes to it before the inputs' makers: one network's backward then ends before
         // that of the network that fed it begins, as it does on a rank that skips both.
-        cores.extend(earlier);
+        tokens.extend(earlier);
         let backward = Arc::new(Mutex::new(None::<Backward>));
         let pending = backward.clone();
         let run = move || {
@@ -56,14 +56,14 @@ impl Node {
             };
             backward()
         };
-        let core = (!cores.is_empty()).then(|| core_after(&cores, run)).transpose()?;
-        let place = core.as_ref().map_or(Ok(Place::Cpu), |core| Place::of(core.device()))?;
-        Ok(Self { core, input_grads: InputGrads { place, sums }, outputs: Vec::new(), backward })
+        let token = (!tokens.is_empty()).then(|| token_after(&tokens, run)).transpose()?;
+        let place = token.as_ref().map_or(Ok(Place::Cpu), |token| Place::of(token.device()))?;
+        Ok(Self { token, input_grads: InputGrads { place, sums }, outputs: Vec::new(), backward })
     }
 
-    /// `None` if it records nothing.
-    pub fn core(&self) -> Option<&Tensor> {
-        self.core.as_ref()
+    /// `None` if the node records nothing.
+    pub fn token(&self) -> Option<&Tensor> {
+        self.token.as_ref()
     }
 
     pub fn input_grads(&self) -> &InputGrads {
@@ -71,8 +71,8 @@ impl Node {
     }
 
     pub fn output(&mut self, values: Buffer, shape: impl Into<Shape>) -> Result<Tensor> {
-        let Some(core) = &self.core else { return Ok(values.into_tensor(shape)) };
-        let (tensor, sum) = Edge::hang(core, values, shape.into())?;
+        let Some(token) = &self.token else { return Ok(values.into_tensor(shape)) };
+        let (tensor, sum) = Edge::hang(token, values, shape.into())?;
         self.outputs.push(sum);
         Ok(tensor)
     }
@@ -101,7 +101,7 @@ impl Node {
     }
 }
 
-/// A whole node of one output.
+/// Records a node of one output in one call.
 pub(crate) fn record<'a>(
     inputs: impl IntoIterator<Item = &'a Tensor>,
     output: Buffer,

@@ -1,4 +1,4 @@
-//! The candle ops that cores are made of.
+//! The candle ops that tokens are made of.
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, Layout, Result, Shape, Storage, Tensor};
 use parking_lot::Mutex;
@@ -51,32 +51,32 @@ pub(super) fn hang(
     argument.apply_op1(Given { result, backward })
 }
 
-/// A core has no elements, so candle launches no kernel for it or for its gradient.
+/// A token has no elements, so candle launches no kernel for it or for its gradient.
 fn nothing_beside(tensor: &Tensor) -> Result<Buffer> {
     Buffer::zeros(&Place::of(tensor.device())?, 0)
 }
 
-/// A core that depends on nothing.
-pub(crate) fn fresh_core(place: &Place) -> Result<Tensor> {
+/// A token that depends on nothing.
+pub(crate) fn fresh_token(place: &Place) -> Result<Tensor> {
     Ok(leaf(Buffer::zeros(place, 0)?.into_storage(), 0, true))
 }
 
-/// A scalar zero that depends on `core`. Backward cannot start from an empty tensor on a GPU.
-pub(crate) fn zero_after(core: &Tensor) -> Result<Tensor> {
-    hang(core, Buffer::zeros(&Place::of(core.device())?, 1)?, ().into(), |_, _| Ok(None))
+/// A scalar zero that depends on `token`. Backward cannot start from an empty tensor on a GPU.
+pub(crate) fn zero_after(token: &Tensor) -> Result<Tensor> {
+    hang(token, Buffer::zeros(&Place::of(token.device())?, 1)?, ().into(), |_, _| Ok(None))
 }
 
-/// A core whose `backward` runs before that of each of `cores`, of which there is at least one.
-pub(crate) fn core_after(
-    cores: &[Tensor],
+/// A token whose `backward` runs before that of each of `tokens`, of which there is at least one.
+pub(crate) fn token_after(
+    tokens: &[Tensor],
     backward: impl Fn() -> Result<()> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    let joined = Tensor::cat(cores, 0)?;
+    let joined = Tensor::cat(tokens, 0)?;
     hang(&joined, nothing_beside(&joined)?, 0.into(), move |_, _| backward().map(|()| None))
 }
 
-/// A core that depends on `tensor`, and gives it the gradient that `gradient` returns.
-pub(crate) fn tap(
+/// A token that depends on `tensor`, and gives it the gradient that `gradient` returns.
+pub(crate) fn grad_hook(
     tensor: &Tensor,
     gradient: impl Fn() -> Result<Option<Buffer>> + Send + Sync + 'static,
 ) -> Result<Tensor> {

@@ -1,7 +1,7 @@
 //! What a layer keeps of its input for the backward pass.
 //!
 //! A norm or an activation keeps its own input anyway, and costs little beside the product that follows.
-//! So its output comes with a recipe, and that product keeps the recipe, not the output. This saves two
+//! So its output comes with a function that recomputes it, and that product keeps the function, not the output. This saves two
 //! fifths of a transformer block's activations.
 
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use candle_core::{Result, Tensor};
 
 use super::Edge;
 
-/// Makes a tensor's values again, to the bit. It may read the weights of the unit that it was made in, so it
+/// Computes a tensor's values again, to the bit. It may read the weights of the unit that it was made in, so it
 /// is passed into the units inside that one, but never out of it.
 pub(crate) type RecomputeFn = Arc<dyn Fn() -> Result<Tensor> + Send + Sync>;
 

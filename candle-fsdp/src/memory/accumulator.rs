@@ -6,19 +6,19 @@ use parking_lot::Mutex;
 
 use super::{Buffer, Float, Place};
 
-/// Holds no memory until the first term arrives, and never adds that term to zeros.
+/// A sum of gradients. It holds no memory until the first term arrives, and never adds that term to zeros.
 pub(crate) struct Accumulator {
     place: Place,
     float: Float,
     len: usize,
-    /// More than one only after a kernel has had several terms at once.
+    /// The partial sums. There is more than one only after a kernel has had several terms at once.
     parts: Mutex<Vec<Buffer>>,
 }
 
 /// The sum so far, or fresh memory, on loan to a kernel. Dropping it gives it back.
 pub(crate) struct Term<'a> {
     home: Option<&'a Accumulator>,
-    /// `None` only while it is dropped.
+    /// `None` only while the term is being dropped.
     buffer: Option<Buffer>,
     add: bool,
 }
@@ -40,7 +40,7 @@ impl Accumulator {
         self.len
     }
 
-    /// The memory that it holds.
+    /// The memory that the sum holds.
     pub fn bytes(&self) -> usize {
         self.parts.lock().len() * self.len * self.float.size()
     }

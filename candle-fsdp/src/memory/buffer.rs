@@ -32,7 +32,7 @@ impl Buffer {
         Ok(buffer)
     }
 
-    /// The same, on the device and in the dtype of `model`.
+    /// As [`Self::filled`], on the device and in the dtype of `model`.
     pub fn like(
         model: &Tensor,
         len: usize,
@@ -61,14 +61,14 @@ impl Buffer {
         Ok(Self { storage: swap_storage(tensor, place.hollow()?)?, place, float, len })
     }
 
-    /// `place` is a GPU.
+    /// Copies `values` to `place`, which must be a GPU.
     pub fn upload(place: &Place, values: Values) -> Result<Self> {
         Self::filled(place, values.float(), values.len(), |out| {
             kernels::gpu::upload(values, out.on_gpu()?)
         })
     }
 
-    /// Itself, unless it is the CPU's and `place` is a GPU.
+    /// Uploads a CPU's buffer if `place` is a GPU, and otherwise returns it as it is.
     pub fn uploaded_to(self, place: &Place) -> Result<Self> {
         match (self.input(), place.gpu()) {
             (Input::Cpu(values), Some(_)) => Self::upload(place, values),

@@ -39,7 +39,7 @@ impl Stream {
         &self.gpu
     }
 
-    /// Arbitrary floats, or a hollow storage.
+    /// Allocates `len` floats of arbitrary values or, without a `float`, a hollow storage.
     pub fn allocate(&self, float: Option<Float>, len: usize) -> Result<CudaStorage> {
         let slice = match float {
             Some(Float::F32) => Slice::F32(self.gpu.unfilled(len)?),

@@ -7,7 +7,7 @@ use candle_fsdp_kernels as kernels;
 
 use super::{Buffer, Place, float_of, read, to_bytes};
 
-/// Values count as f32. The result is the bits of the digest, as two f32 on the tensor's device.
+/// Starts the digest of a tensor, whose values count as f32. The result is the bits of the digest, as two f32 on the tensor's device.
 pub(crate) fn start_digest(tensor: &Tensor) -> Result<Tensor> {
     start_digest_of_runs(tensor, [(0, 0..tensor.elem_count())].into_iter())
 }

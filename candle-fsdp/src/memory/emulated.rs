@@ -9,7 +9,7 @@ use candle_fsdp_kernels::gpu::Gpu;
 
 struct Emulated {
     gpu: Arc<dyn Gpu>,
-    /// By the address of their storage, which holding them keeps from being used again.
+    /// The tensors that stay on the host, by the address of their storage. Holding them keeps an address from being reused.
     on_host: HashMap<usize, Tensor>,
 }
 

@@ -10,7 +10,7 @@ use super::{float_of, read, to_bytes};
 /// Bytes that one thread copies at a time.
 const PIECE: usize = 1 << 20;
 
-/// It keeps its memory, which is pinned for a GPU's tensors, from one copy to the next.
+/// A host's copy of a tensor. It keeps its memory, which is pinned for a GPU's tensors, from one copy to the next.
 #[derive(Default)]
 pub(crate) struct HostCopy(HostMemory);
 

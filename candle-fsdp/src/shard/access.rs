@@ -5,9 +5,7 @@ use std::collections::BTreeMap;
 use candle_core::{Device, Tensor};
 
 use super::Unit;
-use super::engine::Engine;
-use super::plan::UnitPlan;
-use super::unit::Binding;
+use super::runtime::{Engine, UnitPlan};
 use crate::error::{Error, Result};
 use crate::memory::Float;
 
@@ -43,19 +41,19 @@ impl<M> Unit<M> {
         read: impl FnOnce(&BTreeMap<String, Tensor>) -> Result<T>,
     ) -> Result<T> {
         let (engine, plan) = self.bound()?;
-        read(&engine.full_weights(plan)?)
+        read(&full_weights(engine, plan)?)
     }
 
-    /// The same, but `edit` may replace the tensors, and rank 0's are written back to the shards. If it
+    /// As [`with_full_weights`](Self::with_full_weights), but `edit` may replace the tensors, and rank 0's are written back to the shards. If it
     /// fails on any rank, nothing is written and all return an error.
     pub fn edit_full_weights<T>(
         &self,
         edit: impl FnOnce(&mut BTreeMap<String, Tensor>) -> Result<T>,
     ) -> Result<T> {
         let (engine, plan) = self.bound()?;
-        let (mut weights, all) = (engine.full_weights(plan)?, engine.mesh.all());
+        let (mut weights, all) = (full_weights(engine, plan)?, engine.plan.mesh.all());
         let outcome =
-            edit(&mut weights).and_then(|value| engine.check_edit(plan, &weights).map(|()| value));
+            edit(&mut weights).and_then(|value| check_edit(engine, plan, &weights).map(|()| value));
         let failures = all
             .all_gather(&Tensor::new(u8::from(outcome.is_err()), &Device::Cpu)?)?
             .to_vec1::<u8>()?;
@@ -67,7 +65,7 @@ impl<M> Unit<M> {
             )));
         }
         engine.free(plan.subtree.iter().copied())?;
-        for param in plan.subtree.iter().map(|at| &engine.params[*at]) {
+        for param in plan.subtree.iter().map(|at| &engine.store.params[*at]) {
             let own = weights.remove(&param.name).filter(|_| all.rank() == 0);
             param.fill(0, &param.layout.own_region().cut(&all.broadcast(own.as_ref(), 0)?)?)?;
             param.mark_changed();
@@ -75,7 +73,7 @@ impl<M> Unit<M> {
         Ok(value)
     }
 
-    /// In a model that is not sharded, weights are always whole.
+    /// Runs `work`, unless the model is not sharded: its weights are then always whole.
     fn if_sharded(
         &self,
         work: impl FnOnce(&Engine, &UnitPlan) -> candle_core::Result<()>,
@@ -89,7 +87,7 @@ impl<M> Unit<M> {
 
     fn bound(&self) -> Result<(&Engine, &UnitPlan)> {
         match self.binding.get() {
-            Some(Binding { engine, unit }) => Ok((engine, &engine.units[*unit])),
+            Some(binding) => Ok((&binding.engine, binding.plan())),
             None => Err(Error::Invalid(format!(
                 "unit `{}` is not sharded, so it has no weights of its own to gather",
                 self.name()
@@ -98,35 +96,31 @@ impl<M> Unit<M> {
     }
 }
 
-impl Engine {
-    fn full_weights(&self, plan: &UnitPlan) -> Result<BTreeMap<String, Tensor>> {
-        self.check_outside_calls("gather its master weights")?;
-        let params = plan.subtree.iter().map(|at| &self.params[*at]);
-        params
-            .map(|param| Ok((param.name.clone(), param.layout.gather(&param.shard, Float::F32)?)))
-            .collect()
-    }
+fn full_weights(engine: &Engine, plan: &UnitPlan) -> Result<BTreeMap<String, Tensor>> {
+    engine.state().calls.check_outside_calls("gather its master weights")?;
+    let params = plan.subtree.iter().map(|at| &engine.store.params[*at]);
+    params
+        .map(|param| Ok((param.name.clone(), param.layout.gather(&param.shard, Float::F32)?)))
+        .collect()
+}
 
-    fn check_edit(&self, plan: &UnitPlan, weights: &BTreeMap<String, Tensor>) -> Result<()> {
-        let params = || plan.subtree.iter().map(|at| &self.params[*at]);
-        for param in params() {
-            let found = weights.get(&param.name).map(|weight| (weight.shape(), weight.dtype()));
-            if !found.is_some_and(|(shape, dtype)| {
-                *shape == param.layout.shape && crate::memory::float_of(dtype).is_ok()
-            }) {
-                return Err(Error::Invalid(format!(
-                    "`{}` must stay floats of shape {:?}, but was left as {found:?}",
-                    param.name, param.layout.shape
-                )));
-            }
-        }
-        match weights.keys().find(|name| {
-            weights.len() > plan.subtree.len() && !params().any(|param| param.name == **name)
+fn check_edit(engine: &Engine, plan: &UnitPlan, weights: &BTreeMap<String, Tensor>) -> Result<()> {
+    let params = || plan.subtree.iter().map(|at| &engine.store.params[*at]);
+    for param in params() {
+        let found = weights.get(&param.name).map(|weight| (weight.shape(), weight.dtype()));
+        if !found.is_some_and(|(shape, dtype)| {
+            *shape == param.layout.shape && crate::memory::float_of(dtype).is_ok()
         }) {
-            Some(name) => {
-                Err(Error::Invalid(format!("unit `{}` has no weight `{name}`", plan.name)))
-            }
-            None => Ok(()),
+            return Err(Error::Invalid(format!(
+                "`{}` must stay floats of shape {:?}, but was left as {found:?}",
+                param.name, param.layout.shape
+            )));
         }
+    }
+    match weights.keys().find(|name| {
+        weights.len() > plan.subtree.len() && !params().any(|param| param.name == **name)
+    }) {
+        Some(name) => Err(Error::Invalid(format!("unit `{}` has no weight `{name}`", plan.name))),
+        None => Ok(()),
     }
 }

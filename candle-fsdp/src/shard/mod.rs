@@ -1,69 +1,47 @@
 //! Sharded weights, and the units that gather them while they run.
 //!
-//! A [`blueprint`] records what a model's constructor asks for, a [`sharder`] picks its units, and
-//! they become a [`plan`]. From then on the [`engine`] owns the weights, and every [`call`] of a [`unit`] goes
-//! through it.
+//! The folders build on each other in this order: [`config`] has the options, [`experts`] the exchange of
+//! tokens, [`param`] one sharded weight, [`runtime`] the engine that runs each pass, and [`build`] the way
+//! from a constructor to an engine. The files beside this one are what a model's author sees.
 
 mod access;
-mod announce;
-mod backward;
-mod blueprint;
-mod call;
-mod caller;
+mod build;
 mod config;
-mod engine;
-mod exchange;
+mod expert_unit;
 mod experts;
-mod fingerprint;
-mod kept;
+mod guards;
 mod layer;
-mod layout;
-mod left_out;
-mod modules;
 mod network;
 mod outline;
 mod param;
-mod plan;
-mod prefetch;
 mod record;
-mod reduce;
-mod region;
 mod report;
-mod residency;
-mod scopes;
+mod runtime;
 mod sharded;
 mod sharder;
 mod stack;
 mod tensors;
 mod tied;
-mod trace;
 mod unit;
-mod usage;
 
-pub(crate) use blueprint::{ModelSpec, WeightSource};
+pub(crate) use build::{Adapter, ModelSpec, WeightSource};
 pub use config::{
-    AutoWrap, BackwardPrefetch, Lora, MixedPrecision, ModuleInfo, ParallelPlan, Policy, Reshard,
-    ShardConfig, Strategy,
+    AutoWrap, BackwardPrefetch, Lora, MixedPrecision, ModuleInfo, ParallelPlan, Placement, Policy,
+    Reshard, ShardConfig, Strategy,
 };
-pub use exchange::all_to_all;
-pub use experts::Experts;
-pub(crate) use kept::Kept;
-pub(crate) use layer::{Adapter, Layer};
-pub(crate) use layout::Layout;
-pub use layout::Placement;
+pub use experts::{Experts, all_to_all};
+pub use guards::{GradientScope, defer_all_reduce, frozen, no_sync};
+pub(crate) use layer::Layer;
 pub(crate) use network::Handle;
 pub use network::Network;
 pub use outline::UnitRecord;
-pub(crate) use param::Param;
+pub(crate) use param::{FileTensor, Layout, Param, Region};
 pub use record::WeightRecord;
-pub(crate) use region::Region;
 pub use report::LoadReport;
-pub use scopes::{GradientScope, defer_all_reduce, frozen, no_sync};
+pub(crate) use runtime::{CURE, Kept};
 pub use sharded::{Sharded, Stats};
 pub use sharder::{FullyShard, Sharder};
-pub(crate) use stack::FileTensor;
 pub use stack::stack;
 pub use tensors::Tensors;
 pub use tied::tied_name;
 pub use unit::Unit;
-pub(crate) use usage::CURE;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::engine::Engine;
+use super::runtime::Engine;
 use super::{Lora, Param};
 use crate::error::Result;
 use crate::mesh::Mesh;
@@ -16,32 +16,32 @@ pub trait Network {
     fn handle(&self) -> Handle;
 }
 
-/// It cannot be named outside the crate, which keeps [`Network`] ours to change.
+/// A network's engine. This type cannot be named outside the crate, which keeps [`Network`] ours to change.
 pub struct Handle(pub(super) Arc<Engine>);
 
 impl Handle {
     pub(crate) fn name(&self) -> &str {
-        &self.0.name
+        &self.0.plan.name
     }
 
     pub(crate) fn mesh(&self) -> &Mesh {
-        &self.0.mesh
+        &self.0.plan.mesh
     }
 
     pub(crate) fn params(&self) -> &[Param] {
-        &self.0.params
+        &self.0.store.params
     }
 
     pub(crate) fn buffers(&self) -> &BTreeMap<String, Tensor> {
-        &self.0.buffers
+        &self.0.store.buffers
     }
 
     pub(crate) fn lora(&self) -> Option<&Lora> {
-        self.0.lora.as_ref()
+        self.0.plan.lora.as_ref()
     }
 
-    /// Every rank must call it when shards are written, so that no older copy of them is used.
+    /// Every rank must call this when shards are written, so that no older copy of them is used.
     pub(crate) fn forget_gathered(&self) -> Result<()> {
-        Ok(self.0.free(0..self.0.params.len())?)
+        Ok(self.0.free(0..self.0.store.params.len())?)
     }
 }

@@ -20,12 +20,12 @@ impl<M> Sharded<M> {
     /// A record for each unit. The root is first, and each is followed by those inside it.
     pub fn units(&self) -> Vec<UnitRecord> {
         let engine = self.handle().0;
-        let records = engine.units.iter().map(|unit| {
-            let params = || unit.params.iter().map(|at| &engine.params[*at]);
+        let records = engine.plan.units.iter().map(|unit| {
+            let params = || unit.params.iter().map(|at| &engine.store.params[*at]);
             UnitRecord {
                 name: unit.name.clone(),
-                parameters: params().map(|param| param.whole.elem_count()).sum(),
-                gathered_bytes: params().map(|param| param.whole_bytes()).sum(),
+                parameters: params().map(|param| param.unsharded.elem_count()).sum(),
+                gathered_bytes: params().map(|param| param.unsharded_bytes()).sum(),
                 checkpointed: unit.checkpointed,
             }
         });

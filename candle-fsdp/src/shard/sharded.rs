@@ -7,12 +7,11 @@ use candle_core::backprop::GradStore;
 use candle_core::{Module, Tensor, Var};
 use candle_nn::VarMap;
 
-use super::engine::Engine;
+use super::build::{ModelSpec, build_engine};
 use super::network::{Handle, Network};
-
-use super::usage::CURE;
-use super::{ModelSpec, Param, Sharder, Unit};
-use crate::error::{Error, Result, refuse};
+use super::runtime::Engine;
+use super::{Param, Sharder, Unit};
+use crate::error::{Error, Result};
 use crate::memory::Float;
 use crate::mesh::Mesh;
 
@@ -34,21 +33,21 @@ pub struct Sharded<M> {
 pub struct Stats {
     /// Elements in the whole model's weights. A tied weight counts once.
     pub parameters: usize,
-    /// Bytes of this rank's shards of them.
+    /// Bytes of this rank's shards of the weights.
     pub shard_bytes: usize,
     /// Bytes of weights that this rank read from files.
     pub bytes_read: u64,
-    /// Bytes of gradients that it holds now: shards, or whole ones under [`crate::no_sync`].
+    /// Bytes of gradients that this rank holds now: shards, or whole ones under [`crate::no_sync`].
     pub gradient_bytes: usize,
-    /// Bytes of gathered weights that it holds now.
+    /// Bytes of gathered weights that this rank holds now.
     pub gathered_bytes: usize,
     /// The most bytes of whole weights that this rank has held at once, prefetched ones included.
     pub peak_gathered_bytes: usize,
-    /// All-gathers of weights that it has started with other ranks.
+    /// All-gathers of weights that this rank has started with other ranks.
     pub gathers: usize,
-    /// How many of those were started before their unit needed them.
+    /// How many of those all-gathers were started before their unit needed them.
     pub prefetched_gathers: usize,
-    /// Reductions of gradients that it has started with other ranks.
+    /// Reductions of gradients that this rank has started with other ranks.
     pub reductions: usize,
 }
 
@@ -64,12 +63,10 @@ impl<M> Sharded<M> {
         let mut sharder = Sharder::new(&mut spec);
         choose(root.module(), &mut sharder)?;
         let roles = sharder.finish()?;
-        let engine = Engine::new(spec, &roles, origin)?;
+        let engine = build_engine(spec, &roles, origin)?;
         Ok(Self { root, engine, bytes_read: 0, report: Default::default() })
     }
-}
 
-impl<M> Sharded<M> {
     /// Calls a method of the model whose arguments need no gradient, as most batches do not.
     pub fn run<O: super::Tensors>(
         &self,
@@ -87,7 +84,7 @@ impl<M> Sharded<M> {
     /// The weights that [`crate::ShardConfig::ignore`] names and that train, in the order of their names. They
     /// are whole, and their gradients, which come with those of the shards, are this rank's alone.
     pub fn ignored_vars(&self) -> Vec<Var> {
-        self.engine.ignored.iter().map(|(var, _)| var.clone()).collect()
+        self.engine.store.ignored.iter().map(|(var, _)| var.clone()).collect()
     }
 
     /// The shards of [`vars`](Self::vars), under the names of their weights.
@@ -110,17 +107,7 @@ impl<M> Sharded<M> {
     ///
     /// Returns the gradients of any variables that are not this model's.
     pub fn accumulate(&self, loss: &Tensor) -> Result<GradStore> {
-        self.engine.progress.lock().accumulating = true;
-        let finished = || self.engine.progress.lock().finished;
-        let others = self.engine.ending_job_on_error(|| {
-            let (before, others) = (finished(), loss.backward()?);
-            if finished() == before && self.engine.anchor.get().is_some() {
-                refuse!("no gradient reached the model from this loss. {CURE}; and a rank with no data must call `skip`");
-            }
-            Ok(others)
-        });
-        self.engine.progress.lock().accumulating = false;
-        Ok(others?)
+        Ok(self.engine.accumulate(loss)?)
     }
 
     /// The gradients that have accumulated, moved out without a copy. A weight that no rank used has none.
@@ -128,7 +115,7 @@ impl<M> Sharded<M> {
         self.mesh().all().check_not_failed()?;
         self.engine.finish_accumulating()?;
         let mut store = GradStore::default();
-        for (variable, var) in self.engine.variables() {
+        for (variable, var) in self.engine.store.variables() {
             if let Some(gradient) = self.engine.take_gradient(variable)? {
                 store.insert(var, gradient.into_tensor(var.shape()));
             }
@@ -157,19 +144,15 @@ impl<M> Sharded<M> {
         }
     }
 
-    /// What [`crate::ShardConfig::named`] calls it.
-    pub fn network_name(&self) -> &str {
-        &self.engine.name
-    }
-
-    /// The mesh that it is spread over.
+    /// The mesh that the model is spread over.
     pub fn mesh(&self) -> &Mesh {
-        &self.engine.mesh
+        &self.engine.plan.mesh
     }
 
     /// Sizes and counts for this rank.
     pub fn stats(&self) -> Stats {
-        let counts = self.engine.residency.lock().counts;
+        let state = self.engine.state();
+        let counts = state.unsharder.counts();
         Stats {
             parameters: self.params().iter().map(|param| param.layout.shape.elem_count()).sum(),
             shard_bytes: self
@@ -182,13 +165,13 @@ impl<M> Sharded<M> {
                 .params()
                 .iter()
                 .filter_map(|param| param.gradient.as_ref())
-                .map(|sums| sums.whole.bytes() + sums.partial.bytes() + sums.shard.bytes())
+                .map(|sums| sums.unsharded.bytes() + sums.partial.bytes() + sums.shard.bytes())
                 .sum(),
             gathered_bytes: counts.bytes,
             peak_gathered_bytes: counts.peak_bytes,
             gathers: counts.gathers,
             prefetched_gathers: counts.prefetched,
-            reductions: self.engine.progress.lock().reductions,
+            reductions: state.reducer.reductions,
         }
     }
 
@@ -197,11 +180,11 @@ impl<M> Sharded<M> {
     }
 
     pub(crate) fn params(&self) -> &[Param] {
-        &self.engine.params
+        &self.engine.store.params
     }
 
     pub(crate) fn buffers(&self) -> &BTreeMap<String, Tensor> {
-        &self.engine.buffers
+        &self.engine.store.buffers
     }
 }
 

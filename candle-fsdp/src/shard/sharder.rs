@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
-use super::config::{Choice, ModuleInfo, Recompute};
+use super::build::{ModelSpec, Role};
+use super::config::{AutoWrap, Choice, ModuleInfo, Policy, Recompute};
 use super::param::storage_address;
-use super::{AutoWrap, ModelSpec, Policy, Unit};
+use super::unit::Unit;
 use crate::error::refuse;
 
 /// A model that says which of its [`Unit`]s gather their own weights.
@@ -34,15 +35,8 @@ pub trait FullyShard {
 /// Collects the choices of [`FullyShard::fully_shard`].
 pub struct Sharder<'a> {
     spec: &'a mut ModelSpec,
-    /// For each of its modules.
+    /// The role of each of the spec's modules.
     roles: Vec<Role>,
-}
-
-#[derive(Clone, Copy, Default)]
-pub(super) struct Role {
-    /// `None` unless the module is sharded.
-    pub policy: Option<Policy>,
-    pub checkpointed: bool,
 }
 
 impl<'a> Sharder<'a> {
@@ -138,11 +132,12 @@ impl<'a> Sharder<'a> {
 
     /// Shows `visit` every module but the root, last to first, with whether it is a layer.
     fn visit_children_first(&mut self, mut visit: impl FnMut(&ModuleInfo, bool, &mut Role)) {
-        let ModelSpec { modules, drafts, .. } = &*self.spec;
+        let ModelSpec { modules, params, .. } = &*self.spec;
         let mut left_by_children = vec![0; modules.all.len()];
         for (at, module) in modules.all.iter().enumerate().skip(1).rev() {
             let weights: BTreeSet<&usize> = module.weights.iter().collect();
-            let own = weights.into_iter().map(|weight| drafts[*weight].whole.elem_count()).sum();
+            let own =
+                weights.into_iter().map(|weight| params[*weight].unsharded.elem_count()).sum();
             let unclaimed = own + left_by_children[at];
             visit(&module.info(own, unclaimed), module.is_layer, &mut self.roles[at]);
             if self.roles[at].policy.is_none() {
@@ -151,7 +146,7 @@ impl<'a> Sharder<'a> {
         }
     }
 
-    /// Each module's role, with the units that the config checkpoints.
+    /// Marks the units that the config checkpoints, and returns each module's role.
     pub(super) fn finish(mut self) -> Result<Vec<Role>> {
         let Some(Recompute { when, every }) = self.spec.config.recompute.clone() else {
             return Ok(self.roles);
@@ -167,7 +162,7 @@ impl<'a> Sharder<'a> {
                 });
                 passes.reverse();
             }
-            None => passes = self.spec.modules.blocks(&self.spec.drafts).split_off(1),
+            None => passes = self.spec.modules.blocks(&self.spec.params).split_off(1),
         }
         let roles = self.roles[1..].iter_mut().zip(passes);
         for (role, _) in roles.filter(|(_, passes)| *passes).step_by(every) {

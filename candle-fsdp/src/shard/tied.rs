@@ -3,7 +3,7 @@
 use candle_core::{DType, Result};
 use candle_nn::VarBuilder;
 
-use super::ModelSpec;
+use super::build::ModelSpec;
 
 /// The name to ask `vb` for, in both places, if a config ties the weights `first` and `second`. Files may
 /// hold them under either name or both.

@@ -1,14 +1,12 @@
 //! The boundary that a model draws round a module.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use super::ModelSpec;
-use super::call::Replay;
-use super::engine::Engine;
-use super::modules::ROOT;
+use super::build::{ModelSpec, ROOT};
+use super::runtime::{Binding, BindingSlot, Replay};
 use super::tensors::{Tensors, flatten, refill};
 use crate::error::refuse;
 use crate::random::RandomState;
@@ -24,17 +22,9 @@ use crate::random::RandomState;
 pub struct Unit<M> {
     pub(super) module: Arc<M>,
     name: String,
-    /// Among the modules of the sharded model that it was built for.
+    /// The unit's index among the modules of the sharded model that it was built for.
     pub(super) place: Option<usize>,
-    pub(super) binding: Slot,
-}
-
-/// Filled when the model has been built, if the engine runs the unit.
-pub(super) type Slot = Arc<OnceLock<Binding>>;
-
-pub(super) struct Binding {
-    pub engine: Arc<Engine>,
-    pub unit: usize,
+    pub(super) binding: BindingSlot,
 }
 
 impl<M> Unit<M> {
@@ -54,11 +44,11 @@ impl<M> Unit<M> {
         Ok(Self { module: Arc::new(module?), name, place, binding: binding.unwrap_or_default() })
     }
 
-    pub(super) fn root(module: M, binding: Slot) -> Self {
+    pub(super) fn root(module: M, binding: BindingSlot) -> Self {
         Self { module: Arc::new(module), name: ROOT.into(), place: None, binding }
     }
 
-    /// The prefix of its weights.
+    /// The prefix of the unit's weights.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -74,7 +64,7 @@ impl<M> Unit<M> {
         inputs: I,
         body: impl FnOnce(&M, I) -> Result<O>,
     ) -> Result<O> {
-        through(self.binding.get(), inputs, |inputs| body(&self.module, inputs), None)
+        call_through_engine(self.binding.get(), inputs, |inputs| body(&self.module, inputs), None)
     }
 
     /// [`call`](Self::call) for a method that takes `&mut self`.
@@ -89,7 +79,7 @@ impl<M> Unit<M> {
                 self.name
             );
         };
-        through(self.binding.get(), inputs, |inputs| body(module, inputs), None)
+        call_through_engine(self.binding.get(), inputs, |inputs| body(module, inputs), None)
     }
 
     /// [`call`](Self::call) for a unit that may be checkpointed: `body` owns what it needs, so that
@@ -105,17 +95,15 @@ impl<M> Unit<M> {
         O: Tensors,
     {
         let (binding, body) = (self.binding.get(), Arc::new(body));
-        let replay = binding.filter(|binding| binding.engine.units[binding.unit].checkpointed).map(
-            |_| -> Replay {
-                let (module, body, mut form) = (self.module.clone(), body.clone(), inputs.clone());
-                form.visit(&mut |tensor| *tensor = tensor.detach());
-                let random = RandomState::current();
-                Box::new(move |inputs| {
-                    Ok(flatten(&mut random.during(|| body(&module, refill(form, inputs)))?))
-                })
-            },
-        );
-        through(binding, inputs, |inputs| body(&self.module, inputs), replay)
+        let replay = binding.filter(|binding| binding.plan().checkpointed).map(|_| -> Replay {
+            let (module, body, mut form) = (self.module.clone(), body.clone(), inputs.clone());
+            form.visit(&mut |tensor| *tensor = tensor.detach());
+            let random = RandomState::current();
+            Box::new(move |inputs| {
+                Ok(flatten(&mut random.during(|| body(&module, refill(form, inputs)))?))
+            })
+        });
+        call_through_engine(binding, inputs, |inputs| body(&self.module, inputs), replay)
     }
 
     /// Stands in for a call that other ranks may be making, on a rank that has no data for it. The
@@ -131,7 +119,8 @@ impl<M> Unit<M> {
     }
 }
 
-pub(super) fn through<I: Tensors, O: Tensors>(
+/// Runs `body` as a call of the unit that `binding` names or, with no binding, directly.
+pub(super) fn call_through_engine<I: Tensors, O: Tensors>(
     binding: Option<&Binding>,
     mut inputs: I,
     body: impl FnOnce(I) -> Result<O>,
@@ -140,10 +129,10 @@ pub(super) fn through<I: Tensors, O: Tensors>(
     let Some(Binding { engine, unit }) = binding else {
         return body(inputs);
     };
-    if engine.units[*unit].experts.is_some() {
+    if engine.plan.units[*unit].experts.is_some() {
         refuse!(
             "the experts of {} are split over ranks, so it must be called with dispatch",
-            engine.unit_name(*unit)
+            engine.plan.unit_name(*unit)
         );
     }
     let (flat_inputs, mut outputs) = (flatten(&mut inputs), None);

@@ -16,7 +16,7 @@ const RANK_LIMIT: usize = 1 << 14;
 pub struct Lora {
     pub(crate) rank: usize,
     pub(crate) alpha: f64,
-    /// Every linear layer of a block, if there are none.
+    /// The layers to adapt. `None` means every linear layer of a block.
     pub(crate) targets: Option<Patterns>,
     pub(crate) also_trained: Patterns,
 }

@@ -2,6 +2,7 @@
 
 mod lora;
 mod parallel;
+mod placement;
 mod policy;
 mod precision;
 mod wrap;
@@ -11,13 +12,13 @@ use std::sync::Arc;
 use candle_core::{DType, Shape};
 pub use lora::Lora;
 pub use parallel::ParallelPlan;
+pub use placement::Placement;
 pub use policy::{BackwardPrefetch, Policy, Reshard, Strategy};
-pub(super) use policy::{Kept, Rules};
+pub(crate) use policy::{KeepAfterBackward, ResolvedPolicy};
 pub use precision::MixedPrecision;
 pub use wrap::{AutoWrap, ModuleInfo};
 pub(super) use wrap::{Choice, ModuleTest};
 
-use super::Placement;
 use crate::pattern::{Patterns, covers};
 
 /// How a model is sharded.
@@ -49,7 +50,7 @@ type PlacementOf = dyn Fn(&str, &Shape) -> Placement + Send + Sync;
 /// Which units are checkpointed.
 #[derive(Clone, Debug)]
 pub(super) struct Recompute {
-    /// Blocks, if there is none.
+    /// The test that picks the units. Without one, the blocks are picked.
     pub when: Option<Callback<ModuleTest>>,
     pub every: usize,
 }
@@ -83,7 +84,7 @@ impl ShardConfig {
 
     /// Names the network in errors and checkpoints; `model` by default.
     ///
-    /// One whose name starts with `ema` and no further letter, such as `ema_2`, is taken for a moving average of another: it is left unsharded
+    /// A network called `ema`, or such as `ema_2`, is taken for a moving average of another. It is left unsharded
     /// unless a policy names a [`Strategy`], and the weights that [`freeze`](Self::freeze) names keep f32 masters.
     pub fn named(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
@@ -111,7 +112,8 @@ impl ShardConfig {
         Self { policy: self.policy.overlaid(policy), ..self }
     }
 
-    /// The same for the sharded units of these names, over what all have. The whole model's is `root`.
+    /// Sets options for the sharded units of these names, over those of [`policy`](Self::policy). The unit
+    /// that is the whole model is called `root`.
     pub fn policy_for(mut self, pattern: impl Into<String>, policy: Policy) -> Self {
         self.unit_policies.push((pattern.into(), policy));
         self
@@ -158,7 +160,7 @@ impl ShardConfig {
         Self { keeps_attention: enabled, ..self }
     }
 
-    /// Off, no unit is gathered before it is needed, in either pass. A [`Policy`] has finer settings.
+    /// With `false`, no unit is gathered before it is needed, in either pass. A [`Policy`] has finer settings.
     pub fn prefetch(mut self, enabled: bool) -> Self {
         let Policy { forward_prefetch: forward, backward_prefetch: backward, .. } =
             &mut self.policy;
@@ -172,7 +174,7 @@ impl ShardConfig {
         self
     }
 
-    /// On, as by default, a unit's weights travel in one collective, beside the computation. Off, each
+    /// By default a unit's weights travel in one collective, beside the computation. With `false` each
     /// weight has its own, and the rank waits for it at once: slower, but plain to read in a profile.
     pub fn fusion_and_overlap(self, enabled: bool) -> Self {
         Self { unfused: !enabled, ..self }

@@ -14,14 +14,13 @@ use crate::pattern::covers;
 ///
 /// let plan = ParallelPlan::new().shard("layers.*.experts.up", 0).shard("head.experts.down", 1);
 /// let wrapped = plan.with_prefix("policy");
-/// assert_eq!(wrapped.dimension_of("policy.head.experts.down"), Some(1));
 /// assert_eq!(wrapped.modules(), ["policy.layers.*.experts", "policy.head.experts"]);
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ParallelPlan(pub(in crate::shard) Vec<(String, usize)>);
 
 impl ParallelPlan {
-    /// One that splits nothing.
+    /// A plan that splits nothing.
     pub fn new() -> Self {
         Self::default()
     }
@@ -41,11 +40,6 @@ impl ParallelPlan {
                 .map(|(pattern, dim)| (format!("{prefix}{dot}{pattern}"), dim))
                 .collect(),
         )
-    }
-
-    /// The dimension that a weight is split along; `None` if every rank of the expert axis uses all of it.
-    pub fn dimension_of(&self, name: &str) -> Option<usize> {
-        self.rule_for(name).map(|(_, dim)| *dim)
     }
 
     pub(in crate::shard) fn rule_for(&self, name: &str) -> Option<&(String, usize)> {

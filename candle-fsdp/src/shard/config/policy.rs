@@ -1,5 +1,7 @@
 //! The options that can differ from unit to unit.
 
+use std::fmt::Debug;
+
 use candle_core::{DType, Result};
 
 use super::ShardConfig;
@@ -15,7 +17,7 @@ pub enum Strategy {
     /// Weights, gradients and optimizer state, as in ZeRO-3.
     #[default]
     Full,
-    /// The same at rest, but weights stay gathered from the forward to the backward pass, and between
+    /// Sharded as in `Full` between steps, but weights stay gathered from the forward to the backward pass, and between
     /// micro-batches under [`crate::no_sync`], as in ZeRO-2.
     GradOp,
     /// Nothing: every rank holds all, and gradients are all-reduced.
@@ -26,9 +28,9 @@ pub enum Strategy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reshard {
-    /// They are freed, and gathered again.
+    /// The weights are freed, and gathered again.
     Always,
-    /// They stay.
+    /// The weights stay gathered.
     Never,
     /// Each run of this many ranks keeps one copy between them, so the second gather stays within it.
     /// It must divide the shard size, and be neither 1 nor that size. Split experts whose expert-FSDP
@@ -43,9 +45,9 @@ pub enum BackwardPrefetch {
     /// Before this unit's gradients are computed: the most overlap.
     #[default]
     Before,
-    /// After that, when this unit's weights have been freed: less memory.
+    /// After this unit's weights have been freed, which takes less memory.
     After,
-    /// When it is needed.
+    /// Only when the next unit needs its weights.
     Off,
 }
 
@@ -75,7 +77,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// One that changes nothing.
+    /// A policy that changes nothing.
     pub fn new() -> Self {
         Self::default()
     }
@@ -90,7 +92,7 @@ impl Policy {
         Self { reshard_after_forward: Some(reshard), ..self }
     }
 
-    /// Off, the weights stay gathered after the backward pass of a micro-batch, for the next one. They
+    /// With `false`, the weights stay gathered after the backward pass of a micro-batch, for the next one. They
     /// are freed when the gradients are handed out, and their shards must not be changed before that.
     pub fn reshard_after_backward(self, enabled: bool) -> Self {
         Self { reshard_after_backward: Some(enabled), ..self }
@@ -165,7 +167,7 @@ impl Policy {
 
 /// When a unit's weights stay gathered after its backward pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::shard) enum Kept {
+pub(crate) enum KeepAfterBackward {
     Never,
     WithoutSync,
     WhileAccumulating,
@@ -173,14 +175,14 @@ pub(in crate::shard) enum Kept {
 
 /// A unit's policy, checked and with nothing left open.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::shard) struct Rules {
+pub(crate) struct ResolvedPolicy {
     pub replicated: bool,
     pub after_forward: Reshard,
-    pub after_backward: Kept,
-    /// `None` goes by the units' sizes.
+    pub after_backward: KeepAfterBackward,
+    /// How many units are gathered ahead. With `None`, their sizes decide.
     pub forward_prefetch: Option<usize>,
     pub backward_prefetch: BackwardPrefetch,
-    pub wire: Float,
+    pub reduce_dtype: Float,
     pub divisor: f64,
     pub fp8: Option<Fp8>,
     pub cpu_offload: Option<CpuOffload>,
@@ -188,8 +190,8 @@ pub(in crate::shard) struct Rules {
     pub output_dtype: Option<DType>,
 }
 
-impl Rules {
-    /// From the policies that apply to a unit, the weakest first.
+impl ResolvedPolicy {
+    /// Merges the policies that apply to a unit. They come in order, the weakest first.
     pub fn new(
         policies: impl Iterator<Item = Policy>,
         is_root: bool,
@@ -228,9 +230,9 @@ impl Rules {
                 Reshard::Always
             }),
             after_backward: match (policy.reshard_after_backward, strategy) {
-                (Some(false), _) => Kept::WhileAccumulating,
-                (None, Strategy::GradOp) => Kept::WithoutSync,
-                _ => Kept::Never,
+                (Some(false), _) => KeepAfterBackward::WhileAccumulating,
+                (None, Strategy::GradOp) => KeepAfterBackward::WithoutSync,
+                _ => KeepAfterBackward::Never,
             },
             forward_prefetch: if config.unfused { Some(0) } else { policy.forward_prefetch },
             backward_prefetch: if config.unfused {
@@ -238,7 +240,7 @@ impl Rules {
             } else {
                 policy.backward_prefetch.unwrap_or_default()
             },
-            wire: float_of(policy.reduce_dtype.unwrap_or(config.precision.reduce))
+            reduce_dtype: float_of(policy.reduce_dtype.unwrap_or(config.precision.reduce))
                 .map_err(|error| error.context("the reduce dtype"))?,
             divisor,
             fp8,
@@ -246,6 +248,37 @@ impl Rules {
             input_dtype,
             output_dtype,
         })
+    }
+
+    /// The name and value of each option, for the ranks to compare.
+    pub fn options(&self) -> [(&'static str, &dyn Debug); 11] {
+        // The pattern has no `..`, so a new field cannot be forgotten here.
+        let Self {
+            replicated,
+            after_forward,
+            after_backward,
+            forward_prefetch,
+            backward_prefetch,
+            reduce_dtype,
+            divisor,
+            fp8,
+            cpu_offload,
+            input_dtype,
+            output_dtype,
+        } = self;
+        [
+            ("replicated", replicated),
+            ("after_forward", after_forward),
+            ("after_backward", after_backward),
+            ("forward_prefetch", forward_prefetch),
+            ("backward_prefetch", backward_prefetch),
+            ("reduce_dtype", reduce_dtype),
+            ("divisor", divisor),
+            ("fp8", fp8),
+            ("cpu_offload", cpu_offload),
+            ("input_dtype", input_dtype),
+            ("output_dtype", output_dtype),
+        ]
     }
 
     pub fn transfer_options(&self) -> TransferOptions {

@@ -12,11 +12,11 @@ pub(in crate::shard) type ModuleTest = dyn Fn(&ModuleInfo) -> bool + Send + Sync
 pub struct ModuleInfo<'a> {
     /// The prefix of its weights, such as `blocks.3.attn1`.
     pub name: &'a str,
-    /// Without its path and parameters, such as `Block` or `Linear`.
+    /// The name of its Rust type without path or parameters, such as `Block` or `Linear`.
     pub type_name: &'a str,
     /// The elements of the weights that are in none of the units and layers inside it.
     pub own_parameters: usize,
-    /// Those, and the ones of the units and layers inside it that are not sharded.
+    /// `own_parameters`, plus the elements of the units and layers inside it that are not sharded.
     pub unclaimed_parameters: usize,
 }
 
@@ -35,17 +35,17 @@ pub(in crate::shard) enum Choice {
 }
 
 impl AutoWrap {
-    /// Those with at least this many parameters that no child has claimed.
+    /// Picks the modules with at least this many parameters that no child has claimed.
     pub fn by_size(parameters: usize) -> Self {
         Self(Choice::Unclaimed(parameters))
     }
 
-    /// Those with at least this many parameters of their own, which leaves out those of any child.
+    /// Picks the modules with at least this many parameters of their own, which leaves out those of any child.
     pub fn by_own_size(parameters: usize) -> Self {
         Self(Choice::Own(parameters))
     }
 
-    /// Those that pass `test`. It is an error if none does.
+    /// Picks the modules that pass `test`. It is an error if none does.
     pub fn when(test: impl Fn(&ModuleInfo) -> bool + Send + Sync + 'static) -> Self {
         Self(Choice::When(Callback(Arc::new(test))))
     }

@@ -7,18 +7,19 @@ use candle_fsdp_kernels::memory::ledger;
 
 use crate::memory::{finish_digests, float_of, start_digest};
 
+/// The shapes and dtypes of some tensors, and maybe digests of their values.
 #[derive(Clone)]
 pub(crate) struct Fingerprint {
     outlines: Vec<(Shape, DType)>,
-    /// One for each tensor of floats, unless only the outlines are compared.
+    /// A digest for each tensor of floats, unless only the outlines are compared.
     digests: Option<Vec<Tensor>>,
 }
 
 /// A digest from each run, which must turn out equal.
-pub(super) type Comparison = [Tensor; 2];
+pub(crate) type Comparison = [Tensor; 2];
 
 impl Fingerprint {
-    pub(super) fn of<'a>(
+    pub(crate) fn of<'a>(
         tensors: impl IntoIterator<Item = &'a Tensor> + Copy,
         with_values: bool,
     ) -> Result<Self> {
@@ -33,7 +34,7 @@ impl Fingerprint {
     }
 
     /// What is left to compare with the tensors of the second run. `None` if even their shapes differ.
-    pub(super) fn against<'a>(
+    pub(crate) fn against<'a>(
         &self,
         again: impl IntoIterator<Item = &'a Tensor> + Copy,
     ) -> Result<Option<Vec<Comparison>>> {
@@ -44,7 +45,7 @@ impl Fingerprint {
 }
 
 /// The label of the first comparison that fails.
-pub(super) fn first_difference<T>(comparisons: Vec<(T, Comparison)>) -> Result<Option<T>> {
+pub(crate) fn first_difference<T>(comparisons: Vec<(T, Comparison)>) -> Result<Option<T>> {
     let (labels, digests): (Vec<_>, Vec<_>) = comparisons.into_iter().unzip();
     let digests = finish_digests(digests.as_flattened())?;
     let mut pairs = labels.into_iter().zip(digests.as_chunks().0);

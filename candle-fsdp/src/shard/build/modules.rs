@@ -1,37 +1,64 @@
 //! The tree of units and layers that a constructor builds.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
-use super::Experts;
-use super::config::ModuleInfo;
-use super::layer::LinearLayer;
-use super::param::ParamSpec;
-use super::unit::Slot;
+use candle_core::Tensor;
+
+use crate::shard::config::{ModuleInfo, Policy};
+use crate::shard::experts::Experts;
+use crate::shard::param::ParamSpec;
+use crate::shard::runtime::BindingSlot;
 
 /// The name of the unit that is the whole model.
-pub(super) const ROOT: &str = "root";
+pub(crate) const ROOT: &str = "root";
 
-pub(super) struct Module {
+/// A unit, or one of `nn`'s linear and embedding layers.
+pub(crate) struct Module {
     pub name: String,
     pub type_name: &'static str,
-    /// The root is its own.
+    /// The module around this one. The root is its own parent.
     pub parent: usize,
-    /// One of `nn`'s layers, not a `Unit`.
+    /// Whether it is one of `nn`'s layers, and not a `Unit`.
     pub is_layer: bool,
-    /// What it asked for outside its children. A weight that two modules have is tied.
+    /// The weights that it asked for outside its children. A weight that two modules have is tied.
     pub weights: Vec<usize>,
-    /// The linear layer that it is, until the adapters are made.
+    /// Set if the module is a linear layer, until the adapters are made.
     pub linear: Option<LinearLayer>,
     /// Whether it asked for an ignored weight that trains.
     pub has_variable: bool,
     pub experts: Option<Weak<dyn Experts>>,
-    pub binding: Slot,
+    pub binding: BindingSlot,
 }
 
-/// The root comes first, and each module is followed by its descendants.
-pub(super) struct Modules {
+/// A linear layer that may yet get an adapter.
+pub(crate) struct LinearLayer {
+    /// The layer's weight, `[outputs, inputs]`, which may be a view.
+    pub view: Tensor,
+    pub weight: usize,
+    pub adapter: Arc<OnceLock<Adapter>>,
+}
+
+/// The low-rank update of a linear layer: `scale · up · down`.
+#[derive(Clone, Debug)]
+pub(crate) struct Adapter {
+    pub down: Tensor,
+    pub up: Tensor,
+    /// A tensor of one f32 element, on the weights' device.
+    pub scale: Tensor,
+}
+
+/// What a [`crate::Sharder`] has chosen for a module.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Role {
+    /// `None` unless the module is sharded.
+    pub policy: Option<Policy>,
+    pub checkpointed: bool,
+}
+
+/// All the modules of a model. The root comes first, and each module is followed by its descendants.
+pub(crate) struct Modules {
     pub all: Vec<Module>,
-    /// The one whose constructor is running.
+    /// The module whose constructor is running.
     open: usize,
 }
 
@@ -46,7 +73,7 @@ impl Modules {
         &mut self.all[self.open]
     }
 
-    /// Starts a unit, whose place is returned.
+    /// Starts a unit, and returns its index.
     pub fn open<M>(&mut self, name: String) -> usize {
         let path = std::any::type_name::<M>().split('<').next().unwrap_or_default();
         self.open = self.add(name, path.rsplit("::").next().unwrap_or_default(), false, Vec::new());
@@ -86,21 +113,21 @@ impl Modules {
 
     /// For each module, whether it is a block: a unit whose type has `Block` in its name, or a numbered one
     /// such as `layers.3`, unless that holds such a type, lies in a block, or is a single layer.
-    pub fn blocks(&self, drafts: &[ParamSpec]) -> Vec<bool> {
+    pub fn blocks(&self, params: &[ParamSpec]) -> Vec<bool> {
         let mut blocks =
             Vec::from_iter(self.all.iter().map(|unit| unit.type_name.contains("Block")));
         let (mut holds_one, mut has_parts) = (vec![false; blocks.len()], vec![false; blocks.len()]);
         for (at, module) in self.all.iter().enumerate() {
             for around in self.lineage(at) {
                 let is_of_a_part = |weight: &usize| {
-                    let leaf = drafts[*weight].name.strip_prefix(&self.all[around].name);
-                    !drafts[*weight].is_new && !matches!(leaf, Some(".weight" | ".bias"))
+                    let leaf = params[*weight].name.strip_prefix(&self.all[around].name);
+                    !params[*weight].is_new && !matches!(leaf, Some(".weight" | ".bias"))
                 };
                 holds_one[around] |= blocks[at];
                 has_parts[around] |= module.weights.iter().any(is_of_a_part);
             }
         }
-        // Those around a unit come before it, so they are settled by its turn.
+        // The modules around a unit come before it, so they are settled by its turn.
         for (at, unit) in self.all.iter().enumerate().filter(|(_, module)| !module.is_layer) {
             let is_numbered =
                 unit.name.rsplit('.').next().is_some_and(|last| last.parse::<u64>().is_ok());
@@ -110,7 +137,7 @@ impl Modules {
         blocks
     }
 
-    /// A module and those around it, from the inside out.
+    /// A module and the modules around it, from the inside out.
     pub fn lineage(&self, module: usize) -> impl Iterator<Item = usize> {
         std::iter::successors(Some(module), |at| (*at > 0).then(|| self.all[*at].parent))
     }

@@ -9,23 +9,23 @@ use std::ops::Range;
 use candle_core::{Device, Result, StridedBlocks, Tensor};
 use candle_fsdp_kernels::memory::ledger;
 
-use super::engine::Engine;
-use super::param::storage_address;
+use crate::memory::Buffer;
+use crate::shard::param::{Param, storage_address};
 
-/// A fraction, as its two counts.
+/// The fraction of an activation that leads to no output: `part` of its `whole` elements.
 #[derive(Clone, Copy)]
-pub(super) struct Share {
+pub(crate) struct UnusedShare {
     part: usize,
     whole: usize,
 }
 
 /// For each activation among `nodes` that is used through narrower views, the share that is in none.
-pub(super) fn unused_shares(nodes: &[&Tensor]) -> Vec<Share> {
+pub(crate) fn unused_shares(nodes: &[&Tensor]) -> Vec<UnusedShare> {
     let mut by_storage: HashMap<usize, Vec<&Tensor>> = HashMap::new();
     for node in nodes.iter().filter(|_| !ledger::is_kept()) {
         by_storage.entry(storage_address(node)).or_default().push(node);
     }
-    // A weight is sliced on purpose, as a table of positions is.
+    // Weights are passed over, since one may be sliced on purpose, as a table of positions is.
     let activations =
         by_storage.values().filter(|views| !views.iter().any(|view| view.is_variable()));
     let unused = |views: &Vec<&Tensor>| {
@@ -33,7 +33,7 @@ pub(super) fn unused_shares(nodes: &[&Tensor]) -> Vec<Share> {
         let whole = views().map(|view| view.elem_count()).max()?;
         let narrower = views().filter(|view| view.elem_count() < whole);
         let used = covered(narrower.flat_map(|view| runs_of(view)).collect());
-        (0 < used && used < whole).then(|| Share { part: whole - used, whole })
+        (0 < used && used < whole).then(|| UnusedShare { part: whole - used, whole })
     };
     activations.filter_map(unused).collect()
 }
@@ -49,7 +49,9 @@ fn runs_of(view: &Tensor) -> Vec<Range<usize>> {
     order.sort_by_key(|axis| std::cmp::Reverse(view.stride()[*axis]));
     let view = view.detach().permute(order).unwrap_or_else(|_| view.clone());
     match view.strided_blocks() {
-        StridedBlocks::SingleBlock { start_offset, len } => vec![start_offset..start_offset + len],
+        StridedBlocks::SingleBlock { start_offset, len } => {
+            std::iter::once(start_offset..start_offset + len).collect()
+        }
         StridedBlocks::UniformBlocks { start_offset, block_len, count, src_stride } => {
             let starts = (0..count).map(|at| start_offset + at * src_stride);
             starts.map(|start| start..start + block_len).collect()
@@ -69,27 +71,21 @@ fn covered(mut runs: Vec<Range<usize>>) -> usize {
     runs.into_iter().fold((0, 0), add).0
 }
 
-impl Engine {
-    /// Notes the matrices of `unit` whose gradients are zero in one of the `unused` shares of their rows, or
-    /// of their columns for one that is used transposed. It waits for a GPU, but only if there is a share.
-    pub fn note_rows_left_out(&self, unit: usize, unused: &[Share]) -> Result<()> {
-        for &at in self.units[unit].subtree.iter().filter(|_| !unused.is_empty()) {
-            let param = &self.params[at];
-            let sums =
-                param.gradient.as_ref().filter(|_| param.whole.rank() == 2 && !param.is_embedding);
-            let Some(sums) = sums else { continue };
-            let Some(sum) = sums.whole.take()? else { continue };
-            let gradient = sum.into_tensor(param.whole.shape());
-            let sizes = gradient.to_device(&Device::Cpu)?.abs()?;
-            sums.whole.add(crate::memory::Buffer::take_from(&gradient)?)?;
-            for axis in 0..2 {
-                let lines = sizes.sum(axis)?.to_vec1::<f32>()?;
-                let zeros = lines.iter().filter(|size| **size == 0.).count();
-                if unused.iter().any(|share| zeros * share.whole == share.part * lines.len()) {
-                    self.usage.lock().note_rows_left_out(at);
-                }
-            }
+/// Whether a matrix's gradient is zero in one of the `unused` shares of its rows or, as it may be used
+/// transposed, of its columns. This waits for a GPU.
+pub(crate) fn has_unused_rows(param: &Param, unused: &[UnusedShare]) -> Result<bool> {
+    let is_a_projection = param.unsharded.rank() == 2 && !param.is_embedding;
+    let Some(sums) = param.gradient.as_ref().filter(|_| is_a_projection) else { return Ok(false) };
+    let Some(sum) = sums.unsharded.take()? else { return Ok(false) };
+    let gradient = sum.into_tensor(param.unsharded.shape());
+    let sizes = gradient.to_device(&Device::Cpu)?.abs()?;
+    sums.unsharded.add(Buffer::take_from(&gradient)?)?;
+    for axis in 0..2 {
+        let lines = sizes.sum(axis)?.to_vec1::<f32>()?;
+        let zeros = lines.iter().filter(|size| **size == 0.).count();
+        if unused.iter().any(|share| zeros * share.whole == share.part * lines.len()) {
+            return Ok(true);
         }
-        Ok(())
     }
+    Ok(false)
 }

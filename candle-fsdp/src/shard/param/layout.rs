@@ -1,7 +1,6 @@
 //! Where the elements of a weight live. All arithmetic on shards is here.
 
 use std::collections::HashMap;
-
 use std::sync::{Arc, LazyLock};
 
 use candle_core::{Result, Shape, Tensor, TensorId};
@@ -12,29 +11,17 @@ use crate::comm::{TransferOptions, Weight};
 use crate::error::refuse;
 use crate::memory::{Buffer, Float};
 use crate::mesh::Mesh;
+use crate::shard::config::Placement;
 
-/// How one weight is spread over the ranks of a shard group.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Placement {
-    /// The flattened weight is cut into equal parts, and a shard is flat. This is the fastest.
-    #[default]
-    Elements,
-    /// It is cut along this dimension, and a shard keeps the others. The size need not divide. Past
-    /// the first dimension, each gather and each gradient costs a copy more.
-    Dimension(usize),
-    /// Every rank holds all of it, and its gradient is averaged over all.
-    Replicated,
-}
-
+/// Which elements of one weight each rank holds.
 #[derive(Debug)]
 pub(crate) struct Layout {
     pub name: String,
     pub shape: Shape,
-    /// Its shard group holds one copy of the weight, and its replicas hold the same shards.
+    /// The mesh's shard group holds one copy of the weight, and its replicas hold the same shards.
     pub mesh: Mesh,
     pub placement: Placement,
-    /// The same on every rank, and padded with zeros.
+    /// The shape of a shard, which is padded with zeros to be the same on every rank.
     pub shard_shape: Shape,
     /// For experts that are split over ranks: along which dimension, and the layout of this rank's part.
     split: Option<(usize, Box<Layout>)>,
@@ -44,7 +31,7 @@ pub(crate) struct Layout {
 static LAYOUTS: LazyLock<Mutex<HashMap<TensorId, Arc<Layout>>>> = LazyLock::new(Mutex::default);
 
 /// Keeps a shard's layout findable.
-pub(super) struct Listing(TensorId);
+pub(crate) struct Listing(TensorId);
 
 impl Drop for Listing {
     fn drop(&mut self) {
@@ -55,7 +42,7 @@ impl Drop for Listing {
 }
 
 impl Layout {
-    pub(super) fn new(
+    pub(crate) fn new(
         name: &str,
         shape: &Shape,
         mesh: &Mesh,
@@ -80,8 +67,8 @@ impl Layout {
         })
     }
 
-    /// That of a weight that is split along `dim` over the expert axis, into parts of shape `part`.
-    pub(super) fn of_experts(
+    /// The layout of a weight that is split along `dim` over the expert axis, into parts of shape `part`.
+    pub(crate) fn of_experts(
         name: &str,
         part: &Shape,
         dim: usize,
@@ -111,11 +98,11 @@ impl Layout {
     }
 
     /// The layout of what this rank's model holds: all of the weight, or its own experts.
-    pub(super) fn local(&self) -> &Self {
+    pub(crate) fn local(&self) -> &Self {
         self.split.as_ref().map_or(self, |(_, local)| local)
     }
 
-    pub(super) fn expert_dim(&self) -> Option<usize> {
+    pub(crate) fn expert_dim(&self) -> Option<usize> {
         self.split.as_ref().map(|(dim, _)| *dim)
     }
 
@@ -124,7 +111,7 @@ impl Layout {
         LAYOUTS.lock().get(&shard.id()).cloned()
     }
 
-    pub(super) fn list(self: &Arc<Self>, shard: &Tensor) -> Listing {
+    pub(crate) fn list(self: &Arc<Self>, shard: &Tensor) -> Listing {
         LAYOUTS.lock().insert(shard.id(), self.clone());
         Listing(shard.id())
     }
@@ -138,7 +125,7 @@ impl Layout {
         self.mesh.replicate_group().rank() == 0
     }
 
-    /// What that member of the shard group holds.
+    /// The elements that one member of the shard group holds.
     pub fn region(&self, member: usize) -> Region {
         if let Some((dim, local)) = &self.split {
             let ([rows, size, inner], parts) = (self.around(*dim), self.mesh.expert_group().size());
@@ -169,7 +156,7 @@ impl Layout {
         }
     }
 
-    /// Whether every rank holds the same elements of both.
+    /// Whether every rank holds the same elements under both layouts.
     pub fn is_like(&self, other: &Self) -> bool {
         let ranks = |layout: &Self| {
             (
@@ -206,8 +193,8 @@ impl Layout {
         Ok(self.whole_from(joined)?.into_tensor(&self.shape))
     }
 
-    /// What a gather is asked for. [`Self::whole_from`] makes the weight of its result.
-    pub(super) fn piece(
+    /// This rank's input to an all-gather. [`Self::whole_from`] turns the result into the weight.
+    pub(crate) fn piece(
         &self,
         shard: Tensor,
         float: Float,
@@ -217,15 +204,15 @@ impl Layout {
     }
 
     /// The length of the shards laid end to end, less any padding at the very end.
-    pub(super) fn joined_len(&self) -> usize {
+    pub(crate) fn joined_len(&self) -> usize {
         match self.interleaving().is_some() || self.split.is_some() {
             true => self.mesh.shard_group().size() * self.shard_len(),
             false => self.shape.elem_count(),
         }
     }
 
-    /// The weight, from its shards laid end to end.
-    pub(super) fn whole_from(&self, joined: Buffer) -> Result<Buffer> {
+    /// Rebuilds the weight from its shards, which `joined` holds end to end.
+    pub(crate) fn whole_from(&self, joined: Buffer) -> Result<Buffer> {
         if let Some((dim, local)) = &self.split {
             let ([rows, size, inner], parts) = (self.around(*dim), self.mesh.expert_group().size());
             let shards = self.mesh.shard_group().size() / parts;
@@ -246,7 +233,7 @@ impl Layout {
     }
 
     /// The shards of `whole` laid end to end. Padding at the very end may be left out.
-    pub(super) fn joined_from(&self, whole: Buffer) -> Result<Buffer> {
+    pub(crate) fn joined_from(&self, whole: Buffer) -> Result<Buffer> {
         let Some(([rows, size, inner], part)) = self.interleaving() else { return Ok(whole) };
         let shards = self.mesh.shard_group().size();
         let padded = whole.into_tensor((rows, size * inner)).pad_with_zeros(
@@ -257,7 +244,8 @@ impl Layout {
         Buffer::take_from(&padded.reshape((rows, shards, part * inner))?.transpose(0, 1)?)
     }
 
-    /// Where shards are not contiguous in the weight: its sizes around the cut, and a shard's part of the middle one.
+    /// `None` if shards are contiguous in the weight. Otherwise the sizes before, along and after the
+    /// dimension that is cut, and a shard's size along it.
     fn interleaving(&self) -> Option<([usize; 3], usize)> {
         let Placement::Dimension(dim) = self.placement else { return None };
         let around = self.around(dim);
@@ -265,7 +253,7 @@ impl Layout {
             .then(|| (around, self.shard_shape.dims()[dim]))
     }
 
-    /// The elements before, along and after a dimension.
+    /// How many elements lie before, along and after a dimension.
     fn around(&self, dim: usize) -> [usize; 3] {
         let dims = self.shape.dims();
         [dims[..dim].iter().product(), dims[dim], dims[dim + 1..].iter().product()]

@@ -9,12 +9,12 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
 
-use super::ShardConfig;
 use super::modules::Modules;
-use super::param::{ParamSpec, is_about_a_hollow_weight, storage_address};
 use crate::error::refuse;
 use crate::memory::{Float, float_of};
 use crate::mesh::Mesh;
+use crate::shard::config::ShardConfig;
+use crate::shard::param::{ParamSpec, is_about_a_hollow_weight, storage_address};
 
 /// Where a model's values come from.
 pub(crate) trait WeightSource: Send + Sync {
@@ -23,7 +23,7 @@ pub(crate) trait WeightSource: Send + Sync {
     /// The dtype that a weight is stored in, or why it cannot be supplied.
     fn check(&self, name: &str, shape: &Shape) -> Result<Float>;
 
-    /// The whole of a buffer, on every rank.
+    /// Reads the whole of a buffer, on every rank.
     fn buffer(&self, name: &str, shape: &Shape, init: Init) -> Result<Tensor>;
 
     /// Takes `second` for another name of `first`, unless both are stored with different values. Returns
@@ -33,21 +33,21 @@ pub(crate) trait WeightSource: Send + Sync {
     }
 }
 
-/// What a constructor asked for.
+/// All that a model's constructor asked for.
 pub(crate) struct ModelSpec {
-    pub(super) config: ShardConfig,
-    pub(super) mesh: Mesh,
-    pub(super) weight_source: Arc<dyn WeightSource>,
-    pub(super) drafts: Vec<ParamSpec>,
-    /// Ignored weights are among them.
-    pub(super) buffers: BTreeMap<String, Tensor>,
-    /// Those of the ignored weights that train.
-    pub(super) variables: BTreeMap<String, Var>,
-    pub(super) modules: Modules,
+    pub(crate) config: ShardConfig,
+    pub(crate) mesh: Mesh,
+    pub(crate) weight_source: Arc<dyn WeightSource>,
+    pub(crate) params: Vec<ParamSpec>,
+    /// The tensors that are not sharded: buffers, and ignored weights.
+    pub(crate) buffers: BTreeMap<String, Tensor>,
+    /// The ignored weights that train.
+    pub(crate) variables: BTreeMap<String, Var>,
+    pub(crate) modules: Modules,
     /// The layers that could take an adapter, and whether each did.
-    pub(super) linears: Vec<(String, bool)>,
+    pub(crate) linears: Vec<(String, bool)>,
     /// Whether anything that was asked for so far may train.
-    pub(super) trains_so_far: bool,
+    pub(crate) trains_so_far: bool,
     by_name: HashMap<String, usize>,
     by_storage: HashMap<usize, usize>,
 }
@@ -102,7 +102,7 @@ impl ModelSpec {
             weight_source,
             config: config.clone(),
             mesh: mesh.clone(),
-            drafts: Vec::new(),
+            params: Vec::new(),
             buffers: BTreeMap::new(),
             variables: BTreeMap::new(),
             modules: Modules::new(),
@@ -113,8 +113,8 @@ impl ModelSpec {
         }
     }
 
-    /// Runs `change` on that of the sharded model that this thread is building, if there is one.
-    pub(super) fn with_current<T>(change: impl FnOnce(&mut Self) -> T) -> Option<T> {
+    /// Runs `change` on the spec of the sharded model that this thread is building, if there is one.
+    pub(crate) fn with_current<T>(change: impl FnOnce(&mut Self) -> T) -> Option<T> {
         BUILDING.with_borrow(|building| building.as_ref().map(|spec| change(&mut spec.lock())))
     }
 
@@ -124,34 +124,36 @@ impl ModelSpec {
 
     /// The name and shape of each weight and buffer, and whether it is an adapter's.
     pub fn tensors(&self) -> impl Iterator<Item = (&String, &Shape, bool)> {
-        let weights = self.drafts.iter().map(|draft| (&draft.name, &draft.shape, draft.is_new));
+        let weights = self.params.iter().map(|param| (&param.name, &param.shape, param.is_new));
         weights.chain(self.buffers.iter().map(|(name, buffer)| (name, buffer.shape(), false)))
     }
 
-    pub(super) fn weight_named(&self, name: &str) -> Option<usize> {
+    pub(crate) fn weight_named(&self, name: &str) -> Option<usize> {
         self.by_name.get(name).copied()
     }
 
     /// The weight that `tensor` is, or is a view of.
-    pub(super) fn weight_of(&self, tensor: &Tensor) -> Option<usize> {
+    pub(crate) fn weight_of(&self, tensor: &Tensor) -> Option<usize> {
         self.by_storage.get(&storage_address(tensor)).copied()
     }
 
-    pub(super) fn add_draft(&mut self, draft: ParamSpec) -> usize {
-        let at = self.drafts.len();
-        self.by_name.insert(draft.name.clone(), at);
-        self.by_storage.insert(storage_address(&draft.whole), at);
-        self.drafts.push(draft);
+    pub(crate) fn add_param(&mut self, param: ParamSpec) -> usize {
+        let at = self.params.len();
+        self.by_name.insert(param.name.clone(), at);
+        self.by_storage.insert(storage_address(&param.unsharded), at);
+        self.params.push(param);
         at
     }
 
     fn tensor(&self, name: &str) -> Option<&Tensor> {
-        self.weight_named(name).map(|at| &self.drafts[at].whole).or_else(|| self.buffers.get(name))
+        self.weight_named(name)
+            .map(|at| &self.params[at].unsharded)
+            .or_else(|| self.buffers.get(name))
     }
 
     fn shape_of(&self, name: &str) -> Option<&Shape> {
         self.weight_named(name)
-            .map(|at| &self.drafts[at].shape)
+            .map(|at| &self.params[at].shape)
             .or_else(|| self.buffers.get(name).map(Tensor::shape))
     }
 
@@ -199,16 +201,16 @@ impl ModelSpec {
             && !config.possibly_unused.matches(name);
         self.trains_so_far |= trainable;
         let tracked = trainable || is_watched;
-        let draft = ParamSpec::new(name, &part, float, init, tracked, self.mesh.all().place())?;
+        let param = ParamSpec::new(name, &part, float, init, tracked, self.mesh.all().place())?;
         let shape = shape.clone();
-        self.add_draft(ParamSpec {
+        self.add_param(ParamSpec {
             trainable,
             is_watched,
             stored,
             master,
             shape,
             expert_dim,
-            ..draft
+            ..param
         });
         Ok(())
     }
@@ -229,7 +231,7 @@ impl ModelSpec {
     }
 }
 
-/// As `input_layernorm.weight`, `LayerNorm.weight` and `ln_1.weight` are.
+/// Whether the name is like `input_layernorm.weight`, `LayerNorm.weight` or `ln_1.weight`.
 fn is_scale_of_a_norm(name: &str, shape: &Shape) -> bool {
     let module = name.strip_suffix(".weight").and_then(|module| module.rsplit('.').next());
     let module = module.unwrap_or_default().to_lowercase();
@@ -241,6 +243,7 @@ fn is_statistic(name: &str) -> bool {
     name.rsplit('.').next().is_some_and(|last| last.starts_with("running_"))
 }
 
+/// The back end of the constructor's `VarBuilder`. It hands out hollow weights, and notes each in the spec.
 struct Backend<'a> {
     spec: &'a Mutex<ModelSpec>,
     weight_source: &'a dyn WeightSource,

@@ -5,9 +5,11 @@ use std::ops::Range;
 use candle_core::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
-/// `rows` runs of `width` elements of the flattened weight, the first at `start` and each `stride`
-/// after the last. Laid end to end, each padded to `pitch`, they are a sequence of which the shard is
-/// the part `held`. Whatever of the shard is in no row is padding.
+/// A strided selection from the flattened weight.
+///
+/// There are `rows` runs of `width` elements. The first starts at `start`, and each next one `stride` later.
+/// Pad each run to `pitch` elements and lay them end to end: the shard is the range `held` of that sequence.
+/// Any element of the shard that is in no run is padding.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Region {
     pub start: usize,
@@ -19,7 +21,7 @@ pub(crate) struct Region {
 }
 
 impl Region {
-    /// All of a tensor of `len` elements.
+    /// The region that is all of a tensor of `len` elements.
     pub fn whole(len: usize) -> Self {
         Self { start: 0, rows: 1, width: len, stride: len, pitch: len, held: 0..len }
     }
@@ -29,7 +31,7 @@ impl Region {
         Self { held: self.held.start + within.start..self.held.start + within.end, ..*self }
     }
 
-    /// The flat shard of `whole`, with its padding.
+    /// Cuts the flat shard out of `whole`, and pads it.
     pub fn cut(&self, whole: &Tensor) -> Result<Tensor> {
         let rows =
             whole.detach().reshape((self.rows, self.stride))?.narrow(1, self.start, self.width)?;

@@ -4,8 +4,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::Network;
-use super::backward::Progress;
-use super::engine::Engine;
+use super::runtime::{Engine, GuardCounts};
 use crate::error::{Error, Result};
 
 /// While the guard lives, backward passes reduce nothing: each rank adds up its own whole f32 gradients,
@@ -13,7 +12,7 @@ use crate::error::{Error, Result};
 ///
 /// It trades memory for traffic. Without it, accumulation is into shards. Frozen networks are passed over.
 pub fn no_sync(networks: &[&dyn Network]) -> GradientScope {
-    GradientScope::enter(networks, |progress| &mut progress.scopes.no_sync)
+    GradientScope::enter(networks, |guards| &mut guards.no_sync)
 }
 
 /// [`no_sync`] for only the all-reduce between the replicas of a hybrid mesh. Each micro-batch is still
@@ -29,48 +28,42 @@ pub fn defer_all_reduce(networks: &[&dyn Network]) -> Result<GradientScope> {
             network.name()
         )));
     }
-    Ok(GradientScope::enter(networks, |progress| &mut progress.scopes.defer_all_reduce))
+    Ok(GradientScope::enter(networks, |guards| &mut guards.defer_all_reduce))
 }
 
 /// Calls that are made while the guard lives treat these networks as frozen: gradients pass through to
 /// their inputs, but none is computed or reduced for their weights. This is for a critic in its generator's step.
 pub fn frozen(networks: &[&dyn Network]) -> GradientScope {
-    GradientScope::enter(networks, |progress| &mut progress.scopes.frozen)
+    GradientScope::enter(networks, |guards| &mut guards.frozen)
 }
 
 /// The guard of [`no_sync`], [`defer_all_reduce`] or [`frozen`]. Every rank must hold it for the same calls.
 #[must_use = "it applies only while the guard lives"]
 pub struct GradientScope {
     engines: Vec<Arc<Engine>>,
-    count: fn(&mut Progress) -> &mut u32,
+    count: fn(&mut GuardCounts) -> &mut u32,
     this_thread: PhantomData<*const ()>,
 }
 
-/// How many guards of each kind are alive. Counting lets them be dropped in any order.
-#[derive(Default)]
-pub(super) struct Scopes {
-    pub no_sync: u32,
-    pub defer_all_reduce: u32,
-    pub frozen: u32,
-}
-
 impl GradientScope {
-    fn enter(networks: &[&dyn Network], count: fn(&mut Progress) -> &mut u32) -> Self {
+    fn enter(networks: &[&dyn Network], count: fn(&mut GuardCounts) -> &mut u32) -> Self {
         let engines: Vec<_> = networks.iter().map(|network| network.handle().0).collect();
-        engines.iter().for_each(|engine| *count(&mut engine.progress.lock()) += 1);
+        engines.iter().for_each(|engine| *count(&mut engine.state().reducer.guards) += 1);
         Self { engines, count, this_thread: PhantomData }
     }
 }
 
 impl Drop for GradientScope {
     fn drop(&mut self) {
-        self.engines.iter().for_each(|engine| *(self.count)(&mut engine.progress.lock()) -= 1);
+        self.engines
+            .iter()
+            .for_each(|engine| *(self.count)(&mut engine.state().reducer.guards) -= 1);
     }
 }
 
 impl std::fmt::Debug for GradientScope {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let names: Vec<&str> = self.engines.iter().map(|engine| &*engine.name).collect();
+        let names: Vec<&str> = self.engines.iter().map(|engine| &*engine.plan.name).collect();
         f.debug_tuple("GradientScope").field(&names).finish()
     }
 }

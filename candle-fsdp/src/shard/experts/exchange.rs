@@ -9,13 +9,13 @@ use crate::autograd::Node;
 use crate::comm::{Group, Routes};
 use crate::memory::{Buffer, Float, read};
 
-/// Rows going to other ranks, and being put in another order there. Its reverse is also its gradient.
+/// An all-to-all of rows, which are put in another order on arrival. The reverse exchange is its backward.
 #[derive(Clone)]
-pub(super) struct Exchange {
+pub(crate) struct Exchange {
     group: Group,
     name: String,
     routes: Routes,
-    /// For each row that is sent, and for each that is handed on: which row it is of those at hand.
+    /// Two optional permutations of the rows: one before they are sent, and one after they arrive.
     orders: [Option<Arc<[usize]>>; 2],
 }
 
@@ -44,13 +44,13 @@ impl Exchange {
         }
     }
 
-    /// Returns the rows that came and, if it was recorded, the node's core. With `earlier`, it is recorded
+    /// Returns the rows that came and, if it was recorded, the node's token. With `earlier`, it is recorded
     /// whether or not this rank's rows need a gradient.
     pub fn run(&self, rows: &Tensor, earlier: Option<Tensor>) -> Result<(Tensor, Option<Tensor>)> {
         let (mut dims, mut node) = (rows.dims().to_vec(), Node::new([rows], earlier)?);
         dims[0] = self.routes.received().iter().sum();
         let arrived = self.send(rows)?;
-        let (back, float, core) = (self.reversed(), arrived.float(), node.core().cloned());
+        let (back, float, token) = (self.reversed(), arrived.float(), node.token().cloned());
         let output = node.output(arrived, dims.clone())?;
         node.on_backward(move |mut gradients, input_grads| {
             // The others wait for this rank's rows even if it has no gradient for them.
@@ -60,7 +60,7 @@ impl Exchange {
                 .map_or_else(|| back.zeros(float, dims.iter().product()), Ok)?;
             input_grads.add(0, back.send(&gradient.into_tensor(dims))?)
         });
-        Ok((output, core))
+        Ok((output, token))
     }
 
     fn zeros(&self, float: Float, len: usize) -> Result<Buffer> {

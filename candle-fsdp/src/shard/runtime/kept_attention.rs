@@ -1,6 +1,6 @@
 //! Selective activation checkpointing: the results of attention pass from a unit's first run to its second.
 //!
-//! A body is plain model code, so they travel beside it, on its thread, in the order of the calls.
+//! A body is plain model code, so the results travel beside it, on its thread, in the order of the calls.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -12,9 +12,9 @@ use super::fingerprint::{Comparison, Fingerprint};
 use crate::error::refuse;
 use crate::memory::Buffer;
 
-pub(super) const OTHER_INPUTS: &str =
+pub(crate) const OTHER_INPUTS: &str =
     "attention got other inputs in the second run than in the first";
-pub(super) const CURE: &str = "so the gradients would be wrong; the unit must draw no random numbers but \
+pub(crate) const CURE: &str = "so the gradients would be wrong; the unit must draw no random numbers but \
     those of candle_fsdp::nn::Dropout, and nothing that it reads may change between forward and backward";
 
 /// What one call of attention gave.
@@ -22,11 +22,11 @@ pub(super) const CURE: &str = "so the gradients would be wrong; the unit must dr
 pub(crate) struct Kept {
     pub output: Tensor,
     pub log_sums: Arc<Buffer>,
-    /// A reused output would hide changed operands from the comparison of the unit's outputs.
+    /// The fingerprint of q, k and v. A reused output would hide a change in them from the comparison of the unit's outputs.
     pub operands: Fingerprint,
 }
 
-/// Both parts are in use when a checkpointed unit first runs inside another's second run.
+/// The runs that a thread is in. It both keeps and reuses when a checkpointed unit first runs inside another's second run.
 #[derive(Default)]
 struct Running {
     keeping: Option<Keeping>,
@@ -55,7 +55,7 @@ impl Drop for ClearOnPanic {
 }
 
 /// Runs a body for the first time, and returns its results of attention too.
-pub(super) fn keeping<T>(is_checked: bool, body: impl FnOnce() -> T) -> (T, Vec<Kept>) {
+pub(crate) fn keeping<T>(is_checked: bool, body: impl FnOnce() -> T) -> (T, Vec<Kept>) {
     let (own, _clear) = (Keeping { results: Vec::new(), is_checked }, ClearOnPanic);
     let outer = RUNNING.with_borrow_mut(|running| running.keeping.replace(own));
     let value = body();
@@ -72,7 +72,7 @@ pub(super) fn keeping<T>(is_checked: bool, body: impl FnOnce() -> T) -> (T, Vec<
 
 /// Runs a body for the second time, with what its first run kept, if that kept anything. Also returns the
 /// comparisons of attention's operands.
-pub(super) fn reusing<T>(
+pub(crate) fn reusing<T>(
     kept: Option<Vec<Kept>>,
     body: impl FnOnce() -> T,
 ) -> (T, Vec<Comparison>) {
