@@ -57,8 +57,10 @@ def main() -> None:
             after = {"default export": loss(saved, rows)}
             after["rounded to the nearest"] = loss(exact, rows, torch.bfloat16)
             for extra in [[], ["--no-dither"]] if name == "20 steps" else []:
-                train(text, saved, [*flags, "--param-dtype=bf16", "--overwrite", *extra])
-                after[" ".join(["trained in bf16", *extra])] = loss(saved, rows)
+                in_bf16 = ["--param-dtype=bf16", *extra]
+                train(text, saved, [*flags, *in_bf16, "--save-dtype=f32", "--overwrite"])
+                # These are the weights that the run itself computes with.
+                after[" ".join(in_bf16)] = loss(saved, rows, torch.bfloat16)
             shares = [f"{how} {(before - value) / gain:.1%}" for how, value in after.items()]
             print(f"{name}: a gain of {gain:.4f} in f32; {', '.join(shares)}", flush=True)
 

@@ -49,7 +49,9 @@ fn runs_of(view: &Tensor) -> Vec<Range<usize>> {
     order.sort_by_key(|axis| std::cmp::Reverse(view.stride()[*axis]));
     let view = view.detach().permute(order).unwrap_or_else(|_| view.clone());
     match view.strided_blocks() {
-        StridedBlocks::SingleBlock { start_offset, len } => vec![start_offset..start_offset + len],
+        StridedBlocks::SingleBlock { start_offset, len } => {
+            std::iter::once(start_offset..start_offset + len).collect()
+        }
         StridedBlocks::UniformBlocks { start_offset, block_len, count, src_stride } => {
             let starts = (0..count).map(|at| start_offset + at * src_stride);
             starts.map(|start| start..start + block_len).collect()

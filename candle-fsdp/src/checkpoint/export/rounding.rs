@@ -21,7 +21,8 @@ pub(super) fn rounded(
     stochastic: bool,
 ) -> Result<Tensor> {
     let seed = stochastic.then(|| stable_hash(name.bytes()));
-    let (narrow, widen): (fn(f32) -> u16, fn(u16) -> f32) = match dtype {
+    type Conversions = (fn(f32) -> u16, fn(u16) -> f32);
+    let (narrow, widen): Conversions = match dtype {
         _ if dtype == values.dtype() => return Ok(values.clone()),
         DType::BF16 if stochastic => {
             (|x| bf16::from_f32(x).to_bits(), |x| bf16::from_bits(x).into())

@@ -81,10 +81,11 @@ impl Output {
     pub fn save<M, D: Dataset>(&self, trainer: &mut Trainer<M, D>, ranks: &Group) -> Result<()> {
         let save = if self.adapter_only { Export::save_adapter } else { Export::save };
         save(&self.weights, trainer.model())?;
-        Ok(match &self.average {
+        match &self.average {
             Some(export) => trainer.with_average(|averaged| save(export, averaged.model()))?,
             None => ranks.share(|| set_aside(&self.folder.join(AVERAGE)))?,
-        })
+        }
+        Ok(())
     }
 
     /// Saves weights that are not the finished result in a new folder within this one, which is returned.
