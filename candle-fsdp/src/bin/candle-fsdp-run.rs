@@ -46,11 +46,16 @@ fn seconds(text: &str) -> Result<Duration, Box<dyn std::error::Error + Send + Sy
 
 fn main() -> ExitCode {
     let mut args = Args::parse();
-    let launcher = Launcher::new(args.nproc, args.command.remove(0))
-        .args(args.command)
-        .node(args.node_rank, args.nnodes)
-        .max_restarts(args.max_restarts)
-        .timeout(args.timeout);
-    let launcher = args.master_addr.into_iter().fold(launcher, Launcher::master_addr);
-    args.master_port.into_iter().fold(launcher, Launcher::master_port).run_as_main()
+    let launcher = Launcher {
+        nproc: args.nproc,
+        program: args.command.remove(0),
+        args: args.command,
+        node_rank: args.node_rank,
+        nnodes: args.nnodes,
+        master_addr: args.master_addr,
+        master_port: args.master_port,
+        timeout: args.timeout,
+        max_restarts: args.max_restarts,
+    };
+    launcher.run_as_main()
 }

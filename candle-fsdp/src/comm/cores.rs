@@ -3,26 +3,26 @@
 use candle_core::{Device, Tensor};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use super::Group;
-use super::environment::{Placement, Starter};
+use super::collectives::Group;
+use super::env::{LauncherKind, RankEnv};
 use crate::error::Result;
 use crate::hash::stable_hash;
 
 /// A rank's share of the cores that it may run on, if `ranks` may.
-pub(super) fn threads_per_rank(ranks: usize) -> usize {
+pub(crate) fn threads_per_rank(ranks: usize) -> usize {
     (std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1)
 }
 
 /// Sizes the thread pool, unless `RAYON_NUM_THREADS` does. Every rank must call it.
-pub(super) fn take_share(world: &Group, placement: &Placement) -> Result<()> {
-    let rivals = match placement.starter {
-        Starter::Torchrun | Starter::Kubeflow { .. } => placement.local_size,
-        Starter::Mpirun | Starter::Srun => ranks_bound_alike(world)?,
+pub(super) fn take_share(world: &Group, rank_env: &RankEnv) -> Result<()> {
+    let sharers = match rank_env.launcher {
+        LauncherKind::Torchrun | LauncherKind::Kubeflow { .. } => rank_env.local_size,
+        LauncherKind::Mpirun | LauncherKind::Srun => ranks_bound_alike(world)?,
     };
     if std::env::var_os("RAYON_NUM_THREADS").is_none() {
         // This fails only if the program has set the pool up already, which is its right.
         let _ =
-            rayon::ThreadPoolBuilder::new().num_threads(threads_per_rank(rivals)).build_global();
+            rayon::ThreadPoolBuilder::new().num_threads(threads_per_rank(sharers)).build_global();
     }
     Ok(())
 }

@@ -1,49 +1,26 @@
 //! Ranks and the collectives between them.
 //!
-//! Each rank has one [`queue`], whose thread runs collectives in the order they were asked for, on
-//! a [`link`]. The link turns each into streams of bytes, which a [`transport`] moves.
+//! Each folder builds on those before it: [`env`](mod@env) says which rank this process is, [`profile`]
+//! measures, [`backend`] moves bytes, [`collectives`] makes a [`Group`] of that, and [`fsdp`] gathers
+//! weights and reduces gradients. [`World`] chooses the back end.
 
-mod all_to_all;
+mod backend;
+mod collectives;
 mod cores;
-mod environment;
-mod fp8;
-mod gather;
-mod gpu;
-mod group;
-mod launch;
-mod link;
-mod mirror;
-#[cfg_attr(not(feature = "mpi"), path = "mpi/absent.rs")]
-mod mpi;
-mod parcels;
-mod queue;
-mod reduce;
-mod relay;
-#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-mod rendezvous;
-mod shards;
-mod shm;
-mod slurm;
-mod spans;
-mod stopwatch;
+pub(crate) mod env;
+mod fsdp;
+mod profile;
 mod timeline;
-mod traffic;
-mod transit;
-mod transport;
 mod world;
 
-pub(crate) use all_to_all::{Routes, check_counts};
-pub(crate) use gather::{Gathering, Weight};
-pub use group::Group;
-pub use launch::{Job, Launcher, StopSignal, run};
-pub(crate) use link::Members;
-pub(crate) use mirror::as_first_rank;
-pub(crate) use queue::Pending;
-
-pub(crate) use reduce::{Gradient, Reduction};
-pub use spans::Span;
+pub(crate) use backend::Failure;
+pub(crate) use backend::rendezvous::{KILLED, new_token};
+pub use collectives::Group;
+pub(crate) use collectives::{Pending, Routes, check_counts};
+pub(crate) use cores::threads_per_rank;
+pub use fsdp::{CpuOffload, Fp8};
+pub(crate) use fsdp::{Gathering, Gradient, Reduction, TransferOptions, Weight};
+pub use profile::{Collective, Sent, Span, Traffic};
 pub use timeline::Timeline;
-pub use traffic::{Collective, Sent, Traffic};
-pub(crate) use transit::TransferOptions;
-pub use transit::{CpuOffload, Fp8};
+pub(crate) use world::as_first_rank;
 pub use world::{Hardware, World};

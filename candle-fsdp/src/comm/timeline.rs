@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use candle_core::{Device, Tensor};
 use serde_json::{Value, json};
 
-use super::Group;
-use super::spans::{Event, Log};
+use super::collectives::Group;
+use super::profile::{Event, Log};
 use crate::error::{Error, Result};
 
 /// What follows the last event. Each write replaces it, so the file is whole JSON between writes.

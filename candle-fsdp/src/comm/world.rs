@@ -1,12 +1,18 @@
 //! All the ranks of a job.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::environment::{self, Placement, Starter};
-use super::queue::Queue;
-use super::shm::{self, Invitation};
-use super::{Group, cores, gpu, mpi, rendezvous};
+use candle_fsdp_kernels::gpu::Idle;
+
+use super::backend::rendezvous::{self, ControlSockets};
+use super::backend::shm::{self, SegmentHandles};
+use super::backend::{fake, mpi, nccl};
+use super::collectives::Group;
+use super::cores;
+use super::env::{self, LauncherKind, RankEnv};
 use crate::error::{Error, Result};
+use crate::memory::emulate;
 
 /// What ranks compute on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -34,7 +40,7 @@ impl World {
 
     /// [`from_env`](Self::from_env), for ranks that compute on `hardware`.
     pub fn on(hardware: Hardware) -> Result<Self> {
-        Self::with_timeout(hardware, environment::timeout()?)
+        Self::with_timeout(hardware, env::timeout()?)
     }
 
     /// [`on`](Self::on), where a rank waits at most this long for another that is alive, in place of the
@@ -49,46 +55,67 @@ impl World {
     }
 
     fn join_job(hardware: Hardware, timeout: Duration) -> Result<Self> {
-        let (placement, timeout) = (Placement::from_env()?, environment::check_timeout(timeout)?);
-        if let Some(Placement { starter: Starter::Kubeflow { nproc: Some(nproc @ 2..) }, .. }) =
-            placement
+        let (rank_env, timeout) = (RankEnv::from_env()?, env::check_timeout(timeout)?);
+        if let Some(RankEnv {
+            launcher: LauncherKind::Kubeflow { nproc: Some(nproc @ 2..) }, ..
+        }) = rank_env
         {
             return Err(Error::Launch(format!(
                 "PET_NPROC_PER_NODE asks for {nproc} ranks on this host; start them with candle-fsdp-run"
             )));
         }
         candle_fsdp_kernels::cpu::Isa::from_env().map_err(Error::Invalid)?;
-        let world = match (hardware, &placement) {
+        let world = match (hardware, &rank_env) {
             (Hardware::Cuda, _) => {
-                let placement = placement.clone().unwrap_or_else(Placement::alone);
-                Self(gpu::join(&placement, timeout, || rendezvous::meet(&placement, timeout))?)
+                let rank_env = rank_env.clone().unwrap_or_else(RankEnv::alone);
+                Self::join_gpus(&rank_env, timeout, || rendezvous::meet(&rank_env, timeout))?
             }
-            (_, Some(placement)) => Self::join_cpus(placement, timeout)?,
+            (_, Some(rank_env)) => Self::join_cpus(rank_env, timeout)?,
             (_, None) => Self::single()?,
         };
         // GPU ranks compute on the host too: they read data there, and take the steps of offloaded shards.
-        placement.iter().try_for_each(|placement| cores::take_share(&world, placement))?;
+        rank_env.iter().try_for_each(|rank_env| cores::take_share(&world, rank_env))?;
         Ok(world)
     }
 
-    fn join_cpus(placement: &Placement, timeout: Duration) -> Result<Self> {
-        Ok(match (placement.starter, placement.is_on_one_host()) {
-            (Starter::Mpirun, true) if mpi::IS_BUILT => Self(mpi::join(placement, timeout)?),
-            (_, true) => Self::accept(shm::rendezvous(placement, timeout)?, timeout)?,
-            (Starter::Mpirun | Starter::Srun, false) => Self(mpi::join(placement, timeout)?),
-            (Starter::Torchrun | Starter::Kubeflow { .. }, false) => {
+    fn join_cpus(rank_env: &RankEnv, timeout: Duration) -> Result<Self> {
+        Ok(match (rank_env.launcher, rank_env.is_on_one_host()) {
+            (LauncherKind::Mpirun, true) if mpi::IS_BUILT => {
+                Self(Group::new(mpi::connect(rank_env, timeout)?)?)
+            }
+            (_, true) => Self::over_shared_memory(shm::rendezvous(rank_env, timeout)?, timeout)?,
+            (LauncherKind::Mpirun | LauncherKind::Srun, false) => {
+                Self(Group::new(mpi::connect(rank_env, timeout)?)?)
+            }
+            (LauncherKind::Torchrun | LauncherKind::Kubeflow { .. }, false) => {
                 return Err(Error::Launch(format!(
                     "only {} of this job's {} ranks are on this host; between hosts, CPU ranks need a \
                      build with the `mpi` feature, started by mpirun or srun",
-                    placement.local_size, placement.size
+                    rank_env.local_size, rank_env.size
                 )));
             }
         })
     }
 
+    fn join_gpus(
+        rank_env: &RankEnv,
+        timeout: Duration,
+        meet: impl FnOnce() -> Result<Arc<ControlSockets>>,
+    ) -> Result<Self> {
+        let connection = nccl::connect(rank_env, timeout, meet)?;
+        let abort_signal = connection.abort_signal.clone();
+        Group::new(connection)
+            .and_then(|group| group.connect_gpus().map(|()| Self(group)))
+            .inspect_err(|error| abort_signal.raise_error(error))
+    }
+
+    fn over_shared_memory(handles: SegmentHandles, timeout: Duration) -> Result<Self> {
+        Ok(Self(Group::new(shm::connect(handles, timeout)?)?).timed(timeout))
+    }
+
     /// A world of one rank, whatever the environment says.
     pub fn single() -> Result<Self> {
-        Self::accept(Invitation::for_all(1)?.remove(0), environment::timeout()?)
+        Self::over_shared_memory(SegmentHandles::for_all(1)?.remove(0), env::timeout()?)
     }
 
     /// Runs `body` as `size` ranks that are threads of this process, over the same shared memory as
@@ -120,26 +147,30 @@ impl World {
         type Join = Box<dyn FnOnce() -> Result<World> + Send>;
         /// As much as a main thread has: walking and dropping candle's graph both recurse.
         const STACK: usize = 8 << 20;
-        environment::check_size(size)?;
-        let timeout = environment::timeout()?;
-        let joins: Vec<Join> =
-            match hardware {
-                Hardware::Cpu => Vec::from_iter(Invitation::for_all(size)?.into_iter().map(
-                    |invitation| -> Join { Box::new(move || Self::accept(invitation, timeout)) },
-                )),
-                Hardware::Cuda => Vec::from_iter(rendezvous::among_threads(size)?.into_iter().map(
-                    |(placement, hosts)| -> Join {
-                        Box::new(move || {
-                            Ok(Self(gpu::join(&placement, timeout, || Ok(hosts))?).timed(timeout))
-                        })
-                    },
-                )),
-            };
+        env::check_size(size)?;
+        let timeout = env::timeout()?;
+        let joins: Vec<Join> = match hardware {
+            Hardware::Cpu => {
+                Vec::from_iter(SegmentHandles::for_all(size)?.into_iter().map(|handles| -> Join {
+                    Box::new(move || Self::over_shared_memory(handles, timeout))
+                }))
+            }
+            Hardware::Cuda => Vec::from_iter(rendezvous::among_threads(size)?.into_iter().map(
+                |(rank_env, sockets)| -> Join {
+                    Box::new(move || {
+                        Ok(Self::join_gpus(&rank_env, timeout, || Ok(sockets))?.timed(timeout))
+                    })
+                },
+            )),
+        };
         let rank = |join: Join| -> std::result::Result<T, (bool, E)> {
             let world = join().map_err(|error| (false, error.into()))?;
             body(&world).map_err(|error| {
                 world.abort(&error);
-                (world.alarm().raised().is_some_and(|(first, _)| first != world.rank()), error)
+                (
+                    world.abort_signal().raised().is_some_and(|(first, _)| first != world.rank()),
+                    error,
+                )
             })
         };
         let outcomes = std::thread::scope(|scope| -> Result<Vec<_>> {
@@ -172,17 +203,7 @@ impl World {
     /// How many times the launcher, ours or torchrun, has started this job again after a failure. torchrun
     /// does not count every restart, so a program should resume whenever it finds a checkpoint.
     pub fn restarts(&self) -> usize {
-        environment::restarts().unwrap_or(0)
-    }
-
-    fn accept(invitation: Invitation, timeout: Duration) -> Result<Self> {
-        let (rank, size) = (invitation.rank, invitation.size());
-        let (transport, alarm) = shm::connect(invitation, timeout)?;
-        Ok(Self(Group::of_all(Queue::start(transport, alarm)?, rank, size)).timed(timeout))
-    }
-
-    pub(super) fn of(group: Group) -> Self {
-        Self(group)
+        env::restarts().unwrap_or(0)
     }
 }
 
@@ -198,4 +219,18 @@ impl std::ops::Deref for World {
     fn deref(&self) -> &Group {
         &self.0
     }
+}
+
+/// Runs `body` as the first of `size` ranks, whose collectives all run on this thread and move nothing.
+pub(crate) fn as_first_rank<T>(
+    size: usize,
+    hardware: Hardware,
+    body: impl FnOnce(&World) -> Result<T>,
+) -> Result<T> {
+    let world = |gpu| World(Group::without_thread(fake::connect(size, gpu)));
+    if hardware == Hardware::Cpu {
+        return body(&world(None));
+    }
+    let gpu = Arc::new(Idle);
+    emulate(gpu.clone(), || body(&world(Some(gpu))))
 }

@@ -18,7 +18,7 @@ impl Mesh {
     pub(crate) fn start_reduce(
         &self,
         name: &str,
-        wire: Float,
+        reduce_dtype: Float,
         divisor: f64,
         gradients: Vec<Gradient>,
     ) -> Result<()> {
@@ -26,11 +26,14 @@ impl Mesh {
             gradient.shard.place().gpu().is_none() && self.all.place().gpu().is_some()
         };
         if self.all.size() == 1 && divisor == 1. && !gradients.iter().any(is_offloaded) {
-            return gradients.into_iter().try_for_each(|Gradient { whole, shard, .. }| {
-                whole.map_or(Ok(()), |whole| shard.add(whole))
+            return gradients.into_iter().try_for_each(|Gradient { unsharded, shard, .. }| {
+                unsharded.map_or(Ok(()), |unsharded| shard.add(unsharded))
             });
         }
         let (replicas, factor) = (self.replicate.members().clone(), 1. / divisor as f32);
-        self.shard.start_reduce(Reduction { name: name.into(), wire, replicas, factor }, gradients)
+        self.shard.start_reduce(
+            Reduction { name: name.into(), reduce_dtype, replicas, factor },
+            gradients,
+        )
     }
 }

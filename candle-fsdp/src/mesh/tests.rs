@@ -40,27 +40,35 @@ fn floats(buffer: Buffer, len: usize) -> Result<Vec<f32>> {
 
 fn gather(
     mesh: &Mesh,
-    wholes: &[Vec<f32>],
+    tensors: &[Vec<f32>],
     float: Float,
     transfer_options: TransferOptions,
 ) -> Result<Vec<Vec<f32>>> {
     let (group, mut weights) = (mesh.shard_group(), Vec::new());
-    for whole in wholes {
-        let len = whole.len().div_ceil(group.size());
-        let own =
-            whole.iter().copied().chain(std::iter::repeat(0.)).skip(group.rank() * len).take(len);
+    for unsharded in tensors {
+        let len = unsharded.len().div_ceil(group.size());
+        let own = unsharded
+            .iter()
+            .copied()
+            .chain(std::iter::repeat(0.))
+            .skip(group.rank() * len)
+            .take(len);
         let shard = transfer_options.home(group.place()).zeros(len, DType::F32)?;
         let own = Tensor::from_iter(own, shard.device())?;
         update(&shard, |shard| candle_fsdp_kernels::copy(read(&own)?.input(), shard))?;
         weights.push(Weight {
             shard: shard.as_tensor().clone(),
-            len: whole.len(),
+            len: unsharded.len(),
             float,
             transfer_options,
         });
     }
     let gathered = mesh.start_gather("weights", weights)?.wait()?;
-    gathered.into_iter().zip(wholes).map(|(buffer, whole)| floats(buffer, whole.len())).collect()
+    gathered
+        .into_iter()
+        .zip(tensors)
+        .map(|(buffer, unsharded)| floats(buffer, unsharded.len()))
+        .collect()
 }
 
 /// The whole of the sum of `times` means. Without `own`, this rank has no gradient.
@@ -68,7 +76,7 @@ fn reduce(
     mesh: &Mesh,
     own: Option<&[f32]>,
     len: usize,
-    wire: Float,
+    reduce_dtype: Float,
     transfer_options: TransferOptions,
     times: usize,
 ) -> Result<Vec<f32>> {
@@ -79,10 +87,10 @@ fn reduce(
         len.div_ceil(group.size()),
     ));
     for _ in 0..times {
-        let whole =
+        let unsharded =
             own.map(|own| Buffer::copy_of(&Tensor::new(own, &group.device())?)).transpose()?;
-        let gradient = Gradient { whole, shard: shard.clone(), transfer_options };
-        mesh.start_reduce("a gradient", wire, mesh.all().size() as f64, vec![gradient])?;
+        let gradient = Gradient { unsharded, shard: shard.clone(), transfer_options };
+        mesh.start_reduce("a gradient", reduce_dtype, mesh.all().size() as f64, vec![gradient])?;
     }
     group.flush()?;
     let sum = shard.take()?.unwrap().into_tensor(shard.len());
@@ -96,9 +104,9 @@ fn error(got: &[f32], want: &[f32]) -> f32 {
 
 #[test]
 fn every_rank_gets_the_weights_that_candles_e4m3_would_give() -> Result<()> {
-    let wholes = [noise(3 * 200 - 1, 1), noise(99, 2)];
-    let mut want = [Vec::new(), wholes[1].clone()];
-    for block in wholes[0].chunks(200).flat_map(|shard| shard.chunks(32)) {
+    let tensors = [noise(3 * 200 - 1, 1), noise(99, 2)];
+    let mut want = [Vec::new(), tensors[1].clone()];
+    for block in tensors[0].chunks(200).flat_map(|shard| shard.chunks(32)) {
         let scale = block.iter().fold(0f32, |most, value| most.max(value.abs())) / 448.;
         let scaled =
             Tensor::from_iter(block.iter().map(|value| value * (1. / scale)), &Device::Cpu)?;
@@ -107,7 +115,7 @@ fn every_rank_gets_the_weights_that_candles_e4m3_would_give() -> Result<()> {
     }
     for offload in [None, Some(CpuOffload::new())] {
         let transfer_options = TransferOptions { offload, ..in_fp8(Fp8::new().block_size(32)) };
-        for ranks in on_each(3, 3, |mesh| gather(mesh, &wholes, Float::F32, transfer_options)) {
+        for ranks in on_each(3, 3, |mesh| gather(mesh, &tensors, Float::F32, transfer_options)) {
             assert!(ranks.iter().all(|got| *got == want));
         }
     }
@@ -118,8 +126,8 @@ fn every_rank_gets_the_weights_that_candles_e4m3_would_give() -> Result<()> {
 fn blocks_keep_small_values_that_one_scale_loses_in_a_quarter_of_the_bytes() {
     // Long enough for the GPU to look for one scale in two stages.
     const LEN: usize = 2 * 128 * 140;
-    let mut whole = noise(LEN, 1);
-    whole[LEN - 1] = 1e12;
+    let mut unsharded = noise(LEN, 1);
+    unsharded[LEN - 1] = 1e12;
     let small = LEN / 2..LEN - 128;
     for (fp8, errors, bytes) in [
         (Fp8::new(), 0.01..0.03, LEN / 2 + 4 * 140),
@@ -129,12 +137,12 @@ fn blocks_keep_small_values_that_one_scale_loses_in_a_quarter_of_the_bytes() {
     ] {
         let all = on_each(2, 2, |mesh| {
             let got =
-                gather(mesh, std::slice::from_ref(&whole), Float::F32, in_fp8(fp8))?.remove(0);
+                gather(mesh, std::slice::from_ref(&unsharded), Float::F32, in_fp8(fp8))?.remove(0);
             Ok((got, mesh.shard_group().traffic()?.of(Collective::AllGather).bytes as usize))
         });
         let cpu = &all[0];
         assert!(all.iter().flatten().all(|rank| *rank == cpu[0]), "{fp8:?}");
-        let error = error(&cpu[0].0[small.clone()], &whole[small.clone()]);
+        let error = error(&cpu[0].0[small.clone()], &unsharded[small.clone()]);
         assert!(errors.contains(&error) && cpu[0].1 == bytes, "{fp8:?}: {error}, {}", cpu[0].1);
     }
 }
@@ -220,14 +228,14 @@ fn f16_gradients_are_divided_partly_before_their_sum_and_partly_after() {
 #[test]
 fn offloaded_shards_give_what_resident_ones_do() {
     const LEN: usize = 1200;
-    let wholes = [noise(LEN / 3, 1), noise(LEN - LEN / 3, 2)];
+    let tensors = [noise(LEN / 3, 1), noise(LEN - LEN / 3, 2)];
     for (ranks, shard_size, pinned) in [(1, 1, true), (2, 2, false), (4, 2, true)] {
         on_each(ranks, shard_size, |mesh| {
             let own = noise(LEN / 2, mesh.all().rank());
             let step = |offload| {
                 let transfer_options = TransferOptions { fp8: None, offload };
                 Result::Ok((
-                    gather(mesh, &wholes, Float::Bf16, transfer_options)?,
+                    gather(mesh, &tensors, Float::Bf16, transfer_options)?,
                     reduce(mesh, Some(&own), LEN / 2, Float::F32, transfer_options, 2)?,
                 ))
             };
