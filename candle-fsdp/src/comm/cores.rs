@@ -8,7 +8,7 @@ use super::env::{LauncherKind, RankEnv};
 use crate::error::Result;
 use crate::hash::stable_hash;
 
-/// A rank's share of the cores that it may run on, if `ranks` may.
+/// A rank's share of the cores that it may run on, if `ranks` ranks share them.
 pub(crate) fn threads_per_rank(ranks: usize) -> usize {
     (std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1)
 }
@@ -20,14 +20,15 @@ pub(super) fn take_share(world: &Group, rank_env: &RankEnv) -> Result<()> {
         LauncherKind::Mpirun | LauncherKind::Srun => ranks_bound_alike(world)?,
     };
     if std::env::var_os("RAYON_NUM_THREADS").is_none() {
-        // This fails only if the program has set the pool up already, which is its right.
+        // This fails only if the program has set the pool up already, and then its choice stands.
         let _ =
             rayon::ThreadPoolBuilder::new().num_threads(threads_per_rank(sharers)).build_global();
     }
     Ok(())
 }
 
-/// mpirun and srun may bind a rank to cores of its own, to a socket, or not at all.
+/// How many ranks share this rank's cores. mpirun and srun may bind a rank to cores of its own, to a
+/// socket, or not at all.
 fn ranks_bound_alike(world: &Group) -> Result<usize> {
     let host = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let allowed = sched_getaffinity(None).unwrap_or_default();

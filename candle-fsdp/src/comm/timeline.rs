@@ -12,7 +12,7 @@ use super::collectives::Group;
 use super::profile::{Event, Log};
 use crate::error::{Error, Result};
 
-/// What follows the last event. Each write replaces it, so the file is whole JSON between writes.
+/// What follows the last event. Each write replaces it, so the file is valid JSON between writes.
 const END: &[u8] = b"\n]\n";
 const TRACKS: [&str; 2] = ["compute", "collectives"];
 
@@ -44,7 +44,7 @@ const TRACKS: [&str; 2] = ["compute", "collectives"];
 pub struct Timeline {
     ranks: Group,
     path: PathBuf,
-    /// On rank 0, with where its events end.
+    /// The open file and the offset at which its events end. Only rank 0 has it.
     file: Option<(File, u64)>,
     origin: Option<Instant>,
 }

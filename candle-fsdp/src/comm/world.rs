@@ -145,7 +145,8 @@ impl World {
         E: From<Error> + std::fmt::Display + Send,
     {
         type Join = Box<dyn FnOnce() -> Result<World> + Send>;
-        /// As much as a main thread has: walking and dropping candle's graph both recurse.
+        /// The stack of a rank's thread is as large as a main thread's: walking and dropping candle's graph
+        /// both recurse.
         const STACK: usize = 8 << 20;
         env::check_size(size)?;
         let timeout = env::timeout()?;

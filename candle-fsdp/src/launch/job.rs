@@ -33,8 +33,9 @@ pub struct Job {
 }
 
 impl Job {
-    /// `nproc` CPU ranks on this host. A launcher that has started them already must agree, or `nproc`
-    /// be 1. Where it has started one process a host, that process starts the host's ranks.
+    /// A job of `nproc` CPU ranks on this host. If a launcher has started them already, its count must
+    /// agree, or `nproc` must be 1. If it has started one process on each host, that process starts the
+    /// host's ranks.
     pub fn new(nproc: usize) -> Self {
         Self { nproc, hardware: Hardware::Cpu, timeout: None, max_restarts: 0 }
     }
@@ -44,12 +45,14 @@ impl Job {
         Self { hardware, ..self }
     }
 
-    /// As in [`World::with_timeout`].
+    /// How long a rank waits for another that is alive, as in [`World::with_timeout`].
     pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         Self { timeout: timeout.into(), ..self }
     }
 
-    /// As [`Launcher::max_restarts`]. Under another launcher it is an error, unless that has the same setting.
+    /// How many times all ranks are started again after a failure; none by default. A job that a signal
+    /// stopped is not restarted. Ranks can tell from [`World::restarts`]. Under another launcher this is an
+    /// error, unless that launcher has the same setting.
     pub fn max_restarts(self, max_restarts: usize) -> Self {
         Self { max_restarts, ..self }
     }
@@ -81,7 +84,7 @@ impl Job {
         }
     }
 
-    /// `None` if this process is a rank itself.
+    /// The launcher of this host's ranks, or `None` if this process is a rank itself.
     fn launcher(self, rank_env: Option<&RankEnv>) -> Result<Option<Launcher>> {
         let (nproc, started) = match rank_env.map(|own| (own.launcher, own.local_size)) {
             Some((LauncherKind::Kubeflow { nproc: Some(nproc) }, _)) if self.nproc == 1 => {

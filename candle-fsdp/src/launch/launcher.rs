@@ -120,7 +120,7 @@ impl Launcher {
         Err(Error::Launch(complaint))
     }
 
-    /// The port and the name of the job. Several launchers must arrive at the same without talking.
+    /// The port and the name of the job. Several launchers must arrive at the same ones without talking.
     fn meeting(&self, restarts: usize) -> (u16, String) {
         if self.nnodes > 1 {
             return (self.master_port.unwrap_or(DEFAULT_PORT), format!("attempt-{restarts}"));

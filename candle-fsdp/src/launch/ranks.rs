@@ -49,8 +49,8 @@ impl Ranks {
             }
             return Ok(stop::status_of(signal));
         }
-        // Nothing of ours has sent that signal yet, so it is a cause, whatever the others made of it. While
-        // ranks are still joining, they cannot even tell whom they have lost.
+        // The launcher has sent no SIGKILL yet, so a rank that died of one is the cause, whatever the
+        // others report. While ranks are still joining, they cannot even tell whom they have lost.
         let killed =
             failures.iter().find(|ended| ended.status.signal() == Some(Signal::KILL.as_raw()));
         let first = match inbox.first() {
@@ -76,7 +76,8 @@ impl Ranks {
             if let Some(signal) = stop.received().and_then(Signal::from_named_raw)
                 && !std::mem::replace(&mut passed_on, true)
             {
-                // Never as SIGINT: a terminal has sent that to the ranks too, and a second would kill them.
+                // SIGINT is passed on as SIGTERM: a terminal has sent SIGINT to the ranks too, and a second
+                // would kill them.
                 let signal = if signal == Signal::INT { Signal::TERM } else { signal };
                 for (_, child) in &self.0 {
                     kill_process(Pid::from_child(child), signal)?;
@@ -99,7 +100,7 @@ impl Ranks {
 
 impl Drop for Ranks {
     fn drop(&mut self) {
-        // All at once, as each may take a while to give its memory back.
+        // Kill all before waiting for any, as each may take a while to give its memory back.
         self.0.iter_mut().for_each(|(_, child)| drop(child.kill()));
         self.0.iter_mut().for_each(|(_, child)| drop(child.wait()));
     }
@@ -112,7 +113,7 @@ impl From<Report> for Error {
 }
 
 impl Ended {
-    /// Whether it ended by itself, at the request of a signal.
+    /// Whether the rank ended by itself, at the request of a signal.
     fn has_stopped(&self) -> bool {
         self.status.code().is_some_and(stop::is_status_of_a_stop)
     }

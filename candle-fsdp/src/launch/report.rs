@@ -20,7 +20,7 @@ const VARIABLE: &str = "CANDLE_FSDP_REPORTS";
 pub(super) struct Report {
     pub rank: usize,
     pub cause: String,
-    /// The rank that has gone, if that is all that it says.
+    /// The rank that has gone, if the report says no more than that.
     pub lost: Option<usize>,
 }
 
@@ -39,7 +39,7 @@ impl Report {
         Self { rank, cause, lost: None }
     }
 
-    /// Hands it to the launcher, or prints it if there is none.
+    /// Hands the report to the launcher, or prints it if there is none.
     pub fn tell(&self, ranks: usize) {
         let send = |path| {
             OpenOptions::new().append(true).open(path)?.write_all(&serde_json::to_vec(self)?)
@@ -63,7 +63,7 @@ impl Report {
     }
 }
 
-/// The launcher's end.
+/// The file in which ranks leave their reports, as the launcher holds it.
 pub(super) struct Inbox(File);
 
 impl Inbox {
@@ -71,7 +71,7 @@ impl Inbox {
         Ok(Self(memfd_create("candle-fsdp-reports", MemfdFlags::CLOEXEC)?.into()))
     }
 
-    /// The variable that leads a rank here.
+    /// The environment variable, and its value, that tell a rank where this file is.
     pub fn address(&self) -> (&'static str, String) {
         (VARIABLE, format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd()))
     }

@@ -11,12 +11,13 @@ use signal_hook::flag;
 use crate::comm::Group;
 use crate::error::{Error, Result};
 
-/// Schedulers announce the end of a job's time with the last two.
+/// The signals that ask for a stop. Schedulers announce the end of a job's time with the last two.
 const SIGNALS: [i32; 5] = [SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2];
 /// A process that a signal stopped exits with this plus the signal's number, as shells have it.
 const STOPPED: u8 = 128;
 
-/// A handler cannot be taken back, so flags say when it is to act as if there were none.
+/// The state of the signal handlers. A handler cannot be removed, so flags say when it is to act as if
+/// there were none.
 #[derive(Default)]
 struct Handlers {
     listeners: usize,
@@ -60,7 +61,7 @@ fn is_ignored(signal: i32) -> bool {
         .is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
 }
 
-/// The exit status that a rank owes to a signal, if [`StopSignal::is_requested`] has told it to stop.
+/// The exit status for the signal, if [`StopSignal::is_requested`] has told this rank to stop.
 pub(super) fn agreed_status() -> Option<u8> {
     Some(AGREED.load(SeqCst)).filter(|signal| *signal > 0).map(|signal| STOPPED + signal)
 }

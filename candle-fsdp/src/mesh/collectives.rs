@@ -13,8 +13,8 @@ impl Mesh {
 
     /// Adds this rank's shard of the sum over all ranks, divided by `divisor`, to each gradient's accumulator.
     ///
-    /// Nothing needs to wait for it by name: if it fails, so does every later collective. The sums may be
-    /// read after `Group::finish_reductions`.
+    /// No handle is returned, because none is needed: if it fails, so does every later collective. The sums
+    /// may be read after `Group::finish_reductions`.
     pub(crate) fn start_reduce(
         &self,
         name: &str,

@@ -71,7 +71,8 @@ fn gather(
         .collect()
 }
 
-/// The whole of the sum of `times` means. Without `own`, this rank has no gradient.
+/// Reduces the gradient `times` times, and returns the gathered sum of those means. Without `own`, this
+/// rank has no gradient.
 fn reduce(
     mesh: &Mesh,
     own: Option<&[f32]>,

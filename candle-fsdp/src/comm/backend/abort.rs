@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result};
 
-/// Parts a cause from the error that may follow it, in JSON. No message has this character.
+/// Separates a cause from the error that may follow it as JSON. No message has this character.
 const VARIANT_FOLLOWS: char = '\0';
 
 /// The first failure of a job.
@@ -18,10 +18,11 @@ pub(crate) trait AbortSignal: Send + Sync {
     /// Ends every collective, now and later, on every rank. Only the first cause is kept.
     fn raise(&self, cause: &str);
 
-    /// The rank that raised it first, and what it passed.
+    /// The rank that raised the signal first, and the cause that it passed.
     fn raised(&self) -> Option<(usize, String)>;
 
-    /// [`Self::raise`] for an error of ours. One that is about the ranks themselves reaches all as it is.
+    /// [`Self::raise`] for one of our errors. A mismatch, a lost peer or a timeout keeps its variant on
+    /// every rank.
     fn raise_error(&self, error: &Error) {
         let travels = matches!(
             error,
@@ -45,6 +46,6 @@ pub(crate) trait AbortSignal: Send + Sync {
         })
     }
 
-    /// True for one caller in the whole job: the one that is to tell the user.
+    /// Returns true for just one caller in the whole job, which must then tell the user.
     fn claim_report(&self) -> bool;
 }

@@ -24,7 +24,7 @@ impl Members {
     }
 }
 
-/// Who sends what to whom, in a collective on bytes.
+/// Who sends what to whom, in a collective on bytes. The fields mean what those of [`Call`] do.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Route {
     pub per_receiver: bool,
@@ -35,13 +35,14 @@ pub(crate) struct Route {
 /// One collective. Every member must describe it alike, or all get an error.
 pub(crate) struct Call<'a> {
     pub members: &'a Members,
-    /// Names the operation, what it is for, and the shapes and dtypes, for people and for comparing.
+    /// Names the operation, its purpose, and its shapes and dtypes. Ranks compare it, and errors quote it.
     pub description: String,
-    /// What is compared in its place, if each rank knows more than all do.
+    /// What ranks compare in place of `description`, if that has details in which they may differ.
     pub compared: Option<String>,
     /// Bytes from one sender to one receiver.
     pub len: usize,
-    /// For personal streams that may be shorter than `len`. A transport need not move the rest.
+    /// The true lengths of per-receiver streams that may be shorter than `len`. A transport need not move
+    /// the rest.
     pub uneven: Option<Uneven>,
     /// Whether each receiver gets a stream of its own.
     pub per_receiver: bool,
@@ -51,7 +52,7 @@ pub(crate) struct Call<'a> {
     pub untimed: bool,
 }
 
-/// The bytes to and from each member.
+/// The bytes that this member sends to each member, and receives from each.
 pub(crate) struct Uneven {
     pub sent: Vec<usize>,
     #[cfg_attr(not(feature = "mpi"), allow(dead_code))]
@@ -62,7 +63,7 @@ pub(crate) struct Uneven {
 pub(crate) type Header = [u8; 256];
 
 impl<'a> Call<'a> {
-    /// An all-gather.
+    /// An all-gather of `len` bytes from each member. Set the other fields for other collectives.
     pub fn new(members: &'a Members, description: String, len: usize) -> Self {
         Self {
             members,
@@ -84,7 +85,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Equal on two ranks only if they mean the same call.
+    /// A hash of the call, which is equal on two ranks only if they mean the same call.
     pub fn signature(&self) -> u64 {
         let numbers =
             self.members.ranks.iter().chain([&self.len]).flat_map(|number| number.to_le_bytes());

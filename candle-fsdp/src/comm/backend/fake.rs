@@ -1,4 +1,5 @@
-//! The ranks of a rehearsal. Only the first exists; the others seem to say what it says, and send no tensors.
+//! The back end of a rehearsal. Only rank 0 exists. The other ranks seem to send the same small messages as
+//! it does, and tensors are not moved.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,7 +14,7 @@ use super::transport::{Connection, Payload, Transport};
 use crate::error::Result;
 use crate::memory::Place;
 
-/// The first of `size` ranks. They are GPU ranks if `gpu`, which runs nothing, is given.
+/// Connects as the first of `size` ranks. They are GPU ranks if `gpu`, which runs nothing, is given.
 pub(crate) fn connect(size: usize, gpu: Option<Arc<Idle>>) -> Connection {
     let (world, abort_signal) = (Members::all(0, size), Arc::new(LocalAbortSignal::default()));
     let on_gpu = gpu.clone().map(|side| {

@@ -1,5 +1,5 @@
-//! An alarm for ranks that share no memory. Rank 0 decides which failure came first and who
-//! reports it, and tells the others.
+//! An abort signal for ranks that share no memory. Rank 0 decides which failure came first and who reports
+//! it, and tells the others.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use super::abort::AbortSignal;
 
 /// The most bytes of an encoded note.
 pub(super) const MAX_NOTE: u16 = 8000;
-/// How long a rank waits for rank 0 to decide before it goes by its own word.
+/// How long a rank waits for rank 0 to decide before it adopts its own proposal.
 const DECISION_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A proposal on its way to rank 0, or a decision on its way from there.
@@ -42,7 +42,7 @@ impl Note {
 }
 
 pub(super) trait NoteChannel: Send + Sync {
-    /// From rank 0 to every other rank, and from those to rank 0. It waits for no answer.
+    /// Sends from rank 0 to every other rank, or from another rank to rank 0. It waits for no answer.
     fn send(&self, note: &[u8]);
 }
 
@@ -79,12 +79,12 @@ impl<W: NoteChannel> Relay<W> {
         self.rank == 0
     }
 
-    /// Takes a note that has come over the wire.
+    /// Takes a note that has come over the channel.
     pub fn receive(&self, note: Note) {
         self.adopt(&mut self.decisions.lock(), note);
     }
 
-    /// No more decisions will come.
+    /// Notes that rank 0 has gone, so no more decisions will come.
     pub fn lose_first(&self) {
         self.decisions.lock().first_is_gone = true;
         self.decided.notify_all();
@@ -94,7 +94,8 @@ impl<W: NoteChannel> Relay<W> {
         if decisions.settle(&note) {
             return;
         }
-        // Under the lock, or this rank could see the decision and exit before the others are told.
+        // The note is sent under the lock, or this rank could see the decision and exit before the others
+        // are told.
         if self.is_first() {
             self.channel.send(&note.encode());
         }

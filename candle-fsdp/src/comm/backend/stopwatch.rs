@@ -10,8 +10,8 @@ const LONGEST_GAP: Duration = Duration::from_millis(200);
 /// Ranks that have not all met by now are worth a warning, long before the timeout.
 const LATE: Duration = Duration::from_secs(10);
 
-/// It leaves out the time in which this process was suspended, as by Ctrl-Z or a scheduler. The others
-/// were suspended too, and must not be blamed for that time.
+/// A clock that leaves out the time in which this process was suspended, as by Ctrl-Z or a scheduler. The
+/// other ranks were suspended too, and must not be blamed for that time.
 pub(super) struct Stopwatch {
     last_look: Cell<Instant>,
     counted: Cell<Duration>,

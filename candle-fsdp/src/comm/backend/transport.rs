@@ -21,7 +21,7 @@ pub(crate) trait Payload {
     /// send, are empty. Ranges come in order.
     fn read(&mut self, range: Range<usize>, streams: &[&[u8]]);
 
-    /// Whether it is the floats of tensors, which a rehearsal does not move.
+    /// Whether the payload is the floats of tensors, which a rehearsal does not move.
     fn is_bulk(&self) -> bool {
         true
     }
@@ -35,14 +35,14 @@ pub(crate) trait Transport: Send {
     /// passes in a call that has one, or if the abort signal is raised.
     fn exchange(&mut self, call: &Call, payload: &mut dyn Payload) -> Result<()>;
 
-    /// Itself, if it can also move a GPU's memory.
+    /// This transport as a GPU's, if it can also move a GPU's memory.
     fn on_gpu(&mut self) -> Option<&mut GpuTransport> {
         None
     }
 }
 
-/// For each thread that calls NCCL. Its search of the topology recurses on the caller's stack, and it asks
-/// for this much, which is four times Rust's default.
+/// The stack size of each thread that calls NCCL. NCCL's search of the topology recurses on the caller's
+/// stack, and it asks for this much, which is four times Rust's default.
 pub(crate) const STACK: usize = 8 << 20;
 
 /// What a back end returns once this rank has joined its job.

@@ -1,4 +1,4 @@
-//! Sending each member its own number of rows.
+//! The all-to-all, which sends each member its own number of rows.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,11 +15,11 @@ use crate::error::{Error, Result};
 use crate::hash::stable_hash;
 use crate::memory::{Buffer, float_of, read, to_bytes};
 
-/// How many rows each member sends to each.
+/// How many rows each member sends to each other member in an all-to-all.
 #[derive(Clone, Debug)]
 pub(crate) struct Routes {
     me: usize,
-    /// By sender, then by receiver.
+    /// The counts of rows, by sender and then by receiver.
     counts: Arc<[Vec<usize>]>,
 }
 
@@ -29,17 +29,17 @@ impl Routes {
         Self { me, counts: counts.into() }
     }
 
-    /// To each member.
+    /// How many rows this member sends to each member.
     pub fn sent(&self) -> &[usize] {
         &self.counts[self.me]
     }
 
-    /// From each member.
+    /// How many rows this member gets from each member.
     pub fn received(&self) -> Vec<usize> {
         self.counts.iter().map(|sent| sent[self.me]).collect()
     }
 
-    /// The way back.
+    /// The routes that send every row back to where it came from.
     pub fn reversed(&self) -> Self {
         let to = |member: usize| self.counts.iter().map(|sent| sent[member]).collect();
         Self::new(self.me, (0..self.counts.len()).map(to).collect())
@@ -51,13 +51,13 @@ pub(crate) struct AllToAllPlan {
     pub description: String,
     /// Where each member's rows lie in the input.
     pub sent: Vec<Range<usize>>,
-    /// And in the output.
+    /// Where each member's rows lie in the output.
     pub received: Vec<Range<usize>>,
     longest: usize,
 }
 
 impl AllToAllPlan {
-    /// Also the shape of the result.
+    /// Returns the plan, and the shape of the result.
     fn new(name: &str, routes: &Routes, rows: &Tensor) -> Result<(Self, Vec<usize>)> {
         check_counts(rows, routes.sent())?;
         let mut dims = rows.dims().to_vec();
@@ -147,8 +147,8 @@ impl Group {
         Ok(Routes::new(self.rank(), self.all_gather_integers(description, counts)?))
     }
 
-    /// The rows that come to this member. `rows` are floats on this group's device. On a GPU the host
-    /// waits only until they are queued.
+    /// Sends `rows`, and returns those that come to this member. `rows` are floats on this group's device.
+    /// On a GPU the host waits only until they are queued.
     pub(crate) fn send_rows(&self, name: &str, routes: &Routes, rows: &Tensor) -> Result<Buffer> {
         let (plan, dims) = AllToAllPlan::new(name, routes, rows)?;
         let rows = rows.detach().contiguous()?;

@@ -1,4 +1,4 @@
-//! A set of ranks and the collectives that users call on it.
+//! A set of ranks, and the queue that its collectives go through.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +25,7 @@ pub struct Group {
     queue: Arc<Queue>,
     members: Members,
     place: Place,
-    /// The job's, for waits that no transport sees.
+    /// The job's timeout, for waits that no transport sees.
     pub(crate) timeout: Duration,
 }
 
@@ -63,7 +63,7 @@ impl Group {
         self.place.device()
     }
 
-    /// A tensor of the CPU's on this rank's device. Unlike `to_device`, it does not wait for a GPU to finish
+    /// Copies a CPU tensor to this rank's device. Unlike `to_device`, it does not wait for a GPU to finish
     /// its earlier work, so a batch that is moved this way leaves no gap between micro-batches.
     pub fn upload(&self, tensor: &Tensor) -> candle_core::Result<Tensor> {
         let is_plain = float_of(tensor.dtype()).is_ok() && !tensor.track_op();

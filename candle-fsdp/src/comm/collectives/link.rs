@@ -8,14 +8,15 @@ use crate::comm::backend::{Call, Members, Payload, Route, Transport};
 use crate::comm::profile::{Collective, Traffic};
 use crate::error::Result;
 
-/// A rank's connection to the others.
+/// A rank's transport, with the counts of what it has sent. Only the queue's jobs get to use it.
 pub(crate) struct Link {
     pub(crate) transport: Box<dyn Transport>,
-    /// Bytes so far, in any group.
+    /// The bytes sent so far, in all groups.
     pub(crate) sent: usize,
-    /// By the ranks of the group.
+    /// The traffic of each group, keyed by its ranks.
     pub(crate) traffic: HashMap<Arc<[usize]>, Traffic>,
-    /// While a timeline watches a job: the description of its first call, once it has made one.
+    /// While a timeline records a job, the description of the job's first call. It is empty until there is
+    /// one.
     pub(crate) first_call: Option<String>,
 }
 
@@ -51,8 +52,8 @@ impl Link {
         Ok(result)
     }
 
-    /// Returns the streams of all senders, joined. `input` holds `len` bytes, or that many for each
-    /// member if the route is personal; it is not read on a member that does not send.
+    /// Returns the streams of all senders, joined. `input` holds `len` bytes, or that many for each member
+    /// if the route is per receiver; it is not read on a member that does not send.
     pub(crate) fn move_bytes(
         &mut self,
         members: &Members,
@@ -68,7 +69,7 @@ impl Link {
         )
     }
 
-    /// A small message from every member.
+    /// Returns a small message from every member, joined in the members' order.
     pub fn all_gather_bytes(
         &mut self,
         members: &Members,
@@ -78,7 +79,7 @@ impl Link {
         self.announce(members, description.clone(), description, input)
     }
 
-    /// The same, where members must agree only on `compared`. Errors tell this one's `description`.
+    /// [`Self::all_gather_bytes`], where members must agree only on `compared`. Errors quote `description`.
     pub fn announce(
         &mut self,
         members: &Members,
@@ -106,7 +107,7 @@ struct Bytes<'a> {
     me: usize,
     senders: Range<usize>,
     len: usize,
-    /// From the input for one member to that for the next.
+    /// The distance from the input for one member to the input for the next.
     stride: usize,
     input: &'a [u8],
     output: Vec<u8>,

@@ -14,7 +14,7 @@ impl Group {
         .wait()
     }
 
-    /// The same, in all of this rank's groups together.
+    /// What this rank has sent in all of its groups together, once all that it has queued has ended.
     pub fn total_traffic(&self) -> Result<Traffic> {
         self.start(|link, _| {
             Ok(link.traffic.values().fold(Traffic::default(), |sum, one| sum + *one))

@@ -22,7 +22,7 @@ impl Sharding {
         Self { len, shard_len: len.div_ceil(shards) }
     }
 
-    /// Where elements `within` of a shard lie in the whole. Padding is left out.
+    /// Where elements `within` of a shard lie in the unsharded tensor. Padding is left out.
     pub fn place(self, shard: usize, within: Range<usize>) -> Range<usize> {
         let at = |offset: usize| self.len.min(shard * self.shard_len + offset);
         at(within.start)..at(within.end)
@@ -81,7 +81,7 @@ impl Stream {
 }
 
 impl Link {
-    /// The whole of each tensor.
+    /// All-gathers each piece, and returns the unsharded tensors.
     pub fn gather(
         &mut self,
         members: &Members,

@@ -6,8 +6,8 @@ use super::link::Link;
 use crate::comm::backend::{Call, Members, Payload, Uneven};
 use crate::error::Result;
 
-/// For each member, the slices that go to it and those that are filled from it. This member's own are
-/// alike in length, one by one.
+/// For each member, the slices that go to it and those that are filled from it. Each slice that this member
+/// sends to itself must be as long as the one that it fills.
 pub(crate) struct AllToAllSlices<'a> {
     pub outgoing: Vec<Vec<&'a [u8]>>,
     pub incoming: Vec<Vec<&'a mut [u8]>>,
@@ -23,7 +23,8 @@ impl AllToAllSlices<'_> {
 }
 
 impl Link {
-    /// `longest` must be the same on every member, and no less than any stream between two of them.
+    /// Exchanges the slices. `longest` must be the same on every member, and no less than any stream
+    /// between two of them.
     pub(crate) fn all_to_all_slices(
         &mut self,
         members: &Members,

@@ -16,7 +16,7 @@ impl Group {
             .map(drop)
     }
 
-    /// Every member's `integers`, by member. Those that differ in `what` get an error that quotes both.
+    /// Every member's `integers`, by member. Members that differ in `what` get an error that quotes both.
     pub(crate) fn all_gather_integers<T: bytemuck::Pod>(
         &self,
         what: String,
@@ -91,7 +91,7 @@ impl Group {
         untimed: bool,
         bytes: Vec<u8>,
     ) -> Result<Vec<u8>> {
-        // Only the root has work that may last, so it gives the others no more time than usual.
+        // Only the root has work that may take long, so the root itself still waits under the timeout.
         let route = Route {
             per_receiver: false,
             root: Some(root),

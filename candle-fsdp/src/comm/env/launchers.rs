@@ -9,7 +9,8 @@ use super::slurm;
 use super::variables::Variables;
 use crate::error::{Error, Result};
 
-/// From a `MASTER_PORT` that torchrun's agent holds to ours. Not 1, as jobs often take ports in a row.
+/// The offset of our port from a `MASTER_PORT` that torchrun's agent holds. It is not 1, as jobs often take
+/// consecutive ports.
 const PAST_THE_AGENT: u16 = 1000;
 
 impl RankEnv {
@@ -86,16 +87,16 @@ impl Variables<'_> {
         }
         let local_size = local_size.unwrap_or(size);
         let local_rank = self.number("LOCAL_RANK")?.unwrap_or(rank % local_size.max(1));
-        // Not the count of restarts, in which torchrun's agents can differ.
+        // The job's name leaves out the count of restarts, in which torchrun's agents can differ.
         let job = self.joined(&["TORCHELASTIC_RUN_ID"]);
         Ok(RankEnv::new(LauncherKind::Torchrun, [rank, size, local_rank, local_size], job))
     }
 
-    /// Its `RANK` numbers pods, and its `WORLD_SIZE` counts ranks, so neither is read.
+    /// Kubeflow's `RANK` numbers pods, and its `WORLD_SIZE` counts ranks, so neither is read.
     fn kubeflow(&self) -> Result<RankEnv> {
         let size = self.size_from("PET_NNODES")?.unwrap_or(1);
         let numbers = [self.rank_from("PET_NODE_RANK", "PET_NNODES", size)?, size, 0, 1];
-        // It may also be a word, such as `auto`.
+        // The variable may also be a word, such as `auto`.
         let nproc = self.number("PET_NPROC_PER_NODE").unwrap_or_default();
         Ok(RankEnv {
             first_host: self.text("PET_MASTER_ADDR"),
@@ -111,7 +112,7 @@ impl Variables<'_> {
             && self.text("SLURM_TASK_PID") != Some(std::process::id().to_string())
     }
 
-    /// A task of mpirun or srun.
+    /// This process's place, if it is a task of mpirun or srun.
     fn task(&self) -> Result<Option<RankEnv>> {
         if let Some(size) = self.size_from("OMPI_COMM_WORLD_SIZE")? {
             return self.open_mpi(size).map(Some);
@@ -146,7 +147,7 @@ impl Variables<'_> {
     fn mpich(&self, size: usize, local_size: usize) -> Result<RankEnv> {
         let rank = self.rank_from("PMI_RANK", "PMI_SIZE", size)?;
         let numbers = [rank, size, self.required("MPI_LOCALRANKID")?, local_size];
-        // Its launcher gives the job no name, but is the parent of every rank of a host.
+        // MPICH's launcher gives the job no name, but is the parent of every rank of a host.
         let job = match local_size == size && self.text("MASTER_PORT").is_none() {
             true => std::os::unix::process::parent_id().to_string(),
             false => String::new(),

@@ -5,11 +5,12 @@ use crate::hash::stable_hash;
 /// What started a rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LauncherKind {
-    /// Or our own launcher, which sets the same variables.
+    /// torchrun, or our own launcher, which sets the same variables.
     Torchrun,
     Mpirun,
     Srun,
-    /// It starts one process on each host, which is to start this many ranks, if it says so.
+    /// Kubeflow starts one process on each host. That process is to start `nproc` ranks, if Kubeflow sets
+    /// it.
     Kubeflow {
         nproc: Option<usize>,
     },
@@ -23,9 +24,9 @@ pub(crate) struct RankEnv {
     pub local_rank: usize,
     pub local_size: usize,
     pub launcher: LauncherKind,
-    /// Tells this job from others.
+    /// A name that tells this job from others.
     pub job: String,
-    /// The secret of its ranks, if that is not the one in the user's home.
+    /// The secret of the job's ranks, if it is not the one in the user's home.
     pub token: Option<String>,
     /// The host of rank 0, if the launcher names it.
     pub first_host: Option<String>,
@@ -41,7 +42,7 @@ impl RankEnv {
 
     pub(super) fn new(launcher: LauncherKind, numbers: [usize; 4], job: String) -> Self {
         let [rank, size, local_rank, local_size] = numbers;
-        // Below the ports that Linux hands to outgoing connections.
+        // The default port is below those that Linux hands to outgoing connections.
         let port = 20_000 + (stable_hash(job.bytes()) % 9000) as u16;
         Self {
             rank,

@@ -18,7 +18,7 @@ pub(crate) const MAX_RESTARTS: &str = "TORCHELASTIC_MAX_RESTARTS";
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
 
-/// The same as torchrun's.
+/// The default `MASTER_PORT`, which is the same as torchrun's.
 pub(crate) const DEFAULT_PORT: u16 = 29500;
 
 pub(crate) fn check_size(size: usize) -> Result<()> {

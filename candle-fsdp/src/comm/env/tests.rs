@@ -14,7 +14,7 @@ const POD: &str = "WORLD_SIZE=16 RANK=1 MASTER_ADDR=master-0 MASTER_PORT=23456 P
     PET_NODE_RANK=1 PET_NPROC_PER_NODE=8";
 const PTY: &str = "SLURM_PTY_PORT=1 SLURM_TASK_PID=1 TERMINAL=yes";
 
-/// Later settings win.
+/// Reads `NAME=value` settings as the environment. Later settings win.
 fn rank_env(settings: &[&str]) -> Result<Option<RankEnv>> {
     let value = |name: &str| {
         let mut all = settings.iter().flat_map(|some| some.split_whitespace()).rev();

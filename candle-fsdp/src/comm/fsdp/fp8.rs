@@ -28,7 +28,7 @@ impl Term<'_> {
     }
 }
 
-/// Working memory, of f32.
+/// Working memory of f32 elements, on the CPU or on the side stream.
 pub(super) enum Workspace<'a> {
     Cpu(Buffer),
     Gpu(Scratch<'a>),
@@ -52,7 +52,7 @@ impl Workspace<'_> {
 
 pub(super) struct Fp8Reducer<'a, 'b> {
     pub link: &'b mut Link,
-    /// The stream that the terms are for, if they are a GPU's.
+    /// The side stream, if the terms are in a GPU's memory.
     pub side: Option<&'a dyn Gpu>,
     pub reduction: &'b Reduction,
 }
@@ -80,7 +80,8 @@ impl<'a> Fp8Reducer<'a, '_> {
         self.all_reduce(replicas, &partials.collect::<Vec<_>>())
     }
 
-    /// Every member, the one that summed a part too, decodes the same bytes, so all agree exactly.
+    /// Sums each term over `members`. Every member decodes the same bytes, even the one that summed a part,
+    /// so all agree exactly.
     fn all_reduce(&mut self, members: &Members, terms: &[Term]) -> Result<Vec<Workspace<'a>>> {
         let parts: Vec<Term> = terms
             .iter()
@@ -101,7 +102,7 @@ impl<'a> Fp8Reducer<'a, '_> {
         })
     }
 
-    /// A member's term of its own part does not travel, so it is not rounded.
+    /// Reduce-scatters the terms. A member's term of its own part does not travel, so it is not rounded.
     fn scatter(&mut self, members: &Members, terms: &[Term]) -> Result<Vec<Workspace<'a>>> {
         let (me, nothing) = (members.me, self.filled(0, |_| Ok(()))?);
         let encoded = terms.iter().map(|term| {
@@ -122,7 +123,8 @@ impl<'a> Fp8Reducer<'a, '_> {
         sums.collect()
     }
 
-    /// For each term, a run from every member. `outgoing` has one for each if `per_receiver`, or one for all.
+    /// Returns a run from every member for each term. `outgoing` has a run for each member if
+    /// `per_receiver`, or one run for all.
     fn swap(
         &mut self,
         members: &Members,

@@ -19,14 +19,14 @@ pub(crate) struct Weight {
     pub transfer_options: TransferOptions,
 }
 
-/// Whole weights on their way.
+/// An all-gather of weights that has been started.
 pub(crate) enum Gathering {
     Cpu(Pending<Vec<Buffer>>),
     Gpu(GpuGathering),
 }
 
 impl Gathering {
-    /// A buffer may have padding after its weight.
+    /// Returns the unsharded weights. A buffer may have padding after its weight.
     pub fn wait(self) -> crate::error::Result<Vec<Buffer>> {
         match self {
             Self::Cpu(pending) => pending.wait(),
@@ -40,7 +40,7 @@ impl Gathering {
 pub(super) struct Packing {
     pub float: Float,
     pub len: usize,
-    /// With the dtype and the length of the whole.
+    /// If the shards travel in fp8: their encoding, and the dtype and the length of the unsharded weight.
     fp8: Option<(Fp8Run, Float, usize)>,
 }
 
@@ -79,7 +79,7 @@ impl Packing {
         })
     }
 
-    /// `name`, and what ranks must agree on besides the bytes.
+    /// `name` with the fp8 format, if there is one, since ranks must agree on that too.
     pub fn describe(name: &str, all: &[Self]) -> String {
         match all.iter().find_map(|packing| packing.fp8) {
             Some((run, ..)) => format!("{name} in {:?}", run.format),

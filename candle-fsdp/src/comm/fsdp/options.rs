@@ -7,13 +7,13 @@ use crate::memory::Place;
 
 /// Sends weights and gradients between ranks as eight-bit floats, each block of them with a scale.
 ///
-/// Masters, sums and computation keep their dtypes. Every rank computes with the same rounded weights,
-/// its own shard included, and replicas get the same gradients to the bit. A NaN or an infinity
+/// Master weights, sums and computation keep their dtypes. Every rank computes with the same rounded
+/// weights, its own shard included, and replicas get the same gradients to the bit. A NaN or an infinity
 /// arrives as one of the two, and does not disturb its neighbours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Fp8 {
     format: Fp8Format,
-    /// `None` for a whole shard.
+    /// How many values share a scale, or `None` for one scale for each shard.
     block_size: Option<usize>,
     min_elements: usize,
     embeddings: bool,
@@ -37,7 +37,7 @@ impl Fp8 {
         }
     }
 
-    /// Which eight-bit float.
+    /// Chooses the eight-bit format.
     pub fn format(self, format: Fp8Format) -> Self {
         Self { format, ..self }
     }
@@ -52,7 +52,8 @@ impl Fp8 {
         Self { block_size: None, ..self }
     }
 
-    /// Smaller weights, such as norms and biases, travel as they would without fp8.
+    /// The fewest elements of a weight that uses fp8. Smaller weights, such as norms and biases, travel as
+    /// they would without it.
     pub fn min_elements(self, elements: usize) -> Self {
         Self { min_elements: elements, ..self }
     }
@@ -114,13 +115,13 @@ pub struct CpuOffload {
 }
 
 impl CpuOffload {
-    /// With pinned memory.
+    /// Offloading through pinned memory.
     pub fn new() -> Self {
         Self { pin_memory: true }
     }
 
-    /// Whether copies go through pinned memory, which is faster, and cannot be swapped out. It holds
-    /// the shards of about one unit, not of the model.
+    /// Whether copies go through pinned memory, which is faster, and cannot be swapped out. That memory
+    /// holds the shards of about one unit, not of the model.
     pub fn pin_memory(self, pin_memory: bool) -> Self {
         Self { pin_memory }
     }

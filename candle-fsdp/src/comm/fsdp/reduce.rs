@@ -13,8 +13,8 @@ use crate::comm::collectives::{Group, Link, Summand};
 use crate::comm::profile::Collective;
 use crate::memory::{Accumulator, Buffer, Float, Place};
 
-/// This rank's whole gradient of a weight, if it has one, and where its shard of the sum is added. On a
-/// GPU rank that may be the host's.
+/// This rank's unsharded gradient of a weight, if it has one, and the accumulator that its shard of the sum
+/// is added to. On a GPU rank the accumulator may be on the host.
 pub(crate) struct Gradient {
     pub unsharded: Option<Buffer>,
     pub shard: Arc<Accumulator>,
@@ -30,10 +30,11 @@ pub(crate) struct Reduction {
 }
 
 impl Reduction {
-    /// `factor` as two: one for each term, and one for the sum.
+    /// Splits `factor` in two: a factor for each term, and one for the sum.
     ///
-    /// In f16, dividing the terms by the number of ranks would lose the small ones, and dividing only
-    /// the sum would overflow it. So, as in FSDP2, the terms are divided by a power of two near its root.
+    /// In f16, dividing the terms by the number of ranks would lose the small ones, and dividing only the
+    /// sum would overflow it. So, as in FSDP2, the terms are divided by a power of two near the square root
+    /// of that number.
     pub(super) fn factors(&self, members: &Members) -> [f32; 2] {
         let (ranks, mut early) = (members.size() * self.replicas.size(), 1);
         while self.reduce_dtype == Float::F16
@@ -73,7 +74,8 @@ impl Group {
     }
 }
 
-/// On this thread alone, as the pool is the computation's.
+/// Adds `factor * values` to `sum`. It runs on this thread alone, since the thread pool belongs to the
+/// computation.
 pub(super) fn add_scaled(values: Values, factor: f32, sum: &Accumulator) -> Result<()> {
     sum_in_order(&[values], factor, sum.term()?.output().on_cpu()?);
     Ok(())
@@ -133,7 +135,7 @@ fn reduce(
     }
     // These sums are not complete until the replicas have added theirs, so they are kept apart till then.
     let sums: Vec<_> = shards.iter().map(|shard| Arc::new(shard.empty_like())).collect();
-    // Dividing now saves a pass over them, but f16 has too little range for it.
+    // Dividing now saves a pass over the sums, but f16 has too little range for it.
     let [now, last] = if *reduce_dtype == Float::F16 { [1., late] } else { [late, 1.] };
     scatter_into(&sums, now, tensors)?;
     let partials =

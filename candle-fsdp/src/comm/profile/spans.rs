@@ -18,7 +18,7 @@ pub(crate) struct Recorder {
 #[derive(Default)]
 pub(crate) struct Log {
     pub events: Vec<Event>,
-    /// How many more there was no room for.
+    /// How many events were dropped for lack of room.
     pub dropped: usize,
 }
 
@@ -26,17 +26,17 @@ pub(crate) struct Event {
     pub name: String,
     pub start: Instant,
     pub end: Instant,
-    /// `None` unless it is a collective.
+    /// The bytes that a collective sent, or `None` for a span of computation.
     pub sent_bytes: Option<usize>,
 }
 
 impl Recorder {
-    /// Returns whether it was on.
+    /// Turns recording on or off, and returns whether it was on.
     pub fn switch(&self, on: bool) -> bool {
         self.on.swap(on, Ordering::Relaxed)
     }
 
-    /// A handle to it, if it is on.
+    /// A handle to this recorder, if it is on.
     pub fn if_on(self: &Arc<Self>) -> Option<Arc<Self>> {
         self.on.load(Ordering::Relaxed).then(|| self.clone())
     }

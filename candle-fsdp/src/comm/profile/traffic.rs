@@ -6,15 +6,15 @@ use std::ops::{Add, Sub};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Collective {
-    /// Of weights, or of a tensor.
+    /// An all-gather of weights, or of a tensor.
     AllGather,
-    /// Of gradients within a shard group, or of a tensor.
+    /// A reduce-scatter of gradients within a shard group, or of a tensor.
     ReduceScatter,
-    /// Of gradients between replicas, or of a tensor.
+    /// An all-reduce of gradients between replicas, or of a tensor.
     AllReduce,
-    /// Of rows, such as tokens on their way to experts.
+    /// An all-to-all of rows, such as tokens on their way to experts.
     AllToAll,
-    /// From one rank, as in loading. A scatter is one too.
+    /// A broadcast or a scatter from one rank, as in loading.
     Broadcast,
     /// Barriers, and the small messages that keep ranks in step.
     Control,
@@ -22,7 +22,7 @@ pub enum Collective {
 
 const KINDS: usize = Collective::Control as usize + 1;
 
-/// How much of some traffic there was.
+/// An amount of traffic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Sent {
@@ -38,12 +38,12 @@ pub struct Sent {
 pub struct Traffic([Sent; KINDS]);
 
 impl Traffic {
-    /// In collectives of one kind.
+    /// What was sent in collectives of one kind.
     pub fn of(&self, kind: Collective) -> Sent {
         self.0[kind as usize]
     }
 
-    /// In collectives of every kind.
+    /// What was sent in collectives of every kind.
     pub fn total(&self) -> Sent {
         self.0.into_iter().fold(Sent::default(), |sum, sent| sum.zip(sent, u64::add))
     }

@@ -8,7 +8,8 @@ use crate::memory::Float;
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 pub(crate) enum Transfer {
-    /// As `Link::move_bytes`. In an all-gather, `input` may be this member's part of `output`.
+    /// Moves `len` bytes from each sender to each receiver of `route`. In an all-gather, `input` may be
+    /// this member's part of `output`.
     Move {
         route: Route,
         len: usize,
@@ -26,7 +27,7 @@ pub(crate) enum Transfer {
         len: usize,
         values: u64,
     },
-    /// With a `Receive` of as many bytes on that member, which may be this one.
+    /// A send, which needs a `Receive` of as many bytes on member `to`. That may be this member.
     Send {
         to: usize,
         len: usize,
@@ -54,15 +55,15 @@ impl Transfer {
     }
 }
 
-/// The ways to the other ranks: between hosts, and between side streams.
+/// A GPU rank's two paths to the other ranks: one between their hosts, and one between their side streams.
 pub(crate) trait DeviceBackend: Send {
     /// Fails unless every member is at this call, and returns the bytes that each has passed. It does not
     /// touch the GPU. A collective library would hang if they disagreed, or mix up their data.
     fn agree(&mut self, call: &Call, own: &[u8]) -> Result<Vec<Vec<u8>>>;
 
-    /// Queues `transfers` as one group. When the job's alarm is raised, what is queued must end soon.
+    /// Queues `transfers` as one group. When the abort signal is raised, what is queued must end soon.
     ///
     /// # Safety
-    /// Their memory must stay allocated, and otherwise unused, until the side stream has run them.
+    /// The transfers' memory must stay allocated, and otherwise unused, until the side stream has run them.
     unsafe fn queue(&mut self, call: &Call, transfers: Vec<Transfer>) -> Result<()>;
 }

@@ -8,8 +8,8 @@ use candle_fsdp_kernels::gpu::HostMemory;
 pub(crate) struct Staging(Vec<HostMemory>);
 
 impl Staging {
-    /// Memory for each of `users`, the first for the one of the largest `size`. So it grows only to about
-    /// the size of the largest unit, and the same users get the same memory again.
+    /// Lends a block to each of `users`, in descending order of `size`. So the memory grows only to about
+    /// the size of the largest unit, and the same users get the same blocks again.
     pub fn lend<T>(
         &mut self,
         mut users: Vec<T>,

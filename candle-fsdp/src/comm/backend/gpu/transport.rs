@@ -13,7 +13,7 @@ use crate::comm::backend::rendezvous::MAX_GATHERED;
 use crate::comm::backend::transport::{ALIGNMENT, Payload, Transport};
 use crate::error::Result;
 
-/// Bytes that pass through the GPU at a time, each way.
+/// How many bytes pass through the GPU at a time, each way.
 const STAGE: usize = 8 << 20;
 
 pub(crate) struct GpuTransport {
@@ -34,14 +34,15 @@ impl GpuTransport {
         Self { staging: Staging::default(), side, backend, world, abort_signal }
     }
 
-    /// Waits until the side stream has run all that is queued on it. The fabric ends a collective that is stuck.
+    /// Waits until the side stream has run all that is queued on it. The device back end aborts a
+    /// collective that is stuck.
     pub fn finish(&self) -> Result<()> {
         self.side.record()?.wait()?;
-        // One that was aborted ends too, with anything in its buffers.
+        // An aborted collective ends too, but leaves garbage in its buffers.
         self.abort_signal.check()
     }
 
-    /// `Link::move_bytes` through the GPU.
+    /// Moves the host's bytes between ranks by way of their GPUs.
     fn stage(&mut self, call: &Call, len: usize, input: &[u8], output: &mut [u8]) -> Result<()> {
         let route =
             Route { per_receiver: call.per_receiver, root: call.root, untimed: call.untimed };
@@ -73,7 +74,7 @@ impl Transport for GpuTransport {
         }
         let step = if is_small { MAX_GATHERED } else { STAGE / size / ALIGNMENT * ALIGNMENT };
         for chunk in (0..call.len).step_by(step).map(|at| at..call.len.min(at + step)) {
-            // Words, so that each stream is aligned for any float.
+            // The buffers are of `u64`, so that each stream is aligned for any float.
             let padded = chunk.len().next_multiple_of(ALIGNMENT);
             let [mut input, mut output] =
                 [usize::from(senders.contains(&me)) * parts, senders.len()]
@@ -109,7 +110,7 @@ impl Transport for GpuTransport {
 
 impl Drop for GpuTransport {
     /// Ranks leave together, when all have finished on their GPUs, so NCCL can then be aborted with nothing
-    /// lost. One that is still at a collective gets an error at once, not after the timeout.
+    /// lost. A rank that is still at a collective gets an error at once, not after the timeout.
     fn drop(&mut self) {
         let world = self.world.clone();
         let call = Call { untimed: true, ..Call::new(&world, "the end of its program".into(), 0) };

@@ -1,5 +1,5 @@
-//! Waiting for MPI. Its own waits spin, on a core that the rank computes on; but it moves data only
-//! while it is being called. So a rank polls, and sleeps longer the longer nothing has happened.
+//! Waiting for MPI. MPI's own waits spin, on a core that the rank needs for computing, but MPI moves data
+//! only while it is being called. So a rank polls, and sleeps longer the longer nothing has happened.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 /// Sleeping adds at most one part in this many to a wait.
 const PARTS: u32 = 32;
-/// A poll may move only one fragment of a message.
+/// How many polls come between two sleeps. One poll may move only one fragment of a message.
 const POLLS_A_SLEEP: u32 = 4;
 
 pub(super) struct Backoff {
@@ -26,7 +26,7 @@ impl Backoff {
         self.since.elapsed()
     }
 
-    /// Call it between polls.
+    /// Call this between polls.
     pub fn pause(&mut self) {
         self.polls = (self.polls + 1) % POLLS_A_SLEEP;
         if self.polls == 0 {

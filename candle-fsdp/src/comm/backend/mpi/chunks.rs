@@ -6,7 +6,7 @@ use super::library::{Buffers, Counts, Operation};
 use crate::comm::backend::call::Call;
 use crate::comm::backend::transport::{ALIGNMENT, Payload};
 
-/// For all members together: small enough to be still in the cache when it is read.
+/// The bytes of a chunk, for all members together: few enough to be still in the cache when they are read.
 const BYTES_A_CHUNK: usize = 2 << 20;
 const LEAST_A_MEMBER: usize = 64 << 10;
 
@@ -32,7 +32,7 @@ impl Chunk<'_> {
         }
     }
 
-    /// From one member's bytes in a buffer to the next one's.
+    /// The distance from one member's bytes in a buffer to the next member's.
     pub fn stride(&self) -> usize {
         self.range.len().next_multiple_of(ALIGNMENT)
     }
@@ -41,7 +41,8 @@ impl Chunk<'_> {
         self.call.root.is_none_or(|root| root == member)
     }
 
-    /// Where the bytes of `member` lie in a buffer that has `one_each`, or else only one stream.
+    /// Where the bytes of `member` lie in a buffer. It has a stream for each member if `one_each`, or else
+    /// only one.
     fn place(&self, member: usize, one_each: bool) -> Range<usize> {
         let start = if one_each { member * self.stride() } else { 0 };
         start..start + self.range.len()

@@ -1,7 +1,7 @@
 //! The calls into MPI, made safe: one thread at a time, and on buffers that a request owns.
 //!
-//! The `mpi` crate's own requests borrow their buffers and panic if they are dropped unfinished,
-//! which is just what a failed job must do. Hence its raw functions.
+//! The `mpi` crate's own requests borrow their buffers and panic if they are dropped unfinished, which is
+//! just what a failed job must do. So this file calls that crate's raw functions.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -20,7 +20,7 @@ pub(super) enum Tag {
     NewGroup,
 }
 
-/// Ranks are numbered within the communicator.
+/// What a request does. Ranks are numbered within the communicator.
 #[derive(Clone, Copy)]
 pub(super) enum Operation {
     Send { to: usize, tag: Tag },
@@ -31,7 +31,7 @@ pub(super) enum Operation {
     Scatter { root: usize },
 }
 
-/// It lives until MPI is finalized.
+/// An MPI communicator. It lives until MPI is finalized.
 #[derive(Clone, Copy)]
 pub(super) struct Communicator {
     handle: ffi::MPI_Comm,
@@ -49,7 +49,7 @@ unsafe impl Sync for Communicator {}
 pub(super) struct Block(Vec<u64>);
 
 impl Block {
-    /// The first `len` bytes. It grows if it must.
+    /// The first `len` bytes. The block grows if it must.
     pub fn first(&mut self, len: usize) -> &mut [u8] {
         self.0.resize(self.0.len().max(len.div_ceil(size_of::<u64>())), 0);
         &mut bytemuck::cast_slice_mut(&mut self.0)[..len]
@@ -64,7 +64,7 @@ pub(super) struct Buffers {
     pub counts: Option<Counts>,
 }
 
-/// MPI reads these until the operation ends.
+/// The lengths and offsets of an uneven all-to-all. MPI reads them until the operation ends.
 pub(super) struct Counts {
     sent: Vec<c_int>,
     received: Vec<c_int>,
@@ -113,7 +113,7 @@ impl Drop for Request {
 }
 
 pub(super) struct Library {
-    /// False once finalized. Every call into MPI holds this lock.
+    /// False once MPI is finalized. Every call into MPI holds this lock.
     is_open: Mutex<bool>,
     /// Every rank, numbered host by host.
     pub world: Communicator,
@@ -138,7 +138,7 @@ impl Library {
         Ok(Self { is_open: Mutex::new(true), world })
     }
 
-    /// Blocks until every rank has called it.
+    /// Ends MPI. This blocks until every rank has called it.
     pub fn finalize(&self) -> Result<()> {
         let mut is_open = self.is_open.lock();
         match std::mem::replace(&mut *is_open, false) {
@@ -153,7 +153,7 @@ impl Library {
         if *is_open { calls() } else { Err(Error::Launch("MPI has been finalized".into())) }
     }
 
-    /// Blocks until all of `ranks` have called it.
+    /// Makes a communicator of `ranks`. This blocks until all of them have called it.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Communicator> {
         let (world, ranks) = (self.world.handle, ranks.iter().map(|rank| *rank as c_int));
         let ranks: Vec<c_int> = ranks.collect();
@@ -257,7 +257,7 @@ impl Library {
     }
 }
 
-/// The same ranks, with those of a host in a row. Rank 0 stays rank 0.
+/// The same ranks, renumbered so that those of one host are consecutive. Rank 0 stays rank 0.
 ///
 /// # Safety
 /// MPI must be open, and in use by no other thread.

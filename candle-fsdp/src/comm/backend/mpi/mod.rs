@@ -29,7 +29,7 @@ pub(crate) const IS_BUILT: bool = true;
 /// How many chunks are under way, so that the link is busy while others are packed and unpacked.
 const WINDOW: usize = 4;
 const HEADER_LEN: usize = size_of::<Header>();
-/// A rank's last header. No call's is like it, as a description is UTF-8.
+/// The header that a rank sends when it leaves. No call has this header, as a description is UTF-8.
 const FAREWELL: Header = [0xff; HEADER_LEN];
 
 pub(crate) fn connect(rank_env: &RankEnv, timeout: Duration) -> Result<Connection> {
@@ -140,7 +140,7 @@ impl Mpi {
         Ok(arrived)
     }
 
-    /// Making one blocks, so the members must have agreed on a call first.
+    /// The communicator of `members`. Making one blocks, so they must have agreed on a call first.
     fn communicator(&mut self, members: &Members) -> Result<Communicator> {
         if let Some(known) = self.groups.get(&members.ranks) {
             return Ok(*known);
@@ -184,7 +184,7 @@ impl Mpi {
         Ok(())
     }
 
-    /// Returns when every rank has left. One that is at a call instead raises the alarm.
+    /// Returns when every rank has left. A rank that is at a call instead raises the abort signal.
     fn leave(&self) -> Result<()> {
         self.session.abort_signal.check()?;
         let all: Vec<usize> = (0..self.session.library.world.size).collect();
@@ -205,7 +205,7 @@ impl Mpi {
     }
 }
 
-/// A header that is awaited, and from which rank.
+/// A header that is awaited: the rank that it comes from, and the request.
 type Receive = (usize, Request);
 
 impl Drop for Mpi {

@@ -1,4 +1,4 @@
-//! The thread that starts MPI, carries the alarm while the rank is busy elsewhere, and ends MPI,
+//! The thread that starts MPI, carries the abort signal while the rank is busy elsewhere, and ends MPI,
 //! which only the thread that started it may do.
 
 use std::sync::Arc;
@@ -12,8 +12,8 @@ use crate::comm::backend::relay::{MAX_NOTE, Note, NoteChannel, Relay};
 use crate::error::{Error, Result};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// mpirun kills every rank when one exits in failure, so the last notes need time to be delivered,
-/// and the cause to be printed.
+/// How long a failed rank stays. mpirun kills every rank when one exits in failure, so the last notes need
+/// time to be delivered, and the cause to be printed.
 const LINGER: Duration = Duration::from_millis(300);
 
 pub(super) struct Notes(Arc<Library>);
@@ -60,7 +60,7 @@ impl Session {
         Ok(Self { library, abort_signal, running: Some((finish, thread)) })
     }
 
-    /// Every rank must call it, or none: finalizing waits for all.
+    /// Ends MPI. Every rank must call this, or none: finalizing waits for all.
     pub fn finalize(&self) {
         if let Some((finish, _)) = &self.running {
             let _ = finish.send(());

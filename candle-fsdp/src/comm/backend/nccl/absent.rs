@@ -1,4 +1,4 @@
-//! `nccl/` in a build without CUDA.
+//! Stands in for the NCCL back end in a build without CUDA.
 
 use std::sync::Arc;
 use std::time::Duration;

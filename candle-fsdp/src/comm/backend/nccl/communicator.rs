@@ -48,7 +48,8 @@ fn config() -> ncclConfig_t {
     ncclConfig_t {
         size: size_of::<ncclConfig_t>(),
         magic: 0xcafe_beef,
-        // No later than the struct's: from 2.30.5, NCCL would read a field from its padding.
+        // The version must be no later than this struct's: from 2.30.5, NCCL would read a field from its
+        // padding.
         version: 23_000,
         blocking: 0,
         cgaClusterSize: UNSET,
@@ -70,7 +71,7 @@ fn config() -> ncclConfig_t {
     }
 }
 
-/// `None` once it has been aborted.
+/// An NCCL communicator, which holds `None` once it has been aborted.
 pub(super) struct Communicator(Mutex<Option<Live>>);
 
 struct Live {
@@ -97,12 +98,13 @@ impl Communicator {
         Ok(Self(Mutex::new(Some(Live { handle, members }))))
     }
 
-    /// It gives up when `may_wait` fails.
+    /// Waits until the ranks are connected, or until `may_wait` fails.
     pub fn await_connection(&self, may_wait: impl Fn() -> Result<()>) -> Result<()> {
         self.with(|live| live.settle("connecting the ranks", may_wait))
     }
 
-    /// An error that has come up since a call was settled. While one is under way, its thread looks for them.
+    /// Returns any error that has come up since the last call settled. While a call is under way, its own
+    /// thread looks for errors.
     pub fn check_health(&self) -> Result<()> {
         let idle = self.0.try_lock();
         idle.as_ref()
@@ -137,7 +139,8 @@ impl Communicator {
                 let queued = transfers.iter().try_for_each(queue);
                 queued.and(check("a collective", sys::ncclGroupEnd()))?;
             }
-            // Until then, an event that is recorded on the stream could come before the collective.
+            // Until the call has settled, an event that is recorded on the stream could come before the
+            // collective.
             live.settle("a collective", may_wait)
         })
     }
@@ -283,7 +286,7 @@ impl Live {
 }
 
 impl Drop for Communicator {
-    /// For one that the watchdog never got.
+    /// Aborts a communicator that the watchdog never got.
     fn drop(&mut self) {
         self.abort();
     }

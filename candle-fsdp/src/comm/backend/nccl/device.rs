@@ -17,15 +17,15 @@ pub(super) fn open(local_rank: usize) -> Result<CudaDevice> {
     // A launcher may show each rank only its own GPU. If two ranks end up on one, NCCL says so.
     let ordinal =
         local_rank.checked_rem(count as usize).ok_or_else(|| unusable(&"the driver shows none"))?;
-    // A real stream: candle's default is a different one on each thread.
+    // The device gets a stream of its own, since candle's default stream is a different one on each thread.
     let device = CudaDevice::new_with_stream(ordinal).map_err(|cause| {
         Error::Launch(format!(
             "GPU {ordinal} cannot be opened: {cause}; see with nvidia-smi whether another program holds it or \
              its memory"
         ))
     })?;
-    // SAFETY: nothing has been allocated yet, and `gpu::link` orders the two streams with events of its
-    // own. cudarc's would add two to every allocation, and miss the side stream's uses all the same.
+    // SAFETY: nothing has been allocated yet, and `collectives::gpu` orders the two streams with events of
+    // its own. cudarc's would add two to every allocation, and miss the side stream's uses all the same.
     unsafe { device.disable_event_tracking() };
     // candle loads its kernels at their first use, which would otherwise come after the weights are read.
     let on_gpu = Device::Cuda(device.clone());

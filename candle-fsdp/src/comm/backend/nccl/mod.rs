@@ -1,4 +1,4 @@
-//! NCCL, and the sockets to rank 0, as the [`DeviceBackend`].
+//! The back end of GPU ranks: NCCL and the sockets to rank 0, as a [`DeviceBackend`].
 #![allow(unsafe_code)]
 
 mod communicator;
@@ -27,7 +27,8 @@ use crate::comm::env::RankEnv;
 use crate::error::{Error, Result};
 use crate::memory::Place;
 
-/// `meet` connects this rank's host to rank 0's.
+/// Opens this rank's GPU, after `meet` has connected it to rank 0. NCCL itself connects at a group's first
+/// collective.
 pub(crate) fn connect(
     rank_env: &RankEnv,
     timeout: Duration,
@@ -36,7 +37,8 @@ pub(crate) fn connect(
     let sockets = meet()?;
     let start = || {
         let device = device::open(rank_env.local_rank)?;
-        // From candle's own context, and ahead of compute, so that a collective starts as soon as it can.
+        // The side stream is from candle's own context, and has priority over compute, so that a collective
+        // starts as soon as it can.
         let stream = device.cuda_stream().context().new_stream_with_priority(-1).w()?;
         let side = Arc::new(Cuda::new(stream.clone())?);
         side.keep_memory_pool_warm()?;
@@ -71,7 +73,8 @@ struct Nccl {
     stream: Arc<CudaStream>,
     sockets: Arc<ControlSockets>,
     timeout: Duration,
-    /// All work on one stream, in the queue's order, so they cannot deadlock each other.
+    /// Each group's communicator. All use one stream, in the queue's order, so they cannot deadlock each
+    /// other.
     groups: HashMap<Arc<[usize]>, Arc<Communicator>>,
     watchdog: Watchdog,
 }
@@ -93,8 +96,8 @@ impl Nccl {
         Ok(communicator)
     }
 
-    /// A check that fails once the job has, or the timeout has passed. Every member has come to the call
-    /// by now, so even a patient one has that limit.
+    /// A check that fails once the job has failed or the timeout has passed. Every member has come to the
+    /// call by now, so even an untimed call has that limit.
     fn may_wait<'a>(&'a self, call: &'a Call) -> impl Fn() -> Result<()> + 'a {
         let start = Stopwatch::start();
         move || match start.elapsed() > self.timeout {
@@ -113,7 +116,7 @@ impl DeviceBackend for Nccl {
         let communicator = self.communicator(call)?;
         // SAFETY: the caller's promise.
         let queued = unsafe { communicator.queue(&transfers, &self.stream, self.may_wait(call)) };
-        // If it was aborted, the reason for that is the one to tell.
+        // If the communicator was aborted, report the cause of the abort, not NCCL's error.
         self.sockets.check().and(queued)?;
         self.watchdog.expect(self.side.record()?, call.timed_out(self.timeout));
         Ok(())

@@ -17,10 +17,11 @@ use crate::comm::backend::transport::STACK;
 use crate::error::{Error, Result};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// NCCL has been known to hang as it ends, and the process must still be able to.
-const FAREWELL: Duration = Duration::from_secs(10);
+/// How long to wait for NCCL to end. It has been known to hang then, and the process must still exit.
+const SHUTDOWN_LIMIT: Duration = Duration::from_secs(10);
 
-/// Dropping it aborts the communicators, which is also how they end when all is done.
+/// The handle of the watching thread. Dropping it aborts the communicators, which is also how they end
+/// after a successful job.
 pub(super) struct Watchdog {
     shared: Arc<Shared>,
     /// Dropping the sender ends the thread.
@@ -55,13 +56,14 @@ impl Shared {
         Ok(())
     }
 
-    /// Together, since an abort waits for the stream, on which another communicator may be stuck.
+    /// Aborts all communicators at once, since an abort waits for the stream, on which another communicator
+    /// may be stuck.
     fn abort(&self) {
         let communicators = std::mem::take(&mut *self.communicators.lock());
         std::thread::scope(|scope| {
             for communicator in &communicators {
                 let thread = std::thread::Builder::new().stack_size(STACK);
-                // Without a thread, it is aborted when it is dropped.
+                // If no thread can be started, the communicator is aborted when it is dropped.
                 let _ = thread.spawn_scoped(scope, || communicator.abort());
             }
         });
@@ -76,7 +78,8 @@ impl Watchdog {
         let patrol = move || {
             let mut waiting_since = None;
             while stopped.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                // The alarm comes first, so that nobody trusts what an aborted collective leaves behind.
+                // The abort signal is raised before the abort, so that nobody trusts what an aborted
+                // collective leaves behind.
                 if watched.abort_signal.raised().is_some() {
                     watched.abort();
                 } else if let Err(cause) = watched.check(&mut waiting_since) {
@@ -108,7 +111,7 @@ impl Drop for Watchdog {
         if let Some((stop, thread)) = self.running.take() {
             drop(stop);
             let start = Instant::now();
-            while !thread.is_finished() && start.elapsed() < FAREWELL {
+            while !thread.is_finished() && start.elapsed() < SHUTDOWN_LIMIT {
                 std::thread::sleep(POLL_INTERVAL / 50);
             }
         }

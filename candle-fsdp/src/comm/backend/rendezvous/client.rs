@@ -1,4 +1,4 @@
-//! The other ranks' side of the meeting.
+//! The side of the rendezvous of every rank but rank 0.
 
 use std::io::{self, Write};
 use std::net::{TcpStream, ToSocketAddrs};
@@ -11,7 +11,7 @@ use crate::comm::env::RankEnv;
 
 const SLOWEST_RETRY: Duration = Duration::from_millis(200);
 
-/// The connection to rank 0.
+/// Connects to rank 0, and returns once all ranks have.
 pub(super) fn join(rank_env: &RankEnv, timeout: Duration) -> io::Result<TcpStream> {
     let host = match &rank_env.first_host {
         _ if rank_env.is_on_one_host() => "127.0.0.1",

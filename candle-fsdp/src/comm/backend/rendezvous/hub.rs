@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::comm::backend::call::{Call, Header};
 
-/// The first byte of each kind of message. The alarm's notes, on the same connections, have others.
+/// The first byte of each kind of message. The abort signal's notes, on the same connections, have others.
 pub(super) const CALL: u8 = b'C';
 pub(super) const GATHERED: u8 = b'G';
 pub(super) const MISMATCH: u8 = b'M';
@@ -43,7 +43,7 @@ impl Arrival {
         Some(Self { header: header.try_into().ok()?, ranks, bytes: bytes.into() })
     }
 
-    /// Its hash covers the members too.
+    /// The signature of the call, which covers its members too.
     fn signature(&self) -> &[u8] {
         &self.header[..size_of::<u64>()]
     }
@@ -79,7 +79,7 @@ impl Hub {
                         (peer as usize, tell(rank as u32, &arrival.header)),
                     ];
                 }
-                // It may be busy in a group that this rank is not in.
+                // That peer may be busy in a group that this rank is not in.
                 _ => {}
             }
         }

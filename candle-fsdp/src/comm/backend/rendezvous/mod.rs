@@ -1,8 +1,8 @@
 //! How the ranks of any number of hosts find each other: each connects to rank 0 over TCP.
 //!
 //! Rank 0 sends each caller a challenge. A rank answers with its number, a challenge of its own, and proof
-//! that it knows the job's [`secret`]. When all have come, rank 0 gives its own proof,
-//! and the connections stay open, to carry the job's alarm and its small messages. Nothing is encrypted.
+//! that it knows the job's [`secret`]. When all have come, rank 0 gives its own proof, and the connections
+//! stay open, to carry the job's abort signal and its small messages. Nothing is encrypted.
 
 mod client;
 mod frame;
@@ -25,18 +25,19 @@ use crate::error::{Error, Result};
 pub(crate) use self::secret::new_token;
 pub(crate) use self::sockets::{ControlSockets, MAX_GATHERED};
 
-/// The cause of a failure that only a closed connection tells of.
+/// The cause of a failure that shows only as a closed connection.
 pub(crate) const KILLED: &str = "it was killed, or its host cannot be reached";
 
 const RETRY: Duration = Duration::from_millis(10);
-/// A rank says who it is as soon as it has connected.
+/// How long a greeting may take. A rank says who it is as soon as it has connected.
 const GREETING_LIMIT: Duration = Duration::from_secs(5);
 /// The first byte of each of rank 0's messages, which go on with a challenge, a proof or a reason.
 const CHALLENGE: u8 = b'?';
 const WELCOME: u8 = b'+';
 const REFUSAL: u8 = b'-';
 
-/// Waits for every rank. The alarm is also raised by a rank that ends without dropping its lifelines.
+/// Waits for every rank. From then on, a rank that ends without dropping its sockets raises the abort
+/// signal.
 pub(crate) fn meet(rank_env: &RankEnv, timeout: Duration) -> Result<Arc<ControlSockets>> {
     let connect = || match rank_env.rank {
         0 => server::admit(rank_env, timeout),
@@ -48,7 +49,7 @@ pub(crate) fn meet(rank_env: &RankEnv, timeout: Duration) -> Result<Arc<ControlS
     })
 }
 
-/// The places and lifelines of ranks that are threads of this process.
+/// The environment and the sockets of each of `size` ranks that are threads of this process.
 pub(crate) fn among_threads(size: usize) -> Result<Vec<(RankEnv, Arc<ControlSockets>)>> {
     let connect = || {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
@@ -68,7 +69,7 @@ pub(crate) fn among_threads(size: usize) -> Result<Vec<(RankEnv, Arc<ControlSock
 }
 
 fn answer(client: &TcpStream, kind: u8, bytes: &[u8]) {
-    // A guest that has gone is found out by its lifeline, or is not wanted anyway.
+    // A client that has gone is found out when its socket is next read, or is not wanted anyway.
     let _ = frame::write(client, &[&[kind], bytes].concat());
 }
 
@@ -86,12 +87,12 @@ struct Greeting {
 }
 
 impl Greeting {
-    /// What the proof of a rank is of. The first byte keeps rank 0's proofs from passing for a rank's.
+    /// The message that a rank signs. The first byte keeps rank 0's proofs from passing for a rank's.
     fn claim(&self, challenge: &[u8]) -> Vec<u8> {
         [&[CHALLENGE], challenge, bytemuck::bytes_of(&Self { proof: [0; 32], ..*self })].concat()
     }
 
-    /// What rank 0's proof is of.
+    /// The message that rank 0 signs.
     fn welcome(&self) -> Vec<u8> {
         [&[WELCOME], bytemuck::bytes_of(self)].concat()
     }

@@ -9,7 +9,7 @@ use sha2::Sha256;
 
 use crate::comm::env::{RankEnv, TOKEN};
 
-/// In the user's home.
+/// The file of the secret, under the user's home.
 const FILE: &str = ".candle-fsdp/token";
 
 /// Random bytes, for which the other side must give a [`Proof`].
@@ -57,7 +57,8 @@ fn token_at_home() -> io::Result<String> {
     })
 }
 
-/// The file gets its name only when it is whole, and only once, so ranks that race read the same.
+/// Reads the secret, and makes it first if there is none. The file gets its name only when it is complete,
+/// and only once, so ranks that race read the same secret.
 pub(super) fn token_in(path: &Path) -> io::Result<String> {
     if let Some(folder) = path.parent().filter(|_| !path.exists()) {
         std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;

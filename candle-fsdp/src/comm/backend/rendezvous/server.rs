@@ -1,4 +1,4 @@
-//! Rank 0's side of the meeting.
+//! Rank 0's side of the rendezvous.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Read};
@@ -11,7 +11,7 @@ use crate::comm::backend::stopwatch::Stopwatch;
 use crate::comm::env::RankEnv;
 use crate::error::some_of;
 
-/// How many connections may be waiting to greet, beyond one a rank.
+/// How many connections may be waiting to greet, beyond one for each rank.
 const STRANGERS: usize = 64;
 
 /// A connection to each other rank, in order. If that fails, those that came are told why.
@@ -36,7 +36,7 @@ pub(super) fn listen(rank_env: &RankEnv) -> io::Result<TcpListener> {
         _ if rank_env.is_on_one_host() => TcpListener::bind((Ipv4Addr::LOCALHOST, port)),
         Some(Ok(address)) if address.is_loopback() => TcpListener::bind((address, port)),
         Some(Ok(IpAddr::V4(_))) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)),
-        // Not on the named address: a host often resolves its own name to loopback.
+        // Listen on every address, not on the named one: a host often resolves its own name to loopback.
         _ => TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))
             .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))),
     };
@@ -111,7 +111,7 @@ fn accept(listener: &TcpListener) -> io::Result<Option<TcpStream>> {
     }
 }
 
-/// `None` until all of it has come, so that a silent caller holds up nobody.
+/// The caller's greeting. It is `None` until all of it has come, so that a silent caller holds up nobody.
 fn greeting(mut caller: &TcpStream) -> io::Result<Option<Greeting>> {
     let mut bytes = [0; size_of::<Greeting>()];
     match caller.peek(&mut bytes) {

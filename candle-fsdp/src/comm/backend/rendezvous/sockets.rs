@@ -1,5 +1,5 @@
-//! The connections after the meeting. They carry the alarm and small all-gathers, and one that closes without
-//! a goodbye raises the alarm.
+//! The connections to rank 0, after the rendezvous. They carry the abort signal and small all-gathers. A
+//! connection that closes without a goodbye raises the abort signal.
 
 use std::io;
 use std::net::{Shutdown, TcpStream};
@@ -21,7 +21,7 @@ use crate::error::Result;
 
 /// The most bytes that the members of an all-gather may send between them.
 pub(crate) const MAX_GATHERED: usize = 2 << 20;
-/// How often a waiting rank looks at the alarm.
+/// How often a waiting rank looks at the abort signal.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const GOODBYE: &[u8] = &[];
 const WRITE_LIMIT: Duration = Duration::from_secs(2);
@@ -30,11 +30,12 @@ const PROBE_EVERY: Duration = Duration::from_secs(10);
 const PROBES: u32 = 5;
 
 struct Connections {
-    /// On rank 0, one to each other rank in order; elsewhere, one to rank 0. Writers hold its lock.
+    /// Rank 0 has a stream to each other rank, in order, and the others have one to rank 0. A writer holds
+    /// the stream's lock.
     streams: Vec<(TcpStream, Mutex<()>)>,
-    /// Only rank 0's is used.
+    /// The calls that ranks are waiting in. Only rank 0's hub is used.
     hub: Mutex<Hub>,
-    /// To this rank's own call.
+    /// Where the answer to this rank's own call goes.
     answers: Sender<Answer>,
 }
 
@@ -48,7 +49,7 @@ impl Connections {
         }
     }
 
-    /// Takes a message of an all-gather from `peer`. `None` if it is not one.
+    /// Handles a message from `peer` that belongs to an all-gather. Returns `None` for any other message.
     fn receive(&self, peer: usize, message: &[u8]) -> Option<()> {
         match *message.first()? {
             CALL => {
@@ -75,6 +76,7 @@ impl NoteChannel for Connections {
     }
 }
 
+/// A rank's sockets after the rendezvous, which are also its abort signal.
 pub(crate) struct ControlSockets(Arc<Relay<Connections>>, Mutex<Receiver<Answer>>);
 
 pub(super) fn watch(
@@ -130,7 +132,8 @@ fn keep_alive(stream: &TcpStream) -> io::Result<()> {
     Ok(sockopt::set_tcp_keepcnt(stream, PROBES)?)
 }
 
-/// Rank 0 goes on relaying after its own goodbye, for as long as its process lasts.
+/// Reads one connection until it closes. Rank 0 goes on relaying after its own goodbye, for as long as its
+/// process lasts.
 fn listen(relay: &Relay<Connections>, at: usize, rank_env: &RankEnv) {
     let (stream, rank) = (&relay.channel.streams[at].0, rank_env.rank);
     let peer = if rank == 0 { at + 1 } else { 0 };
@@ -146,7 +149,7 @@ fn listen(relay: &Relay<Connections>, at: usize, rank_env: &RankEnv) {
     let _ = stream.shutdown(Shutdown::Both);
     if !said_goodbye {
         if peer == 0 {
-            // Nobody is left to choose, so one rank of each host reports.
+            // Rank 0 cannot choose a reporter any more, so one rank of each host reports.
             let reporter = if rank_env.local_rank == 0 { rank } else { 1 };
             relay.receive(Note::Reporter { rank: reporter });
         }

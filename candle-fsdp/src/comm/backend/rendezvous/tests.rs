@@ -37,7 +37,7 @@ fn await_failure(abort_signal: &Arc<ControlSockets>) -> (usize, String) {
     while abort_signal.raised().is_none() && start.elapsed() < LONG {
         sleep(RETRY);
     }
-    abort_signal.raised().expect("the alarm was not raised")
+    abort_signal.raised().expect("the abort signal was not raised")
 }
 
 fn reporters(abort_signals: &[Arc<ControlSockets>]) -> usize {

@@ -10,8 +10,8 @@ use crate::error::{Error, Result};
 
 pub(crate) struct SegmentHandles {
     pub rank: usize,
-    /// It has no name, so only a rank that was given it can map it, it does not count against
-    /// `/dev/shm`, and the kernel frees it with the last rank, however that ends.
+    /// The shared memory. It has no name, so only a rank that was given it can map it, it does not count
+    /// against `/dev/shm`, and the kernel frees it with the last rank, however that ends.
     pub(super) memory: OwnedFd,
     /// The read end of a pipe for each rank. Nothing is written: a pipe closes when its rank ends.
     pub(super) pipes: Vec<OwnedFd>,
@@ -19,7 +19,7 @@ pub(crate) struct SegmentHandles {
 }
 
 impl SegmentHandles {
-    /// Rank 0's invitation, and the write ends of the other ranks' lifelines.
+    /// Rank 0's handles, and the write ends of the other ranks' pipes.
     pub(super) fn for_first(size: usize) -> std::io::Result<(Self, Vec<OwnedFd>)> {
         let memory = memfd_create("candle-fsdp", MemfdFlags::CLOEXEC)?;
         ftruncate(&memory, segment_len(size) as u64)?;
@@ -30,7 +30,7 @@ impl SegmentHandles {
         Ok((Self { rank: 0, memory, pipes, own_pipe: write_ends.remove(0) }, write_ends))
     }
 
-    /// Invitations for ranks that are threads of this process.
+    /// The handles of each of `size` ranks that are threads of this process.
     pub fn for_all(size: usize) -> Result<Vec<Self>> {
         let make = || {
             let (first, write_ends) = Self::for_first(size)?;

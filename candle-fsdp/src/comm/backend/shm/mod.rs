@@ -25,7 +25,7 @@ use crate::memory::Place;
 pub(crate) use handles::SegmentHandles;
 pub(crate) use rendezvous::rendezvous;
 
-/// How often a sleeping rank looks whether those it waits for are alive.
+/// How often a sleeping rank checks that those it waits for are alive.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(crate) fn connect(handles: SegmentHandles, timeout: Duration) -> Result<Connection> {
@@ -82,7 +82,7 @@ impl Plan<'_> {
     }
 }
 
-/// The ranks that must act before a step can be taken; none if it was.
+/// The ranks that must act before a send or a receive can go ahead. It is empty if that has been done.
 type Awaited = Vec<usize>;
 
 impl Transport for SharedMemory {

@@ -1,4 +1,4 @@
-//! How the processes of a job find each other: rank 0 hands out invitations over a Unix socket.
+//! How the processes of a job find each other: rank 0 hands out the segment's handles over a Unix socket.
 //!
 //! The socket is abstract, so it leaves no file. Anyone on the host can connect to such a socket,
 //! so both ends ask the kernel who the other is.
@@ -22,7 +22,7 @@ use crate::error::{Error, Result};
 use crate::hash::stable_hash;
 
 const RETRY: Duration = Duration::from_millis(5);
-/// A rank says who it is as soon as it has connected.
+/// How long a greeting may take. A rank says who it is as soon as it has connected.
 const GREETING_LIMIT: Duration = Duration::from_secs(5);
 
 pub(crate) fn rendezvous(rank_env: &RankEnv, timeout: Duration) -> Result<SegmentHandles> {
@@ -39,11 +39,11 @@ pub(crate) fn rendezvous(rank_env: &RankEnv, timeout: Duration) -> Result<Segmen
 }
 
 fn host(address: &SocketAddr, rank_env: &RankEnv, timeout: Duration) -> io::Result<SegmentHandles> {
-    let guests = admit(address, rank_env.size, timeout)?;
+    let clients = admit(address, rank_env.size, timeout)?;
     let (handles, write_ends) = SegmentHandles::for_first(rank_env.size)?;
-    for (guest, own_pipe) in guests.iter().zip(write_ends) {
+    for (client, own_pipe) in clients.iter().zip(write_ends) {
         for fd in [&handles.memory, &own_pipe].into_iter().chain(&handles.pipes) {
-            send_fd(guest, fd)?;
+            send_fd(client, fd)?;
         }
     }
     Ok(handles)
@@ -58,9 +58,9 @@ fn admit(address: &SocketAddr, size: usize, timeout: Duration) -> io::Result<Vec
         _ => cause,
     })?;
     listener.set_nonblocking(true)?;
-    let (start, mut guests) = (Stopwatch::start(), (1..size).map(|_| None).collect::<Vec<_>>());
-    while guests.iter().any(Option::is_none) {
-        let missing = (1..size).filter(|rank| guests[rank - 1].is_none());
+    let (start, mut clients) = (Stopwatch::start(), (1..size).map(|_| None).collect::<Vec<_>>());
+    while clients.iter().any(Option::is_none) {
+        let missing = (1..size).filter(|rank| clients[rank - 1].is_none());
         start.warn_if_late(0, missing.clone());
         if start.elapsed() > timeout {
             let missing = Vec::from_iter(missing);
@@ -68,17 +68,17 @@ fn admit(address: &SocketAddr, size: usize, timeout: Duration) -> io::Result<Vec
                 "rank(s) {missing:?} did not come within {timeout:?}"
             )));
         }
-        let guest = match listener.accept() {
-            Ok((guest, _)) => guest,
+        let client = match listener.accept() {
+            Ok((client, _)) => client,
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
                 std::thread::sleep(RETRY);
                 continue;
             }
             Err(cause) => return Err(cause),
         };
-        let Ok([rank, its_size]) = greeting(&guest) else { continue };
-        match guests.get_mut(rank.wrapping_sub(1)) {
-            Some(place @ None) if its_size == size => *place = Some(guest),
+        let Ok([rank, its_size]) = greeting(&client) else { continue };
+        match clients.get_mut(rank.wrapping_sub(1)) {
+            Some(place @ None) if its_size == size => *place = Some(client),
             _ => {
                 return Err(io::Error::other(format!(
                     "an unexpected process claims to be rank {rank} of {its_size}"
@@ -86,14 +86,14 @@ fn admit(address: &SocketAddr, size: usize, timeout: Duration) -> io::Result<Vec
             }
         }
     }
-    Ok(guests.into_iter().flatten().collect())
+    Ok(clients.into_iter().flatten().collect())
 }
 
-fn greeting(mut guest: &UnixStream) -> io::Result<[usize; 2]> {
-    check_user(guest)?;
-    guest.set_read_timeout(Some(GREETING_LIMIT))?;
+fn greeting(mut client: &UnixStream) -> io::Result<[usize; 2]> {
+    check_user(client)?;
+    client.set_read_timeout(Some(GREETING_LIMIT))?;
     let mut numbers = [0usize; 2];
-    guest.read_exact(bytemuck::bytes_of_mut(&mut numbers))?;
+    client.read_exact(bytemuck::bytes_of_mut(&mut numbers))?;
     Ok(numbers)
 }
 

@@ -19,7 +19,7 @@ use crate::comm::env::MAX_RANKS;
 
 const SLOTS: usize = 8;
 
-/// Every field is an atomic for which zero is the right start.
+/// The start of the segment. Every field is an atomic for which zero is the right initial value.
 #[repr(C, align(4096))]
 struct Header {
     /// One more than the first rank to fail; `failure_ready` is set once its `cause` is written.
@@ -32,7 +32,7 @@ struct Header {
 
 #[repr(C, align(64))]
 struct Mailbox {
-    /// Counts the events that its rank may be waiting for.
+    /// A futex that counts the events that this mailbox's rank may be waiting for.
     doorbell: AtomicU32,
     sleeping: AtomicU32,
     slots: [Envelope; SLOTS],
@@ -41,7 +41,8 @@ struct Mailbox {
 #[repr(C, align(64))]
 struct Envelope {
     signature: AtomicU64,
-    /// For each reader, which of the sender's messages to it this is, from 1; or 0 if it has no claim.
+    /// For each reader, the number of this message among the sender's messages to it, from 1. It is 0 if
+    /// the reader has no claim on the slot.
     unread: [AtomicU64; MAX_RANKS],
     description: Text<240>,
 }
@@ -64,7 +65,7 @@ impl<const N: usize> Text<N> {
     }
 }
 
-/// About 32 MiB for the whole job, and no less than 2 MiB a rank.
+/// The size of a slot, which makes about 32 MiB for the whole job, and no less than 2 MiB for a rank.
 fn slot_len(ranks: usize) -> usize {
     ((32 << 20) / (ranks.next_power_of_two() * SLOTS)).clamp(256 << 10, 2 << 20)
 }
@@ -115,7 +116,7 @@ impl AbortSignal for Segment {
     fn raised(&self) -> Option<(usize, String)> {
         let header = self.header();
         let rank = header.failed.load(SeqCst).checked_sub(1)?;
-        // Bounded, because that rank may be killed while it writes the cause.
+        // The wait is bounded, because that rank may be killed while it writes the cause.
         for _ in (0..1000).take_while(|_| header.failure_ready.load(Acquire) == 0) {
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -127,7 +128,7 @@ impl AbortSignal for Segment {
     }
 }
 
-/// One rank's access to the slots. There is one a rank.
+/// One rank's access to the slots. Each rank has exactly one port.
 pub(super) struct Port {
     segment: Arc<Segment>,
     next_slot: usize,
@@ -169,7 +170,8 @@ impl Port {
         self.mailbox().doorbell.load(SeqCst)
     }
 
-    /// Returns whether the doorbell has rung since it read `rung`.
+    /// Sleeps until the doorbell rings or `at_most` passes. Returns whether it has rung since it read
+    /// `rung`.
     pub fn sleep(&self, rung: u32, at_most: Duration) -> bool {
         let mailbox = self.mailbox();
         mailbox.sleeping.store(1, SeqCst);
@@ -210,7 +212,7 @@ impl Port {
         holders
     }
 
-    /// The next message from `sender`, if it has come. Callers hold at most one a sender.
+    /// The next message from `sender`, if it has come. Callers hold at most one from each sender.
     pub fn peek(&self, sender: usize) -> Option<Message<'_>> {
         let number = self.received[sender].get() + 1;
         let is_next =

@@ -11,7 +11,7 @@ use crate::comm::profile::Collective;
 use crate::error::Result;
 use crate::memory::{Buffer, read};
 
-/// Fills `output`. The rows are contiguous.
+/// Fills `output` with the rows that come to this member. `rows` must be contiguous.
 pub(crate) fn send_rows(
     group: &Group,
     compute: &dyn Gpu,

@@ -9,10 +9,10 @@ use super::link::SideStreamWork;
 use crate::error::Result;
 
 /// A reduction stays in flight until later ones have this many bytes between them, so that it overlaps the
-/// backward pass of a unit that is not tiny...
+/// backward pass of a unit that is not tiny.
 const OVERLAPPED: usize = 4 << 20;
 
-/// ...or until there are this many later ones.
+/// The most later reductions that one stays in flight behind, however small they are.
 const MAX_LATER: usize = 8;
 
 /// The reductions that the compute stream has not waited for, oldest first.
@@ -20,7 +20,7 @@ const MAX_LATER: usize = 8;
 pub(crate) struct Reductions(Mutex<VecDeque<InFlight>>);
 
 struct InFlight {
-    /// It is dropped first, so the terms are freed behind the side stream's work.
+    /// This field is dropped first, so the terms are freed only behind the side stream's work.
     under_way: SideStreamWork,
     /// The memory that `_terms` holds.
     bytes: usize,
@@ -28,7 +28,7 @@ struct InFlight {
 }
 
 impl Reductions {
-    /// Holds back the compute stream until all have ended, and frees their terms.
+    /// Makes the compute stream wait until all reductions have ended, and frees their terms.
     pub fn finish(&self) -> Result<()> {
         self.0.lock().drain(..).try_for_each(|mut oldest| oldest.under_way.make_compute_wait())
     }

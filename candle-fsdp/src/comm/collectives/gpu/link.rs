@@ -44,7 +44,7 @@ impl Link {
     }
 
     /// Fills each output with a part from every member. An input has a part for each member if
-    /// `per_receiver`, or one for all. Both are the side stream's.
+    /// `per_receiver`, or one for all. Inputs and outputs must be memory of the side stream.
     pub(crate) fn exchange_on_gpu<'a>(
         &mut self,
         members: &Members,
@@ -71,7 +71,7 @@ impl Link {
     }
 }
 
-/// Work that the side stream may not have ended. Dropping it holds back the compute stream too.
+/// Work that the side stream may still be running. Dropping it makes the compute stream wait for that work.
 pub(crate) struct SideStreamWork(Option<(Pending<Arc<dyn Event>>, Place)>);
 
 impl SideStreamWork {
@@ -79,7 +79,7 @@ impl SideStreamWork {
         Self(None)
     }
 
-    /// Runs `queue` on the queue's thread.
+    /// Runs `queue`, which puts work on the side stream, on the queue's thread.
     pub fn start(
         group: &Group,
         description: String,
@@ -98,7 +98,7 @@ impl SideStreamWork {
         Self(Some((done, group.place().clone())))
     }
 
-    /// The host waits only until the work is queued. The compute stream waits for the rest.
+    /// Makes the compute stream wait for the work. The host waits only until the work is queued.
     pub fn make_compute_wait(&mut self) -> Result<()> {
         let Some((done, place)) = self.0.take() else { return Ok(()) };
         let done = done.wait()?;

@@ -1,4 +1,4 @@
-//! Gathering weights on the GPU: one grouped collective a unit, in place.
+//! Gathering weights on the GPU: one grouped collective for each unit, in place.
 
 use candle_core::Result;
 use candle_fsdp_kernels::Output;
@@ -11,9 +11,9 @@ use crate::comm::fsdp::gather::{Packing, Weight};
 use crate::comm::profile::Collective;
 use crate::memory::{Buffer, Place, read};
 
-/// Whole weights that the side stream may still be writing.
+/// Unsharded weights that the side stream may still be writing.
 pub(crate) struct GpuGathering {
-    /// It is dropped first: a prefetch that turns out not to be needed still writes its buffers.
+    /// This field is dropped first: a prefetch that turns out not to be needed still writes its buffers.
     under_way: SideStreamWork,
     packed: Vec<(Packing, Buffer)>,
 }
@@ -26,7 +26,7 @@ impl GpuGathering {
     }
 }
 
-/// A shard on the host, and the address of its place in the whole.
+/// A shard on the host, and the address of its place in the unsharded weight.
 struct Upload(Weight, Packing, u64);
 
 pub(crate) fn start_gather(
@@ -47,7 +47,8 @@ pub(crate) fn start_gather(
         let (output, input, len) =
             (span.address(), span.slice(own.clone()).address(), packing.len * packing.float.size());
         if Place::holding(&weight.shard)?.gpu().is_some() {
-            // This writes this rank's part, so the side stream never reads a shard, which may then change.
+            // The shard is copied to this rank's part here, so the side stream never reads a shard, and the
+            // shard may change afterwards.
             packing.pack(read(&weight.shard)?.input(), unsharded.output(false).narrow(own))?;
         } else {
             uploads.push(Upload(weight, packing, input));
@@ -85,8 +86,8 @@ pub(crate) fn start_gather(
 }
 
 impl GpuTransport {
-    /// The CPU packs each shard, so that no more crosses to the GPU than will leave it, while the one
-    /// before is copied.
+    /// Packs each shard on the CPU and copies it to the GPU. Packing first means that no more bytes cross
+    /// to the GPU than will leave it, and it overlaps with the copy of the shard before.
     ///
     /// # Safety
     /// As for `DeviceBackend::queue`, of each packed shard at its address.

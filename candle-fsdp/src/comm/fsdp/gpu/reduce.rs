@@ -1,4 +1,4 @@
-//! Reducing gradients on the GPU: one grouped collective a unit, in place.
+//! Reducing gradients on the GPU: one grouped collective for each unit, in place.
 
 use std::sync::Arc;
 
@@ -14,10 +14,11 @@ use crate::comm::fsdp::reduce::{Gradient, Reduction, add_scaled};
 use crate::comm::profile::Collective;
 use crate::memory::{Buffer, Float, Place, dtype_of};
 
-/// A reduction whose terms are ready when the event is. It owns them until the side stream is done.
+/// A reduction on the side stream. Its terms are complete at the event `ready`, and it owns them until the
+/// side stream is done.
 struct GpuReduction {
     reduction: Reduction,
-    /// In the wire's dtype, with a part for each member.
+    /// The terms that do not travel in fp8, in the reduce dtype, with a part for each member.
     plain: Vec<(Buffer, Gradient)>,
     in_fp8: Vec<Gradient>,
     ready: Arc<dyn Event>,
@@ -75,7 +76,8 @@ pub(crate) fn start_reduce(
     Ok(group.reductions().push(under_way, gpu_reduction, held)?)
 }
 
-/// A gradient times `factor`, as `len` elements of `reduce_dtype`: itself if it can be, and zeros if there is none.
+/// A gradient times `factor`, as `len` elements of `reduce_dtype`. The buffer is reused if it needs no
+/// change, and a missing gradient becomes zeros.
 fn term(
     place: &Place,
     gradient: Option<Buffer>,
@@ -100,7 +102,7 @@ fn term(
 }
 
 impl GpuReduction {
-    /// The memory that it holds.
+    /// The memory that the terms hold.
     fn bytes(&self) -> usize {
         let plain = self.plain.iter().map(|(term, _)| term);
         let terms =
@@ -140,7 +142,7 @@ impl GpuReduction {
         deliver(link, parts)
     }
 
-    /// The parts are for use behind `ready`.
+    /// Queues the sums of the terms that are not in fp8. The parts may be used only behind `ready`.
     fn sum_plain<'a>(
         &'a self,
         link: &mut Link,
@@ -174,7 +176,8 @@ impl GpuReduction {
     }
 }
 
-/// Adds each part to its shard, on the GPU or on the host. Only for those on the host does it wait.
+/// Adds each part to its shard, on the GPU or on the host. It waits for the GPU only if a shard is on the
+/// host.
 fn deliver(link: &mut Link, parts: Vec<Part>) -> crate::error::Result<()> {
     let transport = link.gpu()?;
     let (resident, offloaded): (Vec<_>, Vec<_>) =
