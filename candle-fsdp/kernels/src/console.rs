@@ -29,7 +29,7 @@ macro_rules! warn {
     };
 }
 
-/// Messages quote files, whose control codes must not reach a terminal.
+/// Makes a message safe to print. Messages quote files, whose control codes must not reach a terminal.
 fn printable(message: impl Display) -> String {
     let show = |line: &str| {
         let mut characters = line.chars();

@@ -1,4 +1,4 @@
-//! Each kernel, for memory of either kind.
+//! The list of kernels. Each runs its CPU or its GPU version, by where its arguments' memory is.
 
 use std::ops::Range;
 
@@ -88,7 +88,8 @@ impl<'a> Output<'a> {
     }
 }
 
-/// Two of candle's devices on one GPU are two streams, and nothing orders their work.
+/// Whether all are the same stream. Two of candle's devices on one GPU are two streams, and nothing orders
+/// their work.
 fn on_one_stream(streams: &[&dyn gpu::Gpu]) -> bool {
     streams.iter().all(|stream| std::ptr::addr_eq(*stream, streams[0]))
 }
@@ -114,16 +115,16 @@ macro_rules! kernels {
 }
 
 kernels! {
-    /// Converts too.
+    /// Copies `x`, converting it to the dtype of `out`.
     pointwise::copy(; x; out);
-    /// `x * factor`, converted.
+    /// `x * factor`, converted to the dtype of `out`.
     pointwise::scale(factor: f32; x; out);
     /// Writes zeros, or adds them.
     pointwise::clear(;; out);
     /// Multiplies f32 `values`, in place, by the one element of `factor`.
     pointwise::scale_in_place(; factor; values);
     pointwise::add(; a, b; out);
-    /// The tanh form.
+    /// GELU, in its tanh form.
     pointwise::gelu(; x; y);
     pointwise::gelu_backward(; x, dy; dx);
     /// `silu(gate) * up`. With `dy` for `up`, it is also the gradient of `up`.
@@ -135,26 +136,26 @@ kernels! {
 
     dropout::dropout(mask: Dropout; x; y);
 
-    /// `a · b + bias`. The bias is empty, or else the output is not one that is added to.
+    /// `a · b + bias`. The bias must be empty if the output is added to.
     matmul::matmul(product: Product; a, b, bias; out);
     /// The sum of the rows of `x`, which are as long as `out`.
     reduce::sum_rows(; x; out);
-    /// Into one element.
+    /// Writes the sum of the squares of `x` into one element.
     reduce::sum_of_squares(; x; out);
 
     /// Adds [`cpu::digest_term`] of each element, as an f32 at its index from `first_index` on, to the
     /// wrapping `u64` that the two f32 elements of `sum` hold.
     digest::digest(first_index: u64; x; sum);
 
-    /// The shift may be empty.
+    /// RMS norm or layer norm. `shift` may be empty.
     norm::norm(settings: Norm; x, scale, shift; y);
     /// The gradients of the scale and of the shift may be empty, if they are not wanted.
     norm::norm_backward(settings: Norm; x, scale, dy; dx, d_scale, d_shift);
     rope::rope(settings: Rope; x, cos, sin; y);
     softmax::softmax(width: usize; x; y);
     softmax::softmax_backward(width: usize; y, dy; dx);
-    /// The summed loss of one row of f32 `logits` a target. It leaves the gradient in their place. A
-    /// row with no target counts for nothing.
+    /// The summed loss of f32 `logits`, which have a row for each target. The gradient replaces the logits.
+    /// A row with no target counts for nothing.
     softmax::cross_entropy(targets: &[Option<usize>];; logits, loss);
 
     /// Row `i` of `out` is row `rows[i]` of `table`.
@@ -168,15 +169,15 @@ kernels! {
     attention::attention(sizes: &Attention, key_lengths: &[usize]; q, k, v; y, log_sums);
     attention::attention_backward(sizes: &Attention, key_lengths: &[usize]; q, k, v, y, log_sums, dy; dq, dk, dv);
 
-    /// Cuts `x`, which ends in zeros if it is short, into as many runs as `words` has room for. The run
-    /// that is to be `unread` may be left out.
+    /// Encodes `x`, padded with zeros, as many runs as `words` has room for. Run number `unread` may be
+    /// left unwritten.
     fp8::fp8_encode(run: Fp8Run, unread: Option<usize>; x; words);
-    /// The runs in `words`, one after another, for as far as `out` goes.
+    /// Decodes the runs in `words`, one after another, until `out` is full.
     fp8::fp8_decode(run: Fp8Run; words; out);
-    /// The sum of the runs in `words`, in order. `exact`, which ends in zeros if it is short, stands for
-    /// run `own`.
+    /// The sum of the runs in `words`, in order. `exact`, padded with zeros, is added in place of run
+    /// number `own`.
     fp8::fp8_sum(run: Fp8Run, own: usize; words, exact; out);
 
-    /// Updates the three f32 outputs in place.
+    /// One AdamW step, which updates the three f32 outputs in place.
     adamw::adamw(step: AdamWStep; gradient; weights, first, second);
 }

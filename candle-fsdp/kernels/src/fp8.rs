@@ -25,9 +25,9 @@ impl Fp8Format {
 #[derive(Clone, Copy, Debug)]
 pub struct Fp8Run {
     pub format: Fp8Format,
-    /// At least one.
+    /// How many values share a scale: at least one.
     pub block: usize,
-    /// At least one.
+    /// How many values the run has: at least one.
     pub len: usize,
 }
 

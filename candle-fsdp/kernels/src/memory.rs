@@ -27,7 +27,7 @@ pub unsafe fn uninit_output<T: Pod>(len: usize) -> Vec<T> {
 /// allocator never calls itself while it holds its lock.
 const LARGE: usize = 64 << 10;
 const PAGE: usize = 4 << 10;
-/// Address space taken at a time. Only the pages that are touched cost memory.
+/// How much address space is reserved at a time. Only the pages that are touched cost memory.
 const RESERVATION: usize = 16 << 30;
 
 /// A global allocator that keeps large freed blocks for reuse, on huge pages.

@@ -65,18 +65,19 @@ pub struct Norm {
 }
 
 /// Rotates pairs of channels of `[batch, outer heads, tokens, inner heads, head size]`. One of the two
-/// counts of heads is 1, which covers both usual layouts. The tables have half a head a token.
+/// counts of heads is 1, which covers both usual layouts. The tables have half a head of elements for each
+/// token.
 #[derive(Clone, Copy, Debug)]
 pub struct Rope {
     pub outer_heads: usize,
     pub tokens: usize,
     pub inner_heads: usize,
     pub head_size: usize,
-    /// Pairs are neighbours, not channels half a head apart.
+    /// Whether pairs are neighbours, not channels half a head apart.
     pub interleaved: bool,
-    /// From one sample's angles to the next one's; zero if they share them.
+    /// The stride from one sample's angles to the next one's, or zero if all samples share them.
     pub table_stride: usize,
-    /// Turns the other way, which gives the gradient.
+    /// Whether to rotate the other way, which gives the gradient.
     pub backwards: bool,
 }
 
@@ -85,14 +86,14 @@ pub struct Rope {
 pub struct Attention {
     pub batch: usize,
     pub queries: usize,
-    /// At least one; if causal, at least `queries`.
+    /// The number of keys: at least one, and at least `queries` if the attention is causal.
     pub keys: usize,
     pub heads: usize,
-    /// Divides `heads`.
+    /// The number of key heads, which must divide `heads`.
     pub key_heads: usize,
     pub head_size: usize,
     pub scale: f32,
-    /// The last query sees every key, and each earlier query one key fewer.
+    /// If set, the last query sees every key, and each earlier query one key fewer.
     pub causal: bool,
     /// How many keys at the end no query sees. Callers leave it zero, and kernels set it for each sample.
     pub padding: usize,
@@ -101,7 +102,7 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// Itself, with the padding of one sample.
+    /// These sizes, with the padding of one sample.
     pub(crate) fn for_sample(&self, sample: usize, key_lengths: &[usize]) -> Self {
         Self { padding: key_lengths.get(sample).map_or(0, |len| self.keys - len), ..*self }
     }
@@ -126,7 +127,7 @@ pub struct Dropout {
 /// The settings of one AdamW step.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamWStep {
-    /// Counted from 1.
+    /// The step's number, counted from 1.
     pub number: u64,
     pub lr: f64,
     pub beta1: f64,

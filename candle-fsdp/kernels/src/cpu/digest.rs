@@ -1,4 +1,4 @@
-//! A hash of floats that is a sum over elements, so that parts of a tensor can be hashed apart.
+//! A hash of floats that is a sum over elements, so that parts of a tensor can be hashed separately.
 
 use super::isa::vectorized;
 use super::parallel::{self, PIECE, cut};

@@ -1,4 +1,5 @@
-//! To and from fp8, on the calling thread. The conversions do not branch, so they are vectorised.
+//! Conversions to and from fp8, on the calling thread. The conversions do not branch, so they are
+//! vectorised.
 
 use std::ops::Range;
 
@@ -17,7 +18,8 @@ const TINY: f32 = 1e-30;
 #[derive(Clone, Copy)]
 struct Codec {
     fraction_bits: u32,
-    /// From an f32's exponent field to the format's, in an f32's place.
+    /// The difference between the exponent biases of f32 and of the format, shifted to an f32's exponent
+    /// field.
     rebias: u32,
     largest_code: u32,
     infinity_code: u32,
@@ -43,7 +45,7 @@ impl Codec {
         magnitude.max(TINY) / self.largest
     }
 
-    /// `value * factor` to the nearest, and to the even one of two.
+    /// Rounds `value * factor` to the nearest fp8 number, with ties to even.
     #[inline(always)]
     fn encode(self, value: f32, factor: f32) -> u8 {
         let (given, dropped) = (value.to_bits() & MAGNITUDE, 23 - self.fraction_bits);
@@ -73,7 +75,7 @@ impl Codec {
     }
 }
 
-/// As bits, whose order is that of the magnitudes.
+/// The largest finite magnitude, as its bits. Those bits sort as the magnitudes do.
 #[inline(always)]
 fn largest_finite(values: &[f32]) -> i32 {
     let mut largest = 0;
@@ -117,7 +119,7 @@ pub fn fp8_encode(run: Fp8Run, unread: Option<usize>, x: Values, words: Target) 
     }
 }
 
-/// Elements `range` of the run in `words`.
+/// Decodes elements `range` of the run in `words`.
 #[inline(always)]
 fn decode(run: Fp8Run, codec: Codec, words: &[f32], range: Range<usize>, out: &mut [f32]) {
     let (magnitudes, codes) = words.split_at(run.blocks());

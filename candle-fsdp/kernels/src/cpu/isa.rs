@@ -12,7 +12,7 @@ pub(crate) enum Level {
     Avx512,
 }
 
-/// What multiplies two bf16 matrices without widening them.
+/// The CPU's matrix unit: the instructions that multiply two bf16 matrices without widening them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub(crate) enum Bf16Unit {
@@ -28,7 +28,7 @@ pub struct Isa(Level, Option<Bf16Unit>);
 
 const SETTING: &str = "CANDLE_FSDP_ISA";
 
-/// Each needs all that the ones before it need.
+/// The instruction sets by name. Each needs all that the ones before it need.
 const KNOWN: &[(&str, Isa)] = &[
     ("portable", Isa(Level::Portable, None)),
     #[cfg(target_arch = "x86_64")]
@@ -73,9 +73,9 @@ impl Isa {
     fn by_default() -> Self {
         let is_proven = |isa: &Self| match isa.1 {
             None => true,
-            // On Intel's CPUs they have not been timed, and may be slower than widening.
+            // On Intel's CPUs these instructions have not been timed, and may be slower than widening.
             Some(Bf16Unit::Dots) => is_amd(),
-            // It has not run on a real CPU.
+            // The AMX path has not run on a real CPU.
             Some(Bf16Unit::Tiles) => false,
         };
         Self::known().take_while(|isa| is_proven(isa) && isa.enable()).last().unwrap_or(KNOWN[0].1)
@@ -99,12 +99,12 @@ impl Isa {
                 Some(Bf16Unit::Dots) => {
                     is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512bf16")
                 }
-                Some(Bf16Unit::Tiles) => super::pairs::enable_amx(),
+                Some(Bf16Unit::Tiles) => super::bf16::enable_amx(),
             },
         }
     }
 
-    /// As `CANDLE_FSDP_ISA` spells it.
+    /// The name, as `CANDLE_FSDP_ISA` spells it.
     pub fn name(self) -> &'static str {
         KNOWN.iter().find(|(_, isa)| *isa == self).map_or("", |(name, _)| name)
     }
@@ -157,7 +157,7 @@ pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Prefetches the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]

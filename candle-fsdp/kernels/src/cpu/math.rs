@@ -3,8 +3,8 @@
 /// Independent accumulators in a reduction: enough to hide an addition's latency.
 const LANES: usize = 32;
 
-/// `e^x` to about one part in 10^7. Zero below -69, so that products of it are never subnormal,
-/// which some CPUs are very slow at.
+/// `e^x` to about one part in 10^7. The result is zero below -69, so that its products are never subnormal:
+/// some CPUs are very slow on those.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {
     // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.

@@ -14,10 +14,10 @@ pub(crate) mod reduce;
 pub(crate) mod rope;
 pub(crate) mod softmax;
 
+#[cfg(target_arch = "x86_64")]
+mod bf16;
 mod isa;
 mod math;
-#[cfg(target_arch = "x86_64")]
-mod pairs;
 mod parallel;
 mod peak;
 mod stream;

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::{Rows, Target, Values};
 
-/// Elements in a piece: enough to repay handing it to a thread.
+/// The elements in a piece: enough to be worth handing it to a thread.
 pub(crate) const PIECE: usize = 1 << 16;
 
 pub(crate) fn threads() -> usize {
@@ -26,7 +26,7 @@ pub(crate) fn map<T: Send, R: Send>(
     }
 }
 
-/// `range` in consecutive parts of at most `len`.
+/// Cuts `range` into consecutive parts of at most `len`.
 pub(crate) fn cut(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     let (end, len) = (range.end, len.max(1));
     range.step_by(len).map(move |at| at..end.min(at + len))
@@ -37,7 +37,7 @@ impl Rows {
         row / self.per_group()
     }
 
-    /// Ranges of rows, none of which crosses from one group to the next.
+    /// Cuts the rows into pieces, none of which crosses from one group to the next.
     pub(crate) fn pieces(self) -> impl Iterator<Item = Range<usize>> {
         let per_group = self.per_group();
         let per_piece = (PIECE / self.width.max(1)).max(16);
@@ -55,7 +55,8 @@ impl Rows {
         map(pieces, |(out, rows)| work(rows, out))
     }
 
-    /// Adds up one row of partial sums a piece into one row a group. An empty `out` is not wanted.
+    /// Adds up the pieces' rows of partial sums into one row for each group. An empty `out` means that the
+    /// result is not wanted.
     pub(crate) fn total<'a>(self, partials: impl Iterator<Item = &'a Vec<f32>>, mut out: Target) {
         if out.is_empty() {
             return;

@@ -25,7 +25,7 @@ fn chains<const LANES: usize, const FUSED: bool>(rounds: usize) -> usize {
     let (mut lanes, factor, term) = black_box(([0f32; LANES], 0.5f32, 1.));
     for _ in 0..rounds {
         for lane in &mut lanes {
-            // Unfused, a product of the two constants would be taken out of the loop.
+            // Without fusing, the compiler would move a product of the two constants out of the loop.
             *lane = if FUSED { factor.mul_add(term, *lane) } else { *lane * factor + term };
         }
     }

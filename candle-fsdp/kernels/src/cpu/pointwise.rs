@@ -18,7 +18,7 @@ fn zip<const N: usize>(inputs: [Values; N], mut out: Target, f: impl Fn([f32; N]
             || {
                 for strip in cut(piece.clone(), STRIP) {
                     let len = strip.len().min(STRIP);
-                    // f32 is read and written where it lies, so that memory works while `f` does.
+                    // f32 is read and written in place, so that memory traffic overlaps with `f`.
                     let mut strips = [&[][..]; N];
                     for ((values, input), widened) in
                         strips.iter_mut().zip(inputs).zip(&mut widened)

@@ -58,7 +58,7 @@ pub fn cross_entropy(targets: &[Option<usize>], logits: Target, mut loss: Target
     loss.write(0, &[losses.iter().sum::<f64>() as f32]);
 }
 
-/// Returns the log of the denominator.
+/// Replaces `row` by its softmax, and returns the log of the denominator.
 #[inline(always)]
 fn to_weights(row: &mut [f32]) -> f64 {
     let max = math::max(row);

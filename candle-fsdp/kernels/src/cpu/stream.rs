@@ -1,9 +1,9 @@
-//! Copying past the caches.
+//! Copying with non-temporal stores, which bypass the caches.
 #![allow(unsafe_code)]
 
 use super::{Target, Values};
 
-/// A shorter copy may still be in a cache when it is read.
+/// The shortest copy that bypasses the caches. A shorter one may still be in a cache when it is read.
 const LONG: usize = 128 << 10;
 
 impl Target<'_> {

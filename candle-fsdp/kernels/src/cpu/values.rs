@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use crate::Float;
 use crate::cpu::isa::{prefetch, vectorized};
 
-/// Elements converted at a time: few enough to stay in the first-level cache.
+/// How many elements are converted at a time: few enough to stay in the first-level cache.
 pub(crate) const STRIP: usize = 1024;
 
 /// A kernel's input.
@@ -70,7 +70,7 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// As f32, borrowed if that is what they are.
+    /// The values as f32, borrowed if they are f32 already.
     pub(crate) fn floats(self) -> Cow<'a, [f32]> {
         if let Self::F32(values) = self {
             return Cow::Borrowed(values);
@@ -124,7 +124,7 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// Asks for `len` elements from `start`, which may lie past the end.
+    /// Prefetches `len` elements from `start`, which may lie past the end.
     #[inline(always)]
     pub(crate) fn prefetch(self, start: usize, len: usize) {
         for_each_type!(Values, self, slice => prefetch_lines(slice, start, len))
@@ -185,8 +185,8 @@ impl<'a> Target<'a> {
         }
     }
 
-    /// Lets `fill` make `scratch.len()` elements from `start`: where they belong if they overwrite f32, and
-    /// in `scratch` if not.
+    /// Lets `fill` write `scratch.len()` elements from `start`. It writes in place if the target overwrites
+    /// f32, and through `scratch` if not.
     #[inline(always)]
     pub(crate) fn write_with(
         &mut self,
@@ -212,7 +212,7 @@ impl<'a> Target<'a> {
         for_each_type!(ValuesMut, &self.values, slice => prefetch_lines(slice, start, len))
     }
 
-    /// For bytes that overwrite it.
+    /// The target's memory, for a caller that overwrites it with bytes.
     pub fn into_bytes(self) -> &'a mut [u8] {
         self.values.into_bytes().1
     }
@@ -245,7 +245,7 @@ impl<'a> Target<'a> {
         )
     }
 
-    /// For a kernel that works in place, which only f32 allows.
+    /// The target's memory, for a kernel that works in place. The target must be f32.
     pub(crate) fn into_floats(self) -> &'a mut [f32] {
         let ValuesMut::F32(values) = self.values else { panic!("this kernel updates only f32") };
         values

@@ -28,8 +28,8 @@ impl Argument for Runs<'_> {
     }
 }
 
-/// For each part of `x`, which are `len` long, that of each `block`. Those of a part are in a row, and
-/// `stride` from the next part's.
+/// Finds the largest finite magnitude of each `block` in each part of `x`. Parts are `len` long. The
+/// results of a part are consecutive in `out`, and start `stride` after those of the part before.
 fn largest_finite(x: Span, [len, block, stride]: [usize; 3], out: SpanMut) -> Result {
     let (blocks, parts) = (len.div_ceil(block), out.span.len / stride);
     assert!(blocks <= stride);

@@ -35,7 +35,8 @@ pub(super) fn pageable(bytes: usize) -> (u64, Box<dyn Any + Send>) {
 }
 
 impl HostMemory {
-    /// Makes it `len` arbitrary bytes, which are pinned if a GPU is given for that.
+    /// Resizes the memory to `len` bytes of arbitrary contents. They are pinned if `pinned_for` names a
+    /// GPU.
     pub fn resize(&mut self, len: usize, pinned_for: Option<&dyn Gpu>) -> Result<&mut [u8]> {
         self.settle()?;
         let pinned = pinned_for.is_some();
@@ -84,7 +85,7 @@ impl HostMemory {
         Ok(())
     }
 
-    /// Whether an access would not wait.
+    /// Whether the last copy has ended, so that an access would not wait.
     #[cfg(feature = "cuda")]
     pub(super) fn is_idle(&self) -> Result<bool> {
         self.copied.as_ref().map_or(Ok(true), |copied| copied.is_done())

@@ -8,7 +8,7 @@ use super::{AttentionGraph, Direction, Event, Gemm, Gpu, Launch, Result, Role, S
 use crate::cpu::{Values, ValuesMut};
 use crate::memory::ledger::Scope;
 
-/// It stands for a Hopper GPU that has cuDNN.
+/// A GPU that runs nothing. It answers as a Hopper GPU with cuDNN would.
 pub struct Idle;
 
 struct Done;

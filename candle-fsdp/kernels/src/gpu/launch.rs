@@ -7,9 +7,10 @@ use crate::{Float, Rows};
 pub(super) const VECTOR: usize = 16;
 const WARP: usize = 32;
 const MAX_THREADS: usize = 256;
-/// Enough to fill any GPU several times over. Kernels loop over the rest.
+/// Enough blocks to fill any GPU several times over. Kernels loop over the rest.
 const MAX_BLOCKS: usize = 1 << 16;
-/// Vectors of a row for each thread. Small blocks put many rows in flight, and wait less at barriers.
+/// How many vectors of a row each thread takes. Small blocks put many rows in flight, and wait less at
+/// barriers.
 const VECTORS_A_THREAD: usize = 4;
 
 /// A kernel's arguments so far.
@@ -110,7 +111,7 @@ impl Argument for Scalars<SpanMut<'_>> {
 /// How a kernel shares out its work.
 #[derive(Clone, Copy)]
 pub(super) enum Grid {
-    /// This many elements, a vector of them a thread.
+    /// This many elements, of which each thread takes one vector.
     Elements(usize),
     /// This many threads.
     Threads(usize),

@@ -19,7 +19,8 @@ pub fn take_rows(rows: &[usize], width: usize, table: Span, out: SpanMut) -> Res
     }
 }
 
-/// Sorting by the table's row gives each to one block, which adds its terms in order.
+/// The rows are sorted by their row of the table. So one block has all the terms of a table row, and adds
+/// them in order.
 pub fn spread_rows(
     rows: &[Option<usize>],
     width: usize,

@@ -26,7 +26,7 @@ pub struct Operand {
     pub transposed: bool,
 }
 
-/// An operand that knows where its memory ends.
+/// An operand with its span, so that its bounds can be checked.
 #[derive(Clone, Copy)]
 pub(super) struct Matrices<'a> {
     pub span: Span<'a>,

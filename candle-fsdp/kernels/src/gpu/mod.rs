@@ -56,10 +56,10 @@ pub struct Launch {
     /// The symbol of one instantiation: `kernel__gelu__8__Bf16__F32` runs `gelu<8, Bf16, F32>`.
     pub entry: String,
     pub blocks: u32,
-    /// In each block.
+    /// The threads in each block.
     pub threads: u32,
     pub arguments: Words,
-    /// Of its operands, for a profile. One that it adds to counts twice.
+    /// The bytes of the operands, for a profile. An operand that the kernel adds to counts twice.
     pub bytes: usize,
 }
 
@@ -105,7 +105,7 @@ pub unsafe trait Gpu: Send + Sync {
     /// As for [`Self::launch`], of that many bytes at `to`.
     unsafe fn upload(&self, bytes: &[u8], to: u64) -> Result;
 
-    /// Waits for the stream.
+    /// Copies from the GPU to the host, and waits for the stream.
     ///
     /// # Safety
     /// As for [`Self::launch`], of that many bytes at `from`.
@@ -139,12 +139,12 @@ pub unsafe trait Gpu: Send + Sync {
         workspace: u64,
     ) -> Result;
 
-    /// Host memory as this GPU's own, which only an [`Idle`] one can do.
+    /// Treats host memory as this GPU's own, which only an [`Idle`] GPU can do.
     fn adopt<'a>(&'a self, _: Values<'a>) -> Option<Span<'a>> {
         None
     }
 
-    /// [`Self::adopt`], to be written.
+    /// [`Self::adopt`] for memory that is to be written.
     fn adopt_mut<'a>(&'a self, _: ValuesMut<'a>, _add: bool) -> Option<SpanMut<'a>> {
         None
     }
@@ -154,6 +154,6 @@ pub unsafe trait Gpu: Send + Sync {
 pub trait Event: Any + Send + Sync {
     fn is_done(&self) -> Result<bool>;
 
-    /// Holds back the host until it is done.
+    /// Blocks the host until the event is done.
     fn wait(&self) -> Result;
 }

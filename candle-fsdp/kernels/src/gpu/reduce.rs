@@ -4,20 +4,21 @@ use super::launch::{Argument, Grid, Scalars, launch};
 use super::{Result, Scratch, Span, SpanMut};
 use crate::{Float, Rows};
 
-/// Rows that one thread adds up in a stage of a column's sum.
+/// How many rows one thread adds up in a stage of a column's sum.
 const RUN: usize = 64;
-/// Elements that one block takes in a stage of a reduction to one number.
+/// How many elements one block takes in a stage of a reduction to one number.
 pub(super) const PIECE: usize = 1 << 14;
 
 /// What each term of a column's sum is multiplied by.
 pub(super) enum Factor<'a> {
     One,
     Plain(Span<'a>),
-    /// Normalized by each row's mean and inverse deviation, which the second span holds.
+    /// The first span, normalized by each row's mean and inverse deviation, which the second span holds.
     Normalized(Span<'a>, Span<'a>),
 }
 
-/// For each group, the sum of its rows of `terms * factor`. An empty `out` is not wanted.
+/// For each group, the sum of its rows of `terms * factor`. An empty `out` means that the result is not
+/// wanted.
 pub(super) fn sum_columns(rows: Rows, terms: Span, factor: Factor, out: SpanMut) -> Result {
     if out.span.len == 0 {
         return Ok(());

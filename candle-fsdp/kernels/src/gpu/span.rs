@@ -28,7 +28,7 @@ pub struct SpanMut<'a> {
 }
 
 impl<'a> Span<'a> {
-    /// For a `gpu` whose memory is the host's.
+    /// Views host memory as a span, for a `gpu` whose memory is the host's.
     pub(super) fn on_host(gpu: &'a dyn Gpu, values: Values<'a>) -> Self {
         let address = values.bytes().as_ptr().expose_provenance() as u64;
         Self { gpu, address, len: values.len(), float: values.float() }
@@ -46,7 +46,7 @@ impl<'a> Span<'a> {
         self.len
     }
 
-    /// How many it takes up.
+    /// How many bytes the elements take up.
     pub fn bytes(self) -> usize {
         self.len * self.float.size()
     }
@@ -71,7 +71,7 @@ impl<'a> Span<'a> {
 }
 
 impl<'a> SpanMut<'a> {
-    /// For a `gpu` whose memory is the host's.
+    /// Views host memory as a span, for a `gpu` whose memory is the host's.
     pub(super) fn on_host(gpu: &'a dyn Gpu, values: ValuesMut<'a>, add: bool) -> Self {
         let (float, bytes) = values.into_bytes();
         let address = bytes.as_mut_ptr().expose_provenance() as u64;
@@ -121,12 +121,12 @@ impl<'a> Scratch<'a> {
         Ok(scratch)
     }
 
-    /// Memory that is not its own.
+    /// Wraps memory that belongs to someone else.
     pub(super) fn borrowed(span: Span<'a>) -> Self {
         Self { span, _owner: Box::new(()) }
     }
 
-    /// `values` as `float`: themselves, or a copy.
+    /// `values` as `float`: borrowed if they have that dtype, and otherwise a converted copy.
     pub(super) fn converted(values: Span<'a>, float: Float) -> Result<Self> {
         if values.float == float {
             return Ok(Self::borrowed(values));
@@ -140,7 +140,7 @@ impl<'a> Scratch<'a> {
         self.span
     }
 
-    /// Not for one that is borrowed, as one that `converted` made may be.
+    /// The memory as a kernel's output. It must not be borrowed, as the result of `converted` may be.
     pub fn output(&mut self, add: bool) -> SpanMut<'_> {
         SpanMut { span: self.span, add }
     }

@@ -1,4 +1,4 @@
-//! The books of a rehearsal: a run of the real code in which nothing is computed.
+//! The record of allocations in a rehearsal, which is a run of the real code in which nothing is computed.
 //!
 //! While a thread keeps a ledger, its kernels do nothing, and each large block that it gets from the
 //! [`super::ReusingAllocator`] is a fresh mapping of zeros. Nothing writes to those, so they take no
@@ -53,13 +53,13 @@ pub struct Ledger {
     blocks: Vec<Block>,
     entries: Vec<Entry>,
     by_address: HashMap<usize, usize>,
-    /// What the last reduction freed. A real one would still be running, and holding it.
+    /// The blocks that the last reduction freed. A real reduction would still be running, and holding them.
     in_flight: Vec<usize>,
     context: Context,
 }
 
 thread_local! {
-    /// It has no destructor, since the allocator uses it until the thread's very end.
+    /// This thread's ledger. It has no destructor, since the allocator uses it until the thread's very end.
     static LEDGER: Cell<ManuallyDrop<Option<Box<Ledger>>>> = const { Cell::new(ManuallyDrop::new(None)) };
 }
 
@@ -67,7 +67,8 @@ fn replace(ledger: Option<Box<Ledger>>) -> Option<Box<Ledger>> {
     ManuallyDrop::into_inner(LEDGER.replace(ManuallyDrop::new(ledger)))
 }
 
-/// The ledger is taken out meanwhile, so its own allocations go the usual way.
+/// Runs `work` on this thread's ledger, if it has one. The ledger is taken out meanwhile, so its own
+/// allocations go the usual way.
 fn with_ledger<T>(work: impl FnOnce(&mut Ledger) -> T) -> Option<T> {
     let mut ledger = replace(None)?;
     let result = work(&mut ledger);
@@ -80,7 +81,7 @@ pub fn is_kept() -> bool {
     with_ledger(|_| ()).is_some()
 }
 
-/// Rehearses `work`, unless the program's allocator is another.
+/// Runs `work` as a rehearsal, and returns its ledger. `None` if the program has another global allocator.
 pub fn keep<T>(work: impl FnOnce() -> T) -> Option<(T, Ledger)> {
     /// A panic must not leave the thread's kernels switched off.
     struct Close;
@@ -99,7 +100,7 @@ pub fn keep<T>(work: impl FnOnce() -> T) -> Option<(T, Ledger)> {
     Some((result, *replace(None)?))
 }
 
-/// Until it is dropped, says what this thread's new blocks are.
+/// Labels the blocks that this thread allocates, until the scope is dropped.
 #[must_use]
 pub struct Scope(Option<Context>, PhantomData<*const ()>);
 
@@ -116,17 +117,17 @@ impl Scope {
         Self::new(|outer| Context { purpose, ..outer })
     }
 
-    /// Whether they are the host's, on a rank that has a GPU.
+    /// Says whether new blocks are in host memory, on a rank that has a GPU.
     pub fn on_host(on_host: bool) -> Self {
         Self::new(|outer| Context { on_host, ..outer })
     }
 
-    /// Of work that would run on the thread of the collectives.
+    /// The scope of work that would run on the thread of the collectives.
     pub fn of_collective() -> Self {
         Self::new(|outer| Context { on_host: true, in_collective: true, ..outer })
     }
 
-    /// Of starting a reduction. What it frees is held until the next one starts.
+    /// The scope in which a reduction starts. What it frees counts as held until the next reduction starts.
     pub fn of_reduction() -> Self {
         end_reduction();
         Self::of(Purpose::Gradients)
@@ -145,7 +146,7 @@ pub fn end_reduction() {
     with_ledger(|ledger| ledger.entries.extend(ledger.in_flight.drain(..).map(Entry::Freed)));
 }
 
-/// Says what the block that starts with `values` has been for all along.
+/// Changes the purpose of the block that starts with `values`, for the whole of its life.
 pub fn rebook(values: Input, purpose: Purpose) {
     with_ledger(|ledger| {
         let address = match values {
@@ -158,12 +159,12 @@ pub fn rebook(values: Input, purpose: Purpose) {
     });
 }
 
-/// Large blocks, and small ones that may be floats. The rest is bookkeeping.
+/// Whether the ledger records a block. It records large blocks, and small ones that may hold floats.
 fn is_booked(layout: Layout) -> bool {
     large_len(layout).is_some() || matches!(layout.align(), 2 | 4)
 }
 
-/// Zeros, or null if there is no room; `None` if the block is not a ledger's.
+/// Allocates zeros, or returns null if there is no room. `None` if no ledger records this block.
 ///
 /// # Safety
 /// As for [`GlobalAlloc::alloc`].
@@ -181,7 +182,7 @@ pub(super) unsafe fn take(layout: Layout) -> Option<*mut u8> {
         let (index, Context { purpose, on_host, .. }) = (ledger.blocks.len(), ledger.context);
         ledger.blocks.push(Block { layout, purpose, on_host });
         ledger.entries.push(Entry::Taken(index));
-        // One that outlives the ledger, or is freed on another thread, joins the heap by its address.
+        // A block that outlives the ledger, or is freed on another thread, joins the heap by its address.
         ledger.by_address.insert(block.expose_provenance(), index);
         block
     };
@@ -213,8 +214,8 @@ pub(super) unsafe fn give_back(block: *mut u8, layout: Layout) -> Option<()> {
 }
 
 impl Ledger {
-    /// Of the blocks that `counts` takes, by whether they are the host's: the amounts when their sum
-    /// was greatest, and the greatest of each.
+    /// The peaks of the blocks that `counts` selects, given whether each is the host's: the amounts when
+    /// their sum was greatest, and the greatest amount of each purpose.
     pub fn peaks(&self, counts: impl Fn(bool) -> bool) -> [Amounts; 2] {
         let [mut now, mut at_peak, mut highest] = [Amounts::default(); 3];
         for entry in &self.entries {

@@ -9,7 +9,7 @@ use super::ReusingAllocator;
 pub struct WatchedAllocator {
     pub inner: ReusingAllocator,
     pub before: extern "C" fn(usize),
-    /// For a block that could not be had.
+    /// Called with the size of a block that could not be allocated.
     pub failed: extern "C" fn(usize),
 }
 

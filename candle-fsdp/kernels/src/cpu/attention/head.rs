@@ -1,4 +1,4 @@
-//! The heads of the inputs, and the copying of one in and out.
+//! The heads of attention's inputs, and the copying of one head in and out.
 
 use std::ops::Range;
 
@@ -35,7 +35,7 @@ impl Attention {
         self.seen_by(query).clamp(keys.start, keys.end) - keys.start
     }
 
-    /// Heads in groups of one a thread, so that only that many have working memory at a time.
+    /// The heads in batches of one for each thread, so that only that many hold working memory at a time.
     pub(super) fn waves(&self) -> impl Iterator<Item = Range<usize>> {
         let heads = if self.queries == 0 { 0 } else { self.batch * self.heads };
         crate::cpu::parallel::cut(0..heads, crate::cpu::parallel::threads())

@@ -1,8 +1,8 @@
 //! Attention in cache-sized tiles: the whole matrix of scores never exists.
 
-mod head;
 #[cfg(target_arch = "x86_64")]
-mod pairs;
+mod bf16;
+mod head;
 #[cfg(test)]
 mod tests;
 mod widened;
@@ -19,7 +19,7 @@ struct Inputs<'a> {
     v: Values<'a>,
 }
 
-/// What the forward pass left, and its gradient.
+/// What the forward pass saved, with the gradient of its output.
 #[derive(Clone, Copy)]
 struct Outputs<'a> {
     y: Values<'a>,
@@ -29,7 +29,7 @@ struct Outputs<'a> {
 
 /// A way to compute one head. Results are contiguous rows.
 trait Method: Copy + Sync {
-    /// The output and the log sums.
+    /// Returns the output, and the log of each softmax's denominator.
     fn attend(self, attention: &Attention, inputs: Inputs, head: Head) -> [Vec<f32>; 2];
 
     /// The gradients of the three inputs. Each tile of weights is computed again, from this head's `log_sums`.
@@ -53,8 +53,8 @@ pub fn attention(
 ) {
     let (isa, inputs) = (Isa::current(), Inputs { q, k, v });
     #[cfg(target_arch = "x86_64")]
-    if super::pairs::takes(isa, &[q, k, v]) {
-        return forward(pairs::InPairs(isa), sizes, key_lengths, inputs, y, log_sums);
+    if super::bf16::takes(isa, &[q, k, v]) {
+        return forward(bf16::OnMatrixUnit(isa), sizes, key_lengths, inputs, y, log_sums);
     }
     forward(Widened(isa), sizes, key_lengths, inputs, y, log_sums);
 }
@@ -76,8 +76,15 @@ pub fn attention_backward(
     let (isa, inputs) = (Isa::current(), Inputs { q, k, v });
     let outputs = Outputs { y, log_sums: &log_sums.floats(), dy };
     #[cfg(target_arch = "x86_64")]
-    if super::pairs::takes(isa, &[q, k, v, dy]) {
-        return backward(pairs::InPairs(isa), sizes, key_lengths, inputs, outputs, [dq, dk, dv]);
+    if super::bf16::takes(isa, &[q, k, v, dy]) {
+        return backward(
+            bf16::OnMatrixUnit(isa),
+            sizes,
+            key_lengths,
+            inputs,
+            outputs,
+            [dq, dk, dv],
+        );
     }
     backward(Widened(isa), sizes, key_lengths, inputs, outputs, [dq, dk, dv]);
 }

@@ -1,7 +1,7 @@
 use super::*;
 use crate::testing::{assert_close, noise};
 
-/// Of one head.
+/// The sizes of an attention with one head.
 fn sizes(queries: usize, keys: usize, head_size: usize, causal: bool) -> Attention {
     Attention {
         batch: 1,
@@ -16,7 +16,7 @@ fn sizes(queries: usize, keys: usize, head_size: usize, causal: bool) -> Attenti
     }
 }
 
-/// `q`, `k`, `v` and `dy`.
+/// Draws random `q`, `k`, `v` and `dy`.
 fn draw(a: &Attention) -> [Vec<f32>; 4] {
     [(a.queries, 1), (a.keys, 2), (a.keys, 3), (a.queries, 4)]
         .map(|(tokens, seed)| noise(tokens * a.head_size, seed))
@@ -54,7 +54,7 @@ fn naive(a: &Attention, [q, k, v, dy]: &[Vec<f32>; 4]) -> [Vec<f64>; 5] {
     [log_sums, y, dq, dk, dv]
 }
 
-/// What [`naive`] returns.
+/// The kernel's results, in the order of [`naive`]'s.
 fn computed(method: impl Method, a: &Attention, [q, k, v, dy]: [Values; 4]) -> [Vec<f32>; 5] {
     let inputs = Inputs { q, k, v };
     let [mut y, mut dq, mut dk, mut dv] = [q, q, k, v].map(|like| vec![f32::NAN; like.len()]);
@@ -93,17 +93,17 @@ fn every_instruction_set_agrees_with_the_definition_across_tiles() {
 }
 
 #[cfg(target_arch = "x86_64")]
-mod in_pairs {
+mod in_bf16 {
     use half::bf16;
 
     use super::*;
-    use crate::cpu::attention::pairs::InPairs;
-    use crate::cpu::pairs::model::Path;
+    use crate::cpu::attention::bf16::OnMatrixUnit;
+    use crate::cpu::bf16::model::Path;
 
     fn in_bf16(path: Path, a: &Attention, inputs: &[Vec<f32>; 4]) -> [Vec<f32>; 5] {
         let narrow =
             inputs.each_ref().map(|x| Vec::from_iter(x.iter().copied().map(bf16::from_f32)));
-        computed(InPairs(path), a, narrow.each_ref().map(|x| Values::Bf16(x)))
+        computed(OnMatrixUnit(path), a, narrow.each_ref().map(|x| Values::Bf16(x)))
     }
 
     fn rounded(values: Vec<f32>) -> Vec<f32> {

@@ -4,9 +4,9 @@
 //! copy also widens them, so bf16 costs no more than f32 and no whole operand is ever converted.
 //! A left operand of f32 rows is read where it lies.
 
-pub(crate) mod pack;
 #[cfg(target_arch = "x86_64")]
-mod pairs;
+mod bf16;
+pub(crate) mod pack;
 pub(crate) mod tile;
 mod transpose;
 
@@ -23,7 +23,7 @@ use crate::cpu::{Isa, Target, Values, ValuesMut};
 
 /// A block of the left operand, `ROWS` by the depth of [`right_block`], stays in the third-level cache.
 const ROWS: usize = 1536;
-/// Multiply-adds that repay waking a thread.
+/// The fewest multiply-adds that are worth waking a thread for.
 const WORK_PER_THREAD: usize = 1 << 21;
 
 /// A view of a matrix.
@@ -32,7 +32,7 @@ pub struct Matrix<'a> {
     pub(crate) values: Values<'a>,
     pub(crate) rows: usize,
     pub(crate) columns: usize,
-    /// From one row to the next or, if transposed, from one column to the next.
+    /// The elements from one row to the next or, if the matrix is transposed, from one column to the next.
     pub(crate) stride: usize,
     pub(crate) transposed: bool,
 }
@@ -93,8 +93,8 @@ fn matmul_with(isa: Isa, a: Matrix, b: Matrix, bias: Option<&[f32]>, mut out: Ta
         return bias.map_or((), |bias| (0..m).for_each(|row| out.write(row * n, bias)));
     }
     #[cfg(target_arch = "x86_64")]
-    if super::pairs::takes(isa, &[a.values, b.values]) {
-        return pairs::matmul(isa, a, b, bias, out);
+    if super::bf16::takes(isa, &[a.values, b.values]) {
+        return bf16::matmul(isa, a, b, bias, out);
     }
     let base = bias.map_or(Base::Zero, Base::EveryRow);
     if let ValuesMut::F32(values) = &mut out.values {
@@ -110,13 +110,14 @@ fn matmul_with(isa: Isa, a: Matrix, b: Matrix, bias: Option<&[f32]>, mut out: Ta
     }
 }
 
-/// Parts of at most `limit`, a multiple of `unit`, and of nearly equal length: a short last part
-/// would cost as much packing as a long one.
+/// Cuts `len` into nearly equal parts of at most `limit`, in multiples of `unit`: a short last part would
+/// cost as much packing as a long one.
 fn even_cut(len: usize, limit: usize, unit: usize) -> impl Iterator<Item = Range<usize>> {
     cut(0..len, len.div_ceil(len.div_ceil(limit)).next_multiple_of(unit))
 }
 
-/// A thread's cell of the output. It packs both operands for itself, so the squarest cells cost least.
+/// The size of a thread's cell of the output. A thread packs both operands for itself, so the squarest
+/// cells cost least.
 fn cell_size(m: usize, k: usize, n: usize) -> (usize, usize) {
     let threads = parallel::threads().min(m * k * n / WORK_PER_THREAD).max(1);
     (1..=threads)
@@ -136,8 +137,8 @@ fn threaded(isa: Isa, a: Matrix, b: Matrix, base: Base, out: Block) {
     });
 }
 
-/// The depth and columns of a block of the right operand, which stays in the second-level cache.
-/// The servers that have AVX-512 have a MiB or more of that.
+/// The depth and columns of a block of the right operand, which stays in the second-level cache. The
+/// servers that have AVX-512 have a MiB or more of that cache.
 fn right_block(isa: Isa) -> (usize, usize) {
     match isa.level() {
         #[cfg(target_arch = "x86_64")]

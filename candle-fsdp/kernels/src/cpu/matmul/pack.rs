@@ -7,7 +7,7 @@ use crate::cpu::Values;
 use crate::cpu::isa::{Isa, vectorized};
 use crate::cpu::parallel::cut;
 
-/// Rows ahead to prefetch: the hardware does not follow short reads a whole row apart.
+/// How many rows ahead to prefetch: the hardware does not follow short reads a whole row apart.
 pub(crate) const AHEAD: usize = 8;
 
 /// Reusable memory that starts on a cache line.
@@ -128,7 +128,8 @@ pub(crate) struct Strips {
 impl Strips {
     pub fn pack<'a>(&'a mut self, block: Matrix<'a>) -> Left<'a> {
         let depth = block.columns;
-        // The tile fetches such rows while it computes, which a copy would have to wait for.
+        // Rows of f32 are read in place: the tile fetches them while it computes, whereas a copy would have
+        // to wait for them.
         if let (Values::F32(values), false) = (block.values, block.transposed) {
             return Left::by_rows(values, depth, block.stride);
         }

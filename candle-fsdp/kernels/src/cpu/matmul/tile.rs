@@ -73,7 +73,7 @@ impl<'a> Block<'a> {
         cells
     }
 
-    /// Callers keep the result from being used while an overlapping block is.
+    /// A second view of part of this block. Callers must not use it while an overlapping block is in use.
     fn alias(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
         assert!(rows.end <= self.rows && columns.end <= self.columns);
         Self {

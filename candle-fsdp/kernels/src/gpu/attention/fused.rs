@@ -25,7 +25,7 @@ struct Layout {
 }
 
 impl<'a> Fused<'a> {
-    /// The error is cuDNN's reason to refuse.
+    /// Plans the pass. The error is cuDNN's reason to refuse it.
     pub fn plan(
         pass: Pass,
         sizes: &'a Attention,
@@ -99,7 +99,7 @@ impl<'a> Fused<'a> {
         of_keys.deliver(d_v.input(), lengths, dv)
     }
 
-    /// Those of the queries, of the keys, and of the log sums.
+    /// The layouts of the queries, of the keys and of the log sums.
     fn layouts(&self) -> [Layout; 3] {
         let (&Attention { batch, queries, keys, heads, key_heads, head_size, .. }, graph) =
             (self.sizes, &self.graph);
@@ -148,7 +148,7 @@ impl Layout {
             && span.address.is_multiple_of(VECTOR as u64)
     }
 
-    /// An input for cuDNN: itself, or a copy that is padded with zeros.
+    /// An input for cuDNN: `values` themselves, or a copy that is padded with zeros.
     fn read(self, values: Span) -> Result<Scratch> {
         if self.suits(values) {
             return Ok(Scratch::borrowed(values));
@@ -158,7 +158,7 @@ impl Layout {
         Ok(copy)
     }
 
-    /// Where cuDNN is to write an output: in place, or somewhere from which it must be delivered.
+    /// Where cuDNN is to write an output: in place, or in scratch memory from which it must be copied.
     fn room_for<'a>(self, out: &SpanMut<'a>, needs_copy: bool) -> Result<Scratch<'a>> {
         if self.suits(out.span) && !out.add && !needs_copy {
             return Ok(Scratch::borrowed(out.span));
@@ -174,7 +174,8 @@ impl Layout {
         }
     }
 
-    /// `lengths` has how many tokens of each row to read, and comes with the elements of a token.
+    /// Copies `x` to `y`, padding or cutting each row. `lengths` has how many tokens of each row to read,
+    /// and how many elements a token has.
     fn resize(self, x: Span, lengths: Option<(Span, usize)>, y: SpanMut) -> Result {
         let (from, to) = (x.len / self.rows, y.span.len / self.rows);
         let (lengths, token) = lengths.map_or((0, 0), |(lengths, token)| (lengths.address, token));

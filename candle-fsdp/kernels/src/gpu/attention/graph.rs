@@ -4,13 +4,14 @@ use crate::{Attention, Float};
 
 /// The shortest length that text is padded to.
 const LEAST_BUCKET: usize = 128;
-/// A deterministic backward keeps every score's gradient. Past this many bytes it takes a key head a call.
+/// A deterministic backward keeps every score's gradient. Past this many bytes it takes one key head in
+/// each call.
 const MAX_SCORE_BYTES: usize = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pass {
     Forward,
-    /// It adds up the queries' gradient in any order.
+    /// The backward pass, which adds up the queries' gradient in any order.
     Backward,
     DeterministicBackward,
 }
@@ -51,12 +52,13 @@ pub struct AttentionGraph {
     /// How many calls share the heads of a sample. Memory has that many times the graph's heads.
     pub head_splits: usize,
     pub causal: bool,
-    /// Whether it reads each sample's lengths.
+    /// Whether the graph reads each sample's lengths.
     pub padded: bool,
 }
 
 impl AttentionGraph {
-    /// Text comes in every length, so it is padded to one of a few. Clips come in few sizes anyway.
+    /// Text comes in every length, so it is padded to one of a few lengths. Video clips come in few sizes
+    /// anyway.
     pub fn new(pass: Pass, float: Float, sizes: &Attention, has_key_lengths: bool) -> Self {
         let &Attention { batch, heads, key_heads, head_size, causal, .. } = sizes;
         let is_text = if causal { sizes.queries == sizes.keys } else { has_key_lengths };
@@ -82,7 +84,8 @@ impl AttentionGraph {
         Self { batch: 1, heads: heads / key_heads, key_heads: 1, head_splits: key_heads, ..whole }
     }
 
-    /// cuDNN's own checks let through more than it computes correctly, so these come first.
+    /// Refuses a graph that cuDNN may get wrong. cuDNN's own checks let through more than it computes
+    /// correctly.
     pub(in crate::gpu) fn admit(&self, capability: u32) -> Result<(), String> {
         let most = if capability == 90 { 256 } else { 128 };
         Err(match *self {
@@ -118,7 +121,8 @@ impl AttentionGraph {
     }
 }
 
-/// Four lengths for each doubling. The kernels skip the padding, so it costs only the copies.
+/// Rounds `len` up to one of four lengths for each doubling. The kernels skip the padding, so it costs only
+/// the copies.
 fn bucket(len: usize) -> usize {
     len.next_multiple_of((len.next_power_of_two() / 8).max(LEAST_BUCKET))
 }

@@ -67,7 +67,8 @@ pub fn attention_backward(
     }
 }
 
-/// `None` for tiles. Each path is logged the first time that it is taken.
+/// cuDNN's plan for the pass, or `None` if the pass must run in tiles. Each path is logged the first time
+/// that it is taken.
 fn choose<'a>(
     pass: Pass,
     sizes: &'a Attention,

@@ -10,26 +10,26 @@ use crate::gpu::matmul::{Matrices, gemm};
 use crate::gpu::{Result, Scratch, Span, SpanMut, pointwise};
 use crate::{Attention, Float};
 
-/// With their gradients and narrow copies, they take 768 MiB in bf16.
+/// The most scores in a tile. With their gradients and narrow copies, they take 768 MiB in bf16.
 const SCORES_AT_ONCE: usize = 1 << 26;
 
-/// Some queries of one sample, in one query head of each of some key heads.
+/// Some queries of one sample, for a range of key heads and one query head of each.
 struct Tile {
-    /// With the padding of its sample.
+    /// The attention's sizes, with the padding of this tile's sample.
     sizes: Attention,
     sample: usize,
     key_heads: Range<usize>,
-    /// Which of the query heads that share a key head.
+    /// Which query head this is, among those that share a key head.
     member: usize,
     queries: Range<usize>,
 }
 
-/// Tensor cores want rows that start on 16 bytes.
+/// The stride of a row of scores. Tensor cores want rows that start on 16 bytes.
 fn score_stride(sizes: &Attention) -> usize {
     sizes.keys.next_multiple_of(8)
 }
 
-/// The tiles, and the scores in the largest.
+/// The tiles, and the number of scores in the largest.
 fn tiles(sizes: &Attention, key_lengths: &[usize]) -> (Vec<Tile>, usize) {
     let rows = (SCORES_AT_ONCE / score_stride(sizes)).max(1);
     let height = sizes.queries.clamp(1, rows);
@@ -62,7 +62,7 @@ impl Tile {
         self.key_heads.start * self.group() + self.member
     }
 
-    /// Queries, the keys that the last of them sees, and the size of a head.
+    /// The number of queries, the number of keys that the last of them sees, and the size of a head.
     fn extent(&self) -> [usize; 3] {
         [self.queries.len(), self.sizes.seen_by(self.queries.end - 1), self.sizes.head_size]
     }

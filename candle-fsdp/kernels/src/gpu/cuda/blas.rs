@@ -19,7 +19,7 @@ use cudarc::driver::CudaStream;
 use crate::Float;
 use crate::gpu::{Gemm, Gpu, Operand, Result, fault};
 
-/// The most that cuBLASLt may ask for, which is what NVIDIA advises for Hopper.
+/// The most workspace that cuBLASLt may ask for, which is what NVIDIA advises for Hopper.
 const MAX_WORKSPACE: u64 = 32 << 20;
 /// cuBLASLt gains nothing from addresses that are aligned to more.
 const MAX_ALIGNMENT: u64 = 256;

@@ -63,7 +63,8 @@ impl Cuda {
         })
     }
 
-    /// By default the driver gives freed memory back to the system whenever the host waits for it.
+    /// Keeps freed memory in the pool. By default the driver gives it back to the system whenever the host
+    /// waits for it.
     pub fn keep_memory_pool_warm(&self) -> Result {
         let mut everything = u64::MAX;
         // SAFETY: the device is live, and this attribute is a 64-bit count of bytes.
@@ -81,7 +82,7 @@ impl Cuda {
         set.map_err(during("setting up the memory pool"))
     }
 
-    /// Memory of arbitrary contents.
+    /// Allocates memory without initialising it.
     pub fn unfilled<T: DeviceRepr + Pod>(&self, len: usize) -> Result<CudaSlice<T>> {
         // SAFETY: every bit pattern is a valid `T`.
         let memory = unsafe { self.stream.alloc(len) };
@@ -89,7 +90,7 @@ impl Cuda {
         memory.map_err(|cause| fault(&format!("allocating {bytes} bytes on the GPU"), cause))
     }
 
-    /// The function stays loaded for as long as this stream lives.
+    /// Loads the instantiation that `entry` names. It stays loaded for as long as this stream lives.
     fn function(&self, entry: &str) -> Result<sys::CUfunction> {
         let mut functions = lock(&self.functions);
         if !functions.contains_key(entry) {
@@ -116,7 +117,8 @@ impl Cuda {
         SpanMut { span: self.span(slice, float), add }
     }
 
-    /// The driver acts on the calling thread's context.
+    /// Makes this stream's context the thread's current one, since the driver acts on the calling thread's
+    /// context.
     fn bind(&self) -> Result {
         self.stream.context().bind_to_thread().map_err(during("an earlier call to the GPU"))
     }

@@ -12,13 +12,14 @@ use cudarc::nvrtc::{result, sys};
 
 use crate::gpu::{Result, SOURCE, fault};
 
-/// Names the folder of compiled kernels, in place of `candle-fsdp/kernels` in the user's cache.
+/// The environment variable that names the folder of compiled kernels, in place of `candle-fsdp/kernels` in
+/// the user's cache.
 const CACHE_VARIABLE: &str = "CANDLE_FSDP_KERNEL_CACHE";
 
 /// What NVRTC made.
 pub struct Compiled {
     pub cubin: Vec<u8>,
-    /// Its warnings, and what the options asked it to tell.
+    /// NVRTC's warnings, and whatever else the options asked it to report.
     pub log: String,
 }
 

@@ -16,7 +16,7 @@ static RECORDS: Mutex<Option<Vec<Record>>> = Mutex::new(None);
 struct Record {
     name: String,
     work: Work,
-    /// In the unit of `work`, a second.
+    /// The most `work` that the card can do in a second.
     peak: Option<f64>,
     events: [CudaEvent; 2],
 }
@@ -24,7 +24,7 @@ struct Record {
 /// What bounds a kernel's speed.
 #[derive(Clone, Copy, Debug)]
 pub enum Work {
-    /// Those of its operands. Each counts whole, and once.
+    /// The bytes of the kernel's operands. Each operand counts in full, and once.
     Bytes(f64),
     /// Multiplications and additions.
     Operations(f64),
@@ -41,8 +41,8 @@ pub struct Rate {
     pub peak: Option<f64>,
 }
 
-/// Runs `body`, and times what this process meanwhile queues of our kernels, products and attention.
-/// The slowest come first. candle's own kernels and NCCL's are not seen.
+/// Runs `body`, and times the kernels of ours, the products and the attention that this process queues
+/// meanwhile. The slowest come first. candle's own kernels and NCCL's are not seen.
 pub fn profile(body: impl FnOnce() -> Result) -> Result<Vec<Rate>> {
     *lock(&RECORDS) = Some(Vec::new());
     let (outcome, records) = (body(), lock(&RECORDS).take());

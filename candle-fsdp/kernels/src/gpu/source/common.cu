@@ -21,7 +21,7 @@ typedef unsigned long long Word;
 // Unrolling lets a thread have several loads in flight.
 #define UNROLL_FOUR _Pragma("unroll 4")
 
-// Told that the memory is global, the compiler uses its quicker loads and stores.
+// When it is told that the memory is global, the compiler uses its quicker loads and stores.
 INLINE void* pointer_to(Word address) { return __cvta_global_to_generic(address); }
 
 INLINE float widen_f16(unsigned short bits) {

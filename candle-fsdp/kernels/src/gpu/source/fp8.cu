@@ -1,4 +1,4 @@
-// To and from fp8, with the same bits as on the CPU.
+// Conversions to and from fp8, with the same bits as on the CPU.
 
 #define F32_INFINITY 0x7f800000u
 #define NAN_CODE 0x7fu

@@ -1,4 +1,5 @@
-// Layer norm and RMS norm, with a block a row. A row is read from memory once, and from the cache after that.
+// Layer norm and RMS norm, with one block for each row. A row is read from memory once, and from the cache
+// after that.
 
 struct Normalizer {
   float mean, inverse_deviation;
@@ -41,7 +42,8 @@ KERNEL(norm_forward) {
   }
 }
 
-// It also leaves each row's mean and inverse deviation, from which `sum_columns` makes the scale's gradient.
+// The backward pass also writes each row's mean and inverse deviation, from which `sum_columns` makes the
+// scale's gradient.
 template <int N, typename X, typename Scale, typename Dy, typename Dx, typename Statistic>
 KERNEL(norm_backward) {
   Reader read(arguments);

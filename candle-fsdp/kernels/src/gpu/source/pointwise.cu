@@ -1,6 +1,7 @@
 // Kernels whose every output element depends on the input elements at its own index.
 
-// The quick forms are good to a few units in the last place. The exact ones would not keep up with memory.
+// The fast intrinsics are good to a few units in the last place. The exact functions would not keep up with
+// memory.
 INLINE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 
 // GELU's tanh form is x * sigmoid(x * (LINEAR + CUBIC * x^2)).

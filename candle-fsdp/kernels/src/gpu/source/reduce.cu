@@ -1,4 +1,4 @@
-// Sums.
+// Sums over rows and over elements, and the digest.
 
 // The output is [groups, runs, width], and neighbouring threads read neighbouring columns. A term is
 // multiplied by its factor, which is first normalized if there is a mean and an inverse deviation for its row.

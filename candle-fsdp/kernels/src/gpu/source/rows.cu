@@ -46,7 +46,7 @@ KERNEL(rope) {
   EACH_ROW(row, count) {
     Index angles = row / per_sample * table_stride + row % tokens * half_head;
     EACH_COLUMN(pair, width / 2) {
-      // In 32 bits: a division in 64 would cost more than the memory traffic.
+      // The division is in 32 bits: one in 64 bits would cost more than the memory traffic.
       Index within = (unsigned)pair % (unsigned)half_head;
       Index first = row * width + (interleaved ? 2 * pair : 2 * pair - within), second = first + (interleaved ? N : half_head);
       Pack<N> packs[2] = {xs[first], xs[second]}, cosine = cosines[angles + within], sine = sines[angles + within];
@@ -76,7 +76,7 @@ KERNEL(take_rows) {
   EACH_ROW(row, count) EACH_COLUMN(at, width) y.put(row * width + at, table[rows[row] * width + at]);
 }
 
-// `moves` is pairs of a row of the table and a row of the source, sorted.
+// `moves` holds pairs of a row of the table and a row of the source, sorted.
 template <int N, typename Source, typename Table>
 KERNEL(spread_rows) {
   Reader read(arguments);

@@ -1,7 +1,7 @@
-// Softmax and what is built on it, with a block a row.
+// Softmax and what is built on it, with one block for each row.
 
-// The softmax of the first `width` elements of a row. One pass finds both numbers, since a row of logits is
-// too long for the cache: each thread rescales its sum whenever it meets a larger element.
+// The softmax of the first `width` elements of a row. One pass finds both the maximum and the sum, since a
+// row of logits is too long for the cache: each thread rescales its sum whenever it meets a larger element.
 struct Softmax {
   float largest, sum, inverse_sum;
 
@@ -88,7 +88,7 @@ struct Tile {
     seen_by_first = read.index(), first_log = read.index(), log_stride = read.index();
   }
 
-  // Without a causal mask the first query already sees them all.
+  // How many keys a row's query sees. Without a causal mask the first query already sees them all.
   INLINE Index seen_by(Index row) const { return seen_by_first + row % height < width ? seen_by_first + row % height : width; }
   INLINE Index log_of(Index row) const { return first_log + row / height * log_stride + row % height; }
 };

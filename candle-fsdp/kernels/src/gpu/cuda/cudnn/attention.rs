@@ -116,7 +116,7 @@ impl Builder<'_> {
         self.graph.pointwise((Identity, None), Float, &[sum], d_q).map(drop)
     }
 
-    /// Scaled, and with the padding masked.
+    /// The scores, scaled, and with the padding masked.
     fn scores(&mut self, q: Tensor, k_t: Tensor) -> Result<Tensor> {
         let products = self.query_by_key(q, k_t)?;
         let scores = self.graph.map(Mul, Float, &[products, self.scale])?;
@@ -190,7 +190,7 @@ impl Builder<'_> {
         self.graph.tensor(Home::Device(role as i64), self.half, dims, strides)
     }
 
-    /// The keys or values, with a column for each.
+    /// The keys or the values, with a column for each token.
     fn transposed(&mut self, role: Role) -> Result<Tensor> {
         let (dims, strides) = self.key_layout();
         self.graph.tensor(Home::Device(role as i64), self.half, swapped(dims), swapped(strides))

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use bytemuck::Pod;
 
-/// Names the library's file, in place of `libcudnn.so.9`, or is `off`.
+/// The environment variable that names the library's file, in place of `libcudnn.so.9`, or is `off`.
 const VARIABLE: &str = "CANDLE_FSDP_CUDNN";
 /// Before 9.15.1 the backward pass is wrong for some numbers of keys, unless it has a padding mask.
 const LEAST_VERSION: usize = 91_501;
@@ -52,7 +52,7 @@ fn library() -> Result<&'static Library> {
     LIBRARY.as_ref().map_err(Clone::clone)
 }
 
-/// Also returns the version.
+/// Loads the library, and returns it with its version.
 fn load(file: &OsString) -> std::result::Result<(Library, usize), libloading::Error> {
     // SAFETY: loading cuDNN runs nothing that affects us, these are the signatures in its headers, and the
     // pointers are kept together with the library.
@@ -93,7 +93,7 @@ pub(super) struct Handle(pub Raw, &'static Library);
 
 impl Handle {
     /// # Safety
-    /// The stream must outlive it, and belong to this thread's context.
+    /// The stream must outlive the handle, and belong to this thread's context.
     pub unsafe fn on(stream: Raw) -> Result<Self> {
         let (library, mut raw) = (library()?, 0);
         // SAFETY: `raw` is there to be written, and the caller answers for the stream.
@@ -123,7 +123,7 @@ impl Drop for Handle {
 #[derive(Clone, Copy)]
 pub(super) struct Attribute<T>(c_int, c_int, PhantomData<T>);
 
-/// Whoever sets one descriptor as an attribute of another must keep it alive as long as that.
+/// One of cuDNN's descriptors. A descriptor that is set as an attribute of another must outlive that one.
 pub(super) struct Descriptor(pub Raw, &'static Library);
 
 impl Descriptor {

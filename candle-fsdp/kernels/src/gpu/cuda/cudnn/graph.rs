@@ -43,7 +43,7 @@ pub(super) enum Home {
     Device(i64),
     /// A scalar, which cuDNN reads on the host during the call.
     ByValue(i64),
-    /// It exists only inside the fused kernel.
+    /// The tensor exists only inside the fused kernel.
     Virtual,
 }
 
@@ -58,7 +58,7 @@ pub(super) struct Tensor {
 #[derive(Default)]
 pub(super) struct Graph {
     operations: Vec<Raw>,
-    /// All that the operations refer to.
+    /// The descriptors that the operations refer to, which must stay alive.
     descriptors: Vec<Descriptor>,
 }
 
@@ -93,7 +93,7 @@ impl Graph {
         self.tensor(home, of, dims, packed(dims))
     }
 
-    /// `axis` is that of `GenIndex`.
+    /// Adds a pointwise operation. `axis` is only for `GenIndex`.
     pub fn pointwise(
         &mut self,
         (mode, axis): (Pointwise, Option<i64>),
@@ -154,7 +154,7 @@ impl Graph {
         self.add(operation, out)
     }
 
-    /// Over the axes on which `out` is shorter than `x`.
+    /// Reduces over the axes on which `out` is shorter than `x`.
     pub fn reduce(&mut self, mode: Reduction, x: Tensor, out: Tensor) -> Result<Tensor> {
         let settings = Descriptor::new(kind::REDUCTION)?
             .set(REDUCTION_OPERATOR, &[mode as i32])?

@@ -20,7 +20,8 @@ const MAX_ENGINES: usize = 8;
 
 /// cuDNN on one stream. The library is loaded at the first plan.
 pub(super) struct Cudnn {
-    /// Refusals are kept too. The fields are dropped in this order, which each needs.
+    /// Each graph's plan, or cuDNN's refusal. Plans must be dropped before the handle, and the handle
+    /// before the stream, so keep the fields in this order.
     plans: HashMap<AttentionGraph, Result<Plan>>,
     handle: Option<Result<Handle>>,
     stream: Arc<CudaStream>,
@@ -46,7 +47,7 @@ impl Cudnn {
         Self { plans: HashMap::new(), handle: None, stream }
     }
 
-    /// Returns the bytes of workspace. The stream's context must be this thread's.
+    /// Plans `graph`, and returns its bytes of workspace. The stream's context must be this thread's.
     pub fn plan(&mut self, graph: &AttentionGraph) -> Result<usize> {
         // SAFETY: `self` keeps the stream for longer than the handle.
         let open = || unsafe { Handle::on(self.stream.cu_stream().expose_provenance()) };

@@ -1,4 +1,4 @@
-//! Attention of bf16 inputs on a bf16 unit. The weights and the scores' gradients are rounded to bf16
+//! Attention of bf16 inputs on a matrix unit. The weights and the scores' gradients are rounded to bf16
 //! before they are multiplied, as in PyTorch; the softmax and all sums are in f32.
 
 mod backward;
@@ -8,12 +8,12 @@ mod tiles;
 use self::backward::Backward;
 use self::forward::Forward;
 use super::{Attention, Head, Inputs, Method, Outputs};
-use crate::cpu::pairs::{Machine, SIDE};
+use crate::cpu::bf16::{Machine, SIDE};
 
 #[derive(Clone, Copy)]
-pub(super) struct InPairs<M>(pub M);
+pub(super) struct OnMatrixUnit<M>(pub M);
 
-impl<M: Machine> Method for InPairs<M> {
+impl<M: Machine> Method for OnMatrixUnit<M> {
     fn attend(self, attention: &Attention, inputs: Inputs, head: Head) -> [Vec<f32>; 2] {
         self.0.run(Forward { attention, inputs, head })
     }

@@ -16,7 +16,8 @@ pub(crate) enum Path {
 }
 
 impl Path {
-    /// Both tiles on the model, and on the real instructions where the CPU has them.
+    /// Every path to test: both kinds of tile on the model, and on the real instructions where the CPU has
+    /// them.
     pub fn all() -> Vec<Self> {
         let real = Isa::supported().into_iter().filter(|isa| isa.bf16_unit().is_some());
         let models = [Bf16Unit::Dots, Bf16Unit::Tiles].map(Self::Model);
@@ -114,7 +115,7 @@ impl Vectors for ModelVectors {
 struct ModelTiles([Square; 8]);
 
 impl ModelTiles {
-    /// Full of NaNs, so that a register that is used before it is set shows.
+    /// The registers start full of NaNs, so that a register that is used before it is set shows.
     fn new() -> Self {
         Self([Square([[u32::MAX; LANES]; LANES]); 8])
     }

@@ -1,15 +1,16 @@
-//! Every tile is transposed, with a query in each column, so that a softmax stays within its lane.
+//! The forward pass of bf16 attention. Every tile is transposed, with a query in each column, so that a
+//! softmax stays within its lane.
 
 use super::tiles::{
     ByElement, ByToken, HeadSums, first_columns, load_row, scale_and_mask, store_pair, store_row,
 };
 use super::{Attention, Head, Inputs};
-use crate::cpu::pairs::pack::Operand;
-use crate::cpu::pairs::tile::{Tile, Unit, Vectors};
-use crate::cpu::pairs::{Job, LANES, Line, SIDE, Step, Sums};
+use crate::cpu::bf16::pack::Operand;
+use crate::cpu::bf16::tile::{MatrixUnit, Tile, Vectors};
+use crate::cpu::bf16::{Job, LANES, Line, SIDE, Step, Sums};
 use crate::cpu::parallel::cut;
 
-/// In strips. A block of keys stays in the second-level cache while the queries pass.
+/// The strips of keys in a block. A block stays in the second-level cache while the queries pass.
 const KEY_BLOCK: usize = 8;
 
 pub(super) struct Forward<'a> {
@@ -22,7 +23,7 @@ impl Job for Forward<'_> {
     type Output = [Vec<f32>; 2];
 
     #[inline(always)]
-    fn run(self, v: impl Vectors, unit: &mut impl Unit) -> Self::Output {
+    fn run(self, v: impl Vectors, unit: &mut impl MatrixUnit) -> Self::Output {
         let Self { attention, inputs, head } = self;
         let key_head = attention.key_head(head);
         let q = ByToken::pack(v, Operand::Right, head.matrix(inputs.q));

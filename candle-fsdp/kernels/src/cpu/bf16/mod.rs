@@ -11,7 +11,7 @@ mod x86;
 
 use bytemuck::{Pod, Zeroable};
 
-use self::tile::{Unit, Vectors};
+use self::tile::{MatrixUnit, Vectors};
 pub(crate) use self::x86::enable_amx;
 use crate::cpu::{Isa, Values};
 
@@ -20,7 +20,7 @@ pub(crate) const LANES: usize = 16;
 /// The rows and the columns of a tile, and the depth of a step.
 pub(crate) const SIDE: usize = 2 * LANES;
 
-/// Pairs, or the bits of f32 sums.
+/// One register's lanes, which hold pairs of bf16 or the bits of f32 sums.
 pub(crate) type Line = [u32; LANES];
 
 /// What an AMX register holds.
@@ -28,8 +28,8 @@ pub(crate) type Line = [u32; LANES];
 #[repr(C, align(64))]
 pub(crate) struct Square(pub [Line; LANES]);
 
-/// 32 of the depth: of 32 rows of the left operand as `[half][row][pair]`, or of 32 columns of the
-/// right one as `[half][pair][column]`.
+/// One step of 32 along the depth. It holds 32 rows of the left operand as `[half][row][pair]`, or 32
+/// columns of the right one as `[half][pair][column]`.
 pub(crate) type Step = [Square; 2];
 
 /// A tile of the product, as `[half of the rows][half of the columns][row][column]`.
@@ -41,13 +41,14 @@ pub(crate) fn row_of(tile: &Sums, row: usize) -> [Line; 2] {
     [first.0[row % LANES], second.0[row % LANES]]
 }
 
-/// One thread's work. `run`, and what it calls, must be `#[inline(always)]`, to be compiled for the unit.
+/// One thread's work. `run`, and what it calls, must be `#[inline(always)]`, to be compiled for the matrix
+/// unit's instructions.
 pub(crate) trait Job {
     type Output;
-    fn run(self, vectors: impl Vectors, unit: &mut impl Unit) -> Self::Output;
+    fn run(self, vectors: impl Vectors, unit: &mut impl MatrixUnit) -> Self::Output;
 }
 
-/// An [`Isa`] with a bf16 unit or, in tests, a model of one.
+/// An [`Isa`] with a matrix unit or, in tests, a model of one.
 pub(crate) trait Machine: Copy + Sync {
     fn run<J: Job>(self, job: J) -> J::Output;
 }

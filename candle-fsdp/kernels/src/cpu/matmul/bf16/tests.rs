@@ -1,14 +1,15 @@
-//! Each test runs both tiles on the model, and on the real instructions where the CPU has them.
+//! Each test runs both kinds of tile on a software model of the instructions, and on the real instructions
+//! where the CPU has them.
 
 use candle_core::{DType, Device, Tensor};
 use half::{bf16, f16};
 
 use super::*;
-use crate::cpu::pairs::model::Path;
+use crate::cpu::bf16::model::Path;
 use crate::cpu::{Values, ValuesMut};
 use crate::testing::{assert_close, noise};
 
-/// Small products cross every kind of boundary with these.
+/// With blocks this small, small products cross every kind of boundary.
 const TINY: Blocks = Blocks { rows: 64, depth: 128, right: 128 * 64, near_depth: 64, columns: 128 };
 
 impl Path {
@@ -71,7 +72,8 @@ impl Case {
     }
 }
 
-/// Sums of their products are exact in f32, in any order, and most are not in bf16.
+/// Random multiples of 1/16. Sums of their products are exact in f32, in any order, and most are not in
+/// bf16.
 fn sixteenths(len: usize, seed: u64) -> Vec<f32> {
     noise(len, seed).into_iter().map(|value| (value * 16.).round() / 16.).collect()
 }
@@ -140,7 +142,7 @@ fn an_infinity_reaches_only_its_own_row_and_column() {
     }
 }
 
-/// Only the bf16 units read a subnormal as zero, which shows who multiplied.
+/// Only the matrix units read a subnormal as zero, which shows which path multiplied.
 #[test]
 fn matmul_uses_the_unit_of_its_instruction_set() {
     let (a, b) = ([bf16::MIN_POSITIVE_SUBNORMAL, bf16::ONE], [bf16::MAX, bf16::ONE]);

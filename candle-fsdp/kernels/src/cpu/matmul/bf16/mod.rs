@@ -1,12 +1,12 @@
-//! The matmul of two bf16 matrices on a bf16 unit, cut into cells for the threads.
+//! The matmul of two bf16 matrices on a matrix unit, cut into cells for the threads.
 
 mod blocked;
 #[cfg(test)]
 mod tests;
 
 use super::{Matrix, cell_size, even_cut};
+use crate::cpu::bf16::{Machine, SIDE};
 use crate::cpu::isa::Bf16Unit;
-use crate::cpu::pairs::{Machine, SIDE};
 use crate::cpu::{Isa, Target, parallel};
 
 /// The most that each loop takes at a time, in multiples of [`SIDE`].
@@ -14,13 +14,14 @@ use crate::cpu::{Isa, Target, parallel};
 struct Blocks {
     /// A block of the left operand, `rows` by `depth`, stays in the third-level cache.
     rows: usize,
-    /// Long, since AMX multiplies faster than partial sums come from that cache.
+    /// The depth of a block. It is long, since AMX multiplies faster than partial sums come from the
+    /// third-level cache.
     depth: usize,
     /// The elements of a block of the right operand: half the second-level cache.
     right: usize,
     /// A tile's rows of the left operand, this deep, stay in the first-level cache.
     near_depth: usize,
-    /// With `rows`, it bounds the partial sums.
+    /// The columns of a block. With `rows`, this bounds the memory of the partial sums.
     columns: usize,
 }
 
@@ -43,7 +44,7 @@ struct Cell<'a> {
     blocks: Blocks,
 }
 
-/// For operands that the unit takes, with no size of zero.
+/// Multiplies operands that the matrix unit takes. No size may be zero.
 pub(super) fn matmul(isa: Isa, a: Matrix, b: Matrix, bias: Option<&[f32]>, out: Target) {
     let blocks = Blocks::of(isa.bf16_unit().expect("the set has a bf16 unit"));
     parallel::map(cells(blocks, a, b, bias, out), |cell| isa.run(cell));

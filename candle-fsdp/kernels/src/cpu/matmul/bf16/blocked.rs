@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::{Cell, even_cut};
-use crate::cpu::pairs::pack::{Operand, pack};
-use crate::cpu::pairs::tile::{Tile, Unit, Vectors};
-use crate::cpu::pairs::{Job, LANES, SIDE, Step, Sums, row_of};
+use crate::cpu::bf16::pack::{Operand, pack};
+use crate::cpu::bf16::tile::{MatrixUnit, Tile, Vectors};
+use crate::cpu::bf16::{Job, LANES, SIDE, Step, Sums, row_of};
 use crate::cpu::{Target, math};
 
 /// The widest block of the right operand, so that a row of tiles stays in the second-level cache.
@@ -15,14 +15,14 @@ impl Job for Cell<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn run(self, vectors: impl Vectors, unit: &mut impl Unit) {
+    fn run(self, vectors: impl Vectors, unit: &mut impl MatrixUnit) {
         multiply(vectors, unit, self);
     }
 }
 
 /// Each element is one running sum along the depth, so no cut changes a bit of the result.
 #[inline(always)]
-fn multiply(vectors: impl Vectors, unit: &mut impl Unit, mut cell: Cell) {
+fn multiply(vectors: impl Vectors, unit: &mut impl MatrixUnit, mut cell: Cell) {
     let Cell { a, b, blocks, .. } = cell;
     let (strips, panels) = (a.rows.div_ceil(SIDE), b.columns.div_ceil(SIDE));
     let most_steps = a.columns.min(blocks.depth).div_ceil(SIDE);

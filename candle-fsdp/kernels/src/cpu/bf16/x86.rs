@@ -1,4 +1,4 @@
-//! The real instructions. Those of AMX are assembly, as its intrinsics are not stable.
+//! The AVX-512 and AMX instructions. AMX is written in assembly, as its intrinsics are not stable.
 #![allow(unsafe_code)]
 
 use std::arch::asm;
@@ -21,7 +21,7 @@ impl Machine for Isa {
             job.run(Avx512(()), &mut ByTiles(amx))
         }
         match self.bf16_unit().expect("the set has a bf16 unit") {
-            // SAFETY: an `Isa` with a bf16 unit exists only where those three features were detected.
+            // SAFETY: an `Isa` with a matrix unit exists only where those three features were detected.
             Bf16Unit::Dots => unsafe { by_dots(job) },
             // SAFETY: the same, and with this unit only once `enable_amx` has succeeded. No job runs another.
             Bf16Unit::Tiles => unsafe { by_tiles(Amx::configure(), job) },
@@ -29,7 +29,7 @@ impl Machine for Isa {
     }
 }
 
-/// Made only in functions that have AVX-512 F, BW and BF16.
+/// Proof that the CPU has AVX-512 F, BW and BF16. It is made only in functions that have those features.
 #[derive(Clone, Copy)]
 struct Avx512(());
 
@@ -122,7 +122,8 @@ impl Vectors for Avx512 {
 
     #[inline(always)]
     fn exp(self, x: __m512i) -> __m512i {
-        /// Of `2^f` between 0 and 1, from the highest power down to the first.
+        /// The coefficients of a polynomial for `2^f` between 0 and 1, from the highest power down to the
+        /// first.
         const SERIES: [f32; 4] = [0.013_426_785, 0.052_242_313, 0.241_280_29, 0.693_044_84];
         // SAFETY: `self` proves the feature.
         unsafe {
@@ -141,7 +142,7 @@ impl Vectors for Avx512 {
     }
 }
 
-/// Whether the CPU has AMX for bf16, and Linux lets this process use it. Without that leave, which
+/// Whether the CPU has AMX for bf16, and Linux lets this process use it. Without that permission, which
 /// holds for all threads, the first tile instruction is an illegal one.
 pub(crate) fn enable_amx() -> bool {
     const AMX_BF16_AND_TILE: u32 = 1 << 22 | 1 << 24;
@@ -201,7 +202,7 @@ impl Amx {
 }
 
 impl Drop for Amx {
-    /// Registers in use add 8 KiB to every switch of threads.
+    /// Releases the registers, since registers in use add 8 KiB to every switch of threads.
     fn drop(&mut self) {
         // SAFETY: `self` proves AMX, and was the registers' only user.
         unsafe { asm!("tilerelease", options(nostack, nomem)) };

@@ -9,9 +9,9 @@ pub(crate) trait Vectors: Copy {
     fn splat(self, lane: u32) -> Self::Register;
     fn load(self, from: &Line) -> Self::Register;
     fn store(self, register: Self::Register, to: &mut Line);
-    /// A pair in each lane.
+    /// Puts an element of `even` and one of `odd` in each lane.
     fn pairs(self, even: &[u16; LANES], odd: &[u16; LANES]) -> Self::Register;
-    /// `a[0], b[0], a[1], b[1]` and so on.
+    /// Interleaves the lanes: `a[0], b[0], a[1], b[1]` and so on.
     fn zip(self, a: Self::Register, b: Self::Register) -> [Self::Register; 2];
     /// In each lane, `sum` plus the dot product of two pairs.
     fn dot(self, sum: Self::Register, a: Self::Register, b: Self::Register) -> Self::Register;
@@ -23,13 +23,14 @@ pub(crate) trait Vectors: Copy {
     /// `a` in the lanes whose bit is set, and `b` in the others.
     fn select(self, lanes: u16, a: Self::Register, b: Self::Register) -> Self::Register;
 
-    // The rest take and return the bits of floats.
+    // The methods from here on take and return the bits of floats.
     fn add(self, a: Self::Register, b: Self::Register) -> Self::Register;
     fn subtract(self, a: Self::Register, b: Self::Register) -> Self::Register;
     fn multiply(self, a: Self::Register, b: Self::Register) -> Self::Register;
-    /// `b` where either is NaN.
+    /// The larger value in each lane, or `b` where either is NaN.
     fn max(self, a: Self::Register, b: Self::Register) -> Self::Register;
-    /// `e^x` to one part in 10^5, for a result that is to become bf16. Zero below -69, as the scalar one is.
+    /// `e^x` to one part in 10^5, for a result that is to become bf16. The result is zero below -69, as
+    /// that of the scalar `exp` is.
     fn exp(self, x: Self::Register) -> Self::Register;
 
     #[inline(always)]
@@ -47,18 +48,18 @@ pub(crate) trait Tiles {
     fn store<const FROM: usize>(&mut self, to: &mut Square);
     /// `SUM += A · B`, where `A` is `[row][pair]` and `B` is `[pair][column]`.
     fn dot<const SUM: usize, const A: usize, const B: usize>(&mut self);
-    /// Asks for a line, which need not be valid, to be brought to the second-level cache.
+    /// Prefetches a line, which need not be valid, into the second-level cache.
     fn prefetch(&self, line: *const Line);
 }
 
 pub(crate) struct Tile<'a> {
     pub left: &'a [Step],
     pub right: &'a [Step],
-    /// The sums of later rows are not needed.
+    /// How many rows are in use. The sums of later rows are not needed.
     pub rows: usize,
     /// How many tiles have used `left` before this one.
     pub panel: usize,
-    /// The sums start from zero, whatever they hold.
+    /// Whether the sums start from zero, whatever they hold.
     pub is_first: bool,
 }
 
@@ -69,15 +70,15 @@ impl<'a> Tile<'a> {
     }
 }
 
-pub(crate) trait Unit {
+pub(crate) trait MatrixUnit {
     /// `sums += left · right`.
     fn multiply(&mut self, tile: Tile, sums: &mut Sums);
 }
 
 pub(crate) struct ByDots<V>(pub V);
 
-impl<V: Vectors> Unit for ByDots<V> {
-    /// Eight rows at a time: their 16 sums hide the latency of two dot products a cycle.
+impl<V: Vectors> MatrixUnit for ByDots<V> {
+    /// Takes eight rows at a time: their 16 sums hide the latency of two dot products a cycle.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
     fn multiply(&mut self, tile: Tile, sums: &mut Sums) {
@@ -119,9 +120,9 @@ impl<V: Vectors> Unit for ByDots<V> {
 
 pub(crate) struct ByTiles<T>(pub T);
 
-impl<T: Tiles> Unit for ByTiles<T> {
-    /// Registers 0 to 3 are the sums, 4 and 5 the left operand, and 6 and 7 the right one. They
-    /// are not renamed, so each is loaded just before its first use, while the others multiply.
+impl<T: Tiles> MatrixUnit for ByTiles<T> {
+    /// Registers 0 to 3 are the sums, 4 and 5 the left operand, and 6 and 7 the right one. The CPU does not
+    /// rename them, so each is loaded just before its first use, while the others multiply.
     #[inline(always)]
     fn multiply(&mut self, tile: Tile, sums: &mut Sums) {
         /// Eight tiles fetch the rows of the left operand that come next.

@@ -1,16 +1,17 @@
-//! A head as packed operands, and sums as rows again. A *strip* is 32 tokens, or 32 of a head's elements.
+//! Packs a head into operands, and unpacks tiles of sums into rows. A *strip* is 32 tokens, or 32 of a
+//! head's elements.
 
 use std::ops::Range;
 
 use bytemuck::Zeroable;
 
+use crate::cpu::bf16::pack::{Operand, pack, transpose};
+use crate::cpu::bf16::tile::Vectors;
+use crate::cpu::bf16::{LANES, SIDE, Step, Sums, row_of};
 use crate::cpu::matmul::Matrix;
-use crate::cpu::pairs::pack::{Operand, pack, transpose};
-use crate::cpu::pairs::tile::Vectors;
-use crate::cpu::pairs::{LANES, SIDE, Step, Sums, row_of};
 use crate::cpu::parallel::cut;
 
-/// A head for products that sum over its elements.
+/// A head, packed for products that sum over its elements.
 pub(super) struct ByToken {
     steps: Vec<Step>,
     depth: usize,
@@ -31,7 +32,7 @@ impl ByToken {
     }
 }
 
-/// A head for products that sum over its tokens, a block of them at a time.
+/// A head, packed for products that sum over its tokens, a block of them at a time.
 pub(super) struct ByElement {
     blocks: Vec<Vec<Step>>,
     strips: usize,
@@ -82,7 +83,7 @@ pub(super) fn store_row<V: Vectors>(v: V, halves: [V::Register; 2], tile: &mut S
     v.store(halves[1], &mut tile[row / LANES][1].0[row % LANES]);
 }
 
-/// Makes two rounded rows of a tile into a pair of a right operand's depth.
+/// Stores two rounded rows of a tile as one pair along a right operand's depth.
 #[inline(always)]
 pub(super) fn store_pair<V: Vectors>(
     v: V,
@@ -95,7 +96,7 @@ pub(super) fn store_pair<V: Vectors>(
     v.store(halves[1], &mut step[1].0[pair]);
 }
 
-/// The bits of a row's first `count` columns.
+/// A mask with a bit set for each of a row's first `count` columns.
 #[inline(always)]
 pub(super) fn first_columns(count: usize) -> u32 {
     ((1u64 << count.min(SIDE)) - 1) as u32
@@ -138,7 +139,7 @@ impl HeadSums {
         &mut self.tiles[index * across..][..across]
     }
 
-    /// For tiles whose columns are tokens.
+    /// Transposes each tile, for sums whose columns are tokens.
     #[inline(always)]
     pub fn transposed(mut self, vectors: impl Vectors) -> Self {
         for tile in &mut self.tiles {
@@ -150,7 +151,7 @@ impl HeadSums {
         self
     }
 
-    /// For tiles whose rows are tokens.
+    /// Unpacks the sums into contiguous rows. The rows of each tile must be tokens.
     #[inline(always)]
     pub fn into_rows(mut self, factor: impl Fn(usize) -> f32) -> Vec<f32> {
         let mut rows: Vec<f32> = bytemuck::zeroed_vec(self.tokens * self.size);

@@ -53,7 +53,7 @@ pub(crate) fn pack(vectors: impl Vectors, operand: Operand, block: Matrix, out: 
     }
 }
 
-/// For rows that run along the depth, whose neighbours are pairs already.
+/// Packs rows that run along the depth, whose neighbouring elements are pairs already.
 #[inline(always)]
 fn copy_rows(source: &[u16], stride: usize, step: &mut Step) {
     for (row, out) in bytemuck::cast_slice_mut::<_, [u16; SIDE]>(step).iter_mut().enumerate() {
@@ -61,7 +61,7 @@ fn copy_rows(source: &[u16], stride: usize, step: &mut Step) {
     }
 }
 
-/// For rows that run across the depth, of which each two make a row of pairs.
+/// Packs rows that run across the depth, by interleaving each two into a row of pairs.
 #[inline(always)]
 fn interleave_rows(vectors: impl Vectors, source: &[u16], stride: usize, step: &mut Step) {
     for pair in 0..LANES {
@@ -73,7 +73,8 @@ fn interleave_rows(vectors: impl Vectors, source: &[u16], stride: usize, step: &
     }
 }
 
-/// Each round turns the eight bits of an element's place by one, so four swap its row and column.
+/// Transposes a square. Each round rotates the eight bits of an element's index by one, so four rounds swap
+/// its row and its column.
 #[inline(always)]
 pub(crate) fn transpose<V: Vectors>(vectors: V, square: &mut Square) {
     let mut rows = [vectors.splat(0); LANES];

@@ -1,5 +1,5 @@
-//! Tiles of scores have a query in each row. That makes them right operands for `dkᵀ` and `dvᵀ` and left ones
-//! for `dq`, with no transposing.
+//! The backward pass of bf16 attention. Its tiles of scores have a query in each row. That makes them right
+//! operands for `dkᵀ` and `dvᵀ` and left ones for `dq`, with no transposing.
 
 use bytemuck::Zeroable;
 
@@ -7,12 +7,13 @@ use super::tiles::{
     ByElement, ByToken, HeadSums, first_columns, load_row, scale_and_mask, store_pair,
 };
 use super::{Attention, Head, Inputs, Outputs};
-use crate::cpu::pairs::pack::Operand;
-use crate::cpu::pairs::tile::{Tile, Unit, Vectors};
-use crate::cpu::pairs::{Job, LANES, SIDE, Step, Sums};
+use crate::cpu::bf16::pack::Operand;
+use crate::cpu::bf16::tile::{MatrixUnit, Tile, Vectors};
+use crate::cpu::bf16::{Job, LANES, SIDE, Step, Sums};
 use crate::cpu::parallel::cut;
 
-/// In strips. All that a block of each needs stays in the second-level cache.
+/// The strips of keys in a block. All that a block of keys and a block of queries need stays in the
+/// second-level cache.
 const KEY_BLOCK: usize = 8;
 const QUERY_BLOCK: usize = 4;
 
@@ -27,7 +28,7 @@ impl Job for Backward<'_> {
     type Output = [Vec<f32>; 3];
 
     #[inline(always)]
-    fn run(self, v: impl Vectors, unit: &mut impl Unit) -> Self::Output {
+    fn run(self, v: impl Vectors, unit: &mut impl MatrixUnit) -> Self::Output {
         let Self { attention, inputs, head, outputs } = self;
         let (size, key_head) = (attention.head_size, attention.key_head(head));
         let softmax = Softmax {
@@ -110,7 +111,8 @@ struct Softmax<'a> {
 }
 
 impl Softmax<'_> {
-    /// Makes a tile's weights and its scores' gradients as right operands, and the latter as a left one too.
+    /// Computes a tile's softmax weights and the gradients of its scores. Both are stored as right
+    /// operands, and the gradients as a left operand too.
     #[inline(always)]
     fn differentiate(
         &self,
