@@ -13,12 +13,12 @@ impl Mesh {
 
     /// Adds this rank's shard of the sum over all ranks, divided by `divisor`, to each gradient's accumulator.
     ///
-    /// Nothing needs to wait for it by name: if it fails, so does every later collective. The sums may be
-    /// read after `Group::finish_reductions`.
+    /// No handle is returned, because none is needed: if it fails, so does every later collective. The sums
+    /// may be read after `Group::finish_reductions`.
     pub(crate) fn start_reduce(
         &self,
         name: &str,
-        wire: Float,
+        reduce_dtype: Float,
         divisor: f64,
         gradients: Vec<Gradient>,
     ) -> Result<()> {
@@ -26,11 +26,14 @@ impl Mesh {
             gradient.shard.place().gpu().is_none() && self.all.place().gpu().is_some()
         };
         if self.all.size() == 1 && divisor == 1. && !gradients.iter().any(is_offloaded) {
-            return gradients.into_iter().try_for_each(|Gradient { whole, shard, .. }| {
-                whole.map_or(Ok(()), |whole| shard.add(whole))
+            return gradients.into_iter().try_for_each(|Gradient { unsharded, shard, .. }| {
+                unsharded.map_or(Ok(()), |unsharded| shard.add(unsharded))
             });
         }
         let (replicas, factor) = (self.replicate.members().clone(), 1. / divisor as f32);
-        self.shard.start_reduce(Reduction { name: name.into(), wire, replicas, factor }, gradients)
+        self.shard.start_reduce(
+            Reduction { name: name.into(), reduce_dtype, replicas, factor },
+            gradients,
+        )
     }
 }
