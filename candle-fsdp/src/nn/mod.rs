@@ -7,11 +7,14 @@
 //! first argument. On other devices, and in f64, they run on candle's own ops.
 //!
 //! Backward frees what a layer saved as it passes, so a second backward through it is an error.
+//!
+//! [`Function`] makes a fused op of your own.
 
 mod activation;
 pub(crate) mod attention;
 mod dropout;
 mod embedding;
+mod function;
 mod grouped;
 mod linear;
 mod lora;
@@ -28,9 +31,9 @@ pub use attention::Attention;
 pub use candle_nn::LayerNormConfig;
 pub use dropout::Dropout;
 pub use embedding::{Embedding, embedding};
+pub use function::Function;
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
-
 pub use routing::Routing;
 
 /// Fused functions without weights of their own.
