@@ -105,11 +105,6 @@ impl Sampler {
         self.position
     }
 
-    /// Goes to the start of an epoch.
-    pub fn set_epoch(&mut self, epoch: u32) {
-        self.seek(u64::from(epoch) * self.samples as u64);
-    }
-
     /// Goes on from a [`position`](Self::position), which may be that of a run with another batch size.
     pub fn seek(&mut self, position: u64) {
         self.position = position;

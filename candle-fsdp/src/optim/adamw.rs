@@ -4,13 +4,15 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor, Var};
 use candle_fsdp_kernels::{self as kernels, AdamWStep};
 use candle_nn::{Optimizer, ParamsAdamW};
+use serde::{Deserialize, Serialize};
 
 use super::clip::{clip_factor, grad_norm};
-use super::group::{ParamGroup, assign};
+use super::group::ParamGroup;
+use super::optimizer::{OptimizerConfig, ShardedOptimizer, check_has_gradients};
+use crate::checkpoint::{Loader, Saver, State};
 use crate::error::{Result, refuse};
 use crate::memory::{has_kernels, read, update};
 use crate::mesh::Mesh;
-use crate::shard::CURE;
 
 /// PyTorch's AdamW, fused, on f32 variables such as a model's shards.
 ///
@@ -18,22 +20,24 @@ use crate::shard::CURE;
 /// which none has one is an error.
 #[derive(Debug)]
 pub struct AdamW {
-    pub(super) vars: Vec<Var>,
-    pub(super) states: Vec<State>,
-    pub(super) params: ParamsAdamW,
-    pub(super) groups: Vec<ParamGroup>,
-    pub(super) rate_factor: f64,
+    vars: Vec<Var>,
+    states: Vec<Moments>,
+    params: ParamsAdamW,
+    groups: Vec<ParamGroup>,
+    rate_factor: f64,
 }
 
+/// The state of one variable.
 #[derive(Debug)]
-pub(super) struct State {
+struct Moments {
+    /// The index of the variable's [`ParamGroup`].
     group: Option<usize>,
-    pub steps: u64,
-    pub first: Tensor,
-    pub second: Tensor,
+    steps: u64,
+    first: Tensor,
+    second: Tensor,
 }
 
-impl State {
+impl Moments {
     fn apply(&mut self, step: AdamWStep, var: &Var, gradient: &Tensor) -> candle_core::Result<()> {
         if has_kernels(var.device()) {
             let gradient = gradient.contiguous()?;
@@ -68,7 +72,12 @@ impl AdamW {
             refuse!("this AdamW steps f32 variables, not {}", var.dtype().as_str());
         }
         let state = |var: &Var| {
-            Ok(State { group: None, steps: 0, first: var.zeros_like()?, second: var.zeros_like()? })
+            Ok(Moments {
+                group: None,
+                steps: 0,
+                first: var.zeros_like()?,
+                second: var.zeros_like()?,
+            })
         };
         let states = vars.iter().map(state).collect::<Result<_>>()?;
         let mut optimizer =
@@ -76,10 +85,10 @@ impl AdamW {
         optimizer.configure(params, groups).map(|()| optimizer)
     }
 
-    pub(super) fn configure(&mut self, params: ParamsAdamW, groups: Vec<ParamGroup>) -> Result<()> {
+    fn configure(&mut self, params: ParamsAdamW, groups: Vec<ParamGroup>) -> Result<()> {
         check(&params)?;
         groups.iter().try_for_each(|group| check(&group.over(&params)))?;
-        for (state, group) in self.states.iter_mut().zip(assign(&self.vars, &groups)?) {
+        for (state, group) in self.states.iter_mut().zip(ParamGroup::assign(&groups, &self.vars)?) {
             state.group = group;
         }
         (self.params, self.groups) = (params, groups);
@@ -104,34 +113,23 @@ impl AdamW {
         self.step_scaled(gradients, clip_factor(norm, max_norm)?)?;
         Ok(norm)
     }
+}
 
-    /// The same for gradients that are `loss_scale` times too large. A norm that is not finite is
-    /// returned, not an error, and nothing is stepped.
-    pub(crate) fn step_if_finite(
-        &mut self,
-        gradients: &GradStore,
-        mesh: &Mesh,
-        max_norm: f64,
-        loss_scale: f64,
-    ) -> Result<f64> {
-        let _span = mesh.all().span(|| "optimizer".into());
-        let norm = grad_norm(gradients, &self.vars, mesh)? / loss_scale;
-        if norm.is_finite() {
-            self.step_scaled(gradients, clip_factor(norm, max_norm)? / loss_scale)?;
-        }
-        Ok(norm)
+impl OptimizerConfig for ParamsAdamW {
+    type Optimizer = AdamW;
+
+    fn build(&self, vars: Vec<Var>) -> Result<AdamW> {
+        AdamW::with_groups(vars, self.clone(), Vec::new())
+    }
+}
+
+impl ShardedOptimizer for AdamW {
+    fn vars(&self) -> &[Var] {
+        &self.vars
     }
 
-    fn step_scaled(
-        &mut self,
-        gradients: &GradStore,
-        gradient_scale: f64,
-    ) -> candle_core::Result<()> {
-        if !self.vars.is_empty() && self.vars.iter().all(|var| gradients.get(var).is_none()) {
-            refuse!(
-                "none of the optimizer's variables has a gradient, so its step would train nothing. {CURE}"
-            );
-        }
+    fn step_scaled(&mut self, gradients: &GradStore, gradient_scale: f64) -> Result<()> {
+        check_has_gradients(&self.vars, gradients)?;
         for (var, state) in self.vars.iter().zip(&mut self.states) {
             let Some(gradient) = gradients.get(var) else { continue };
             if gradient.shape() != var.shape() {
@@ -158,13 +156,35 @@ impl AdamW {
         }
         Ok(())
     }
+
+    fn set_rate_factor(&mut self, factor: f64) {
+        self.rate_factor = factor;
+    }
+
+    fn base_rate(&self) -> f64 {
+        self.params.lr
+    }
+
+    fn state_bytes(&self, var: &Var) -> usize {
+        2 * var.elem_count() * size_of::<f32>()
+    }
+
+    fn set_groups(&mut self, groups: Vec<ParamGroup>) -> Result<()> {
+        self.configure(self.params.clone(), groups)
+    }
+
+    fn load_keeping_settings(&mut self, from: &mut Loader) -> Result<()> {
+        let settings = self.settings();
+        self.load(from)?;
+        self.set_settings(settings)
+    }
 }
 
 fn check(params: &ParamsAdamW) -> Result<()> {
     let ParamsAdamW { lr, beta1, beta2, eps, weight_decay } = *params;
     let in_range = [lr, weight_decay].iter().all(|value| (0. ..f64::INFINITY).contains(value))
         && [beta1, beta2].iter().all(|beta| (0. ..1.).contains(beta));
-    // With an eps of zero, an element that has had no gradient, as padding has not, becomes NaN.
+    // With an eps of zero, an element that never had a gradient, such as padding, becomes NaN.
     if !in_range || !(eps as f32).is_normal() || eps < 0. {
         refuse!(
             "AdamW needs a rate and a decay of at least 0, betas in [0, 1) and a positive eps, not {params:?}"
@@ -173,7 +193,7 @@ fn check(params: &ParamsAdamW) -> Result<()> {
     Ok(())
 }
 
-/// The learning rate is that of the weights whose group sets none, before the rate factor.
+/// The learning rate here is the base rate: it applies to weights whose group sets none, before the rate factor.
 impl Optimizer for AdamW {
     type Config = ParamsAdamW;
 
@@ -182,7 +202,7 @@ impl Optimizer for AdamW {
     }
 
     fn step(&mut self, gradients: &GradStore) -> candle_core::Result<()> {
-        self.step_scaled(gradients, 1.)
+        Ok(self.step_scaled(gradients, 1.)?)
     }
 
     fn learning_rate(&self) -> f64 {
@@ -191,5 +211,61 @@ impl Optimizer for AdamW {
 
     fn set_learning_rate(&mut self, lr: f64) {
         self.params.lr = lr;
+    }
+}
+
+/// What a checkpoint holds of an [`AdamW`] besides its moments.
+#[derive(Serialize, Deserialize)]
+struct Settings {
+    #[serde(flatten, with = "Params")]
+    params: ParamsAdamW,
+    groups: Vec<ParamGroup>,
+    rate_factor: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ParamsAdamW")]
+struct Params {
+    lr: f64,
+    beta1: f64,
+    beta2: f64,
+    eps: f64,
+    weight_decay: f64,
+}
+
+impl AdamW {
+    fn settings(&self) -> Settings {
+        Settings {
+            params: self.params.clone(),
+            groups: self.groups.clone(),
+            rate_factor: self.rate_factor,
+        }
+    }
+
+    fn set_settings(&mut self, settings: Settings) -> Result<()> {
+        self.set_rate_factor(settings.rate_factor);
+        self.configure(settings.params, settings.groups)
+    }
+}
+
+/// Each weight's moments and steps are saved under PyTorch's names. As in PyTorch, loading also brings back
+/// the rates and groups that were saved.
+impl State for AdamW {
+    fn save(&self, to: &mut Saver) -> Result<()> {
+        for (var, state) in self.vars.iter().zip(&self.states) {
+            to.shard(var, "exp_avg", &state.first)?;
+            to.shard(var, "exp_avg_sq", &state.second)?;
+            to.value_for(var, "step", &state.steps)?;
+        }
+        to.value("settings", &self.settings())
+    }
+
+    fn load(&mut self, from: &mut Loader) -> Result<()> {
+        for (var, state) in self.vars.iter().zip(&mut self.states) {
+            state.first = from.shard(var, "exp_avg")?.to_dtype(DType::F32)?;
+            state.second = from.shard(var, "exp_avg_sq")?.to_dtype(DType::F32)?;
+            state.steps = from.value_for(var, "step")?;
+        }
+        self.set_settings(from.value("settings")?)
     }
 }

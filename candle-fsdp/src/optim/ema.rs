@@ -28,11 +28,6 @@ impl Ema {
         Ok(Self { model: model.handle(), decay, averages: averages.collect::<Result<_>>()? })
     }
 
-    /// For a decay that warms up.
-    pub fn set_decay(&mut self, decay: f64) -> Result<()> {
-        check_decay(decay).map(|()| self.decay = decay)
-    }
-
     /// Call it after each optimizer step.
     pub fn update(&mut self) -> Result<()> {
         self.averages

@@ -3,12 +3,12 @@
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor};
 
-use super::AdamW;
+use super::optimizer::{ShardedOptimizer, step_if_finite};
 use crate::error::{Error, Result};
 use crate::mesh::Mesh;
 
-/// Gradients that overflow at this scale are not finite for some other reason.
-const SMALLEST: f64 = 1. / 65536.;
+/// The smallest scale. Gradients that overflow even at this scale are not finite for some other reason.
+const MIN_SCALE: f64 = 1. / 65536.;
 
 /// PyTorch's `GradScaler`. The loss is multiplied by a scale, which halves when the gradients overflow
 /// and doubles after a run of steps in which they did not. All ranks decide alike.
@@ -16,7 +16,7 @@ const SMALLEST: f64 = 1. / 65536.;
 pub struct LossScaler {
     pub(super) scale: f64,
     growth_interval: u64,
-    /// Since the scale last changed.
+    /// Steps without an overflow since the scale last changed.
     pub(super) good_steps: u64,
 }
 
@@ -30,7 +30,7 @@ impl Default for LossScaler {
 impl LossScaler {
     /// Starts at `scale`, which is best a power of two.
     pub fn starting_at(scale: f64) -> Result<Self> {
-        if !(SMALLEST..=f32::MAX.into()).contains(&scale) {
+        if !(MIN_SCALE..=f32::MAX.into()).contains(&scale) {
             return Err(Error::Invalid(format!(
                 "a loss scale must be at least 2^-16 and fit an f32, unlike {scale}"
             )));
@@ -53,21 +53,21 @@ impl LossScaler {
         Ok((loss.to_dtype(DType::F32)? * self.scale)?)
     }
 
-    /// [`AdamW::step_clipped`] for the gradients of scaled losses, which are unscaled in the same pass.
-    /// Returns their true norm. If that is not finite, no rank has taken the step.
+    /// Steps the optimizer on the gradients of scaled losses, which its own pass unscales and clips to
+    /// `max_norm`. Returns their true norm. If that is not finite, no rank has taken the step.
     ///
     /// An overflow at a scale of 2^-16 is an error.
     pub fn step(
         &mut self,
-        optimizer: &mut AdamW,
+        optimizer: &mut (impl ShardedOptimizer + ?Sized),
         gradients: &GradStore,
         mesh: &Mesh,
         max_norm: f64,
     ) -> Result<f64> {
-        let norm = optimizer.step_if_finite(gradients, mesh, max_norm, self.scale)?;
+        let norm = step_if_finite(optimizer, gradients, mesh, max_norm, self.scale)?;
         if norm.is_finite() {
             self.note_good_step();
-        } else if self.scale > SMALLEST {
+        } else if self.scale > MIN_SCALE {
             (self.scale, self.good_steps) = (self.scale / 2., 0);
         } else {
             return Err(Error::Invalid(format!(

@@ -1,15 +1,17 @@
 //! The settings of a training run.
 
+use std::collections::HashSet;
+
 use candle_core::Tensor;
 use candle_nn::ParamsAdamW;
 
-use super::Trainer;
-use super::trainer::Progress;
+use super::step::{Accumulation, StepOptions};
+use super::trainer::{Progress, Trainer};
 use crate::data::{DataLoader, Dataset};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, refuse, some_of};
 use crate::memory::Float;
-use crate::optim::{AdamW, Ema, LossScaler, ParamGroup, Schedule};
-use crate::shard::{GradientScope, Network, Sharded, defer_all_reduce, no_sync};
+use crate::optim::{Ema, LossScaler, OptimizerConfig, ParamGroup, Schedule, ShardedOptimizer};
+use crate::shard::Sharded;
 
 /// Joins a model, its data and its loss into a [`Trainer`], in the manner of ColossalAI's `Booster`.
 ///
@@ -59,63 +61,24 @@ use crate::shard::{GradientScope, Network, Sharded, defer_all_reduce, no_sync};
 /// # candle_fsdp::Result::Ok(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Booster {
-    params: ParamsAdamW,
+pub struct Booster<C = ParamsAdamW> {
+    optimizer: C,
     groups: Vec<ParamGroup>,
     schedule: Schedule,
     scaler: Option<LossScaler>,
-    rules: Rules,
+    options: StepOptions,
 }
 
-/// The settings that belong to none of the trainer's parts.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Rules {
-    pub max_grad_norm: f64,
-    pub most_skipped: u64,
-    pub seed: u64,
-    pub accumulation: Accumulation,
-    pub ema_decay: Option<f64>,
-}
-
-/// Where the gradients of a step's micro-batches are added up.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Accumulation {
-    /// Each is reduced at once, which takes the least memory.
-    #[default]
-    IntoShards,
-    /// Under [`no_sync`], which takes the least traffic.
-    NoSync,
-    /// Under [`defer_all_reduce`], on a hybrid mesh.
-    DeferAllReduce,
-}
-
-impl Accumulation {
-    /// What all micro-batches but the last run under.
-    pub(super) fn scope(self, model: &dyn Network) -> Result<Option<GradientScope>> {
-        match self {
-            Self::IntoShards => Ok(None),
-            Self::NoSync => Ok(Some(no_sync(&[model]))),
-            Self::DeferAllReduce => defer_all_reduce(&[model]).map(Some),
-        }
-    }
-}
-
-impl Booster {
-    /// [`AdamW`] at a constant rate, without clipping.
-    pub fn new(params: ParamsAdamW) -> Self {
+impl<C: OptimizerConfig> Booster<C> {
+    /// Trains at a constant rate, without clipping. `ParamsAdamW` chooses [`crate::optim::AdamW`], and an
+    /// [`OptimizerConfig`] of your own chooses your optimizer.
+    pub fn new(optimizer: C) -> Self {
         Self {
-            params,
+            optimizer,
             groups: Vec::new(),
             schedule: Schedule::constant(),
             scaler: None,
-            rules: Rules {
-                max_grad_norm: f64::INFINITY,
-                most_skipped: 0,
-                seed: 0,
-                accumulation: Accumulation::default(),
-                ema_decay: None,
-            },
+            options: StepOptions::default(),
         }
     }
 
@@ -125,14 +88,14 @@ impl Booster {
         self
     }
 
-    /// How the rates change. It stands still in a step that is skipped.
+    /// Sets how the learning rates change. The schedule stands still in a step that is skipped.
     pub fn schedule(self, schedule: Schedule) -> Self {
         Self { schedule, ..self }
     }
 
     /// Clips the whole model's gradient to this norm.
     pub fn max_grad_norm(mut self, norm: f64) -> Self {
-        self.rules.max_grad_norm = norm;
+        self.options.max_grad_norm = norm;
         self
     }
 
@@ -144,25 +107,25 @@ impl Booster {
     /// Skips up to this many steps in a row whose loss or gradient is not finite. One more is an
     /// error, as the first is by default. A loss scaler's overflows do not count.
     pub fn skip_non_finite(mut self, steps: u64) -> Self {
-        self.rules.most_skipped = steps;
+        self.options.max_skipped = steps;
         self
     }
 
     /// Trades memory for traffic, where a rank has several micro-batches a step.
     pub fn accumulation(mut self, accumulation: Accumulation) -> Self {
-        self.rules.accumulation = accumulation;
+        self.options.accumulation = accumulation;
         self
     }
 
     /// Keeps an [`Ema`] of the weights, for [`Trainer::with_average`].
     pub fn ema(mut self, decay: f64) -> Self {
-        self.rules.ema_decay = Some(decay);
+        self.options.ema_decay = Some(decay);
         self
     }
 
     /// Each step starts from a [`crate::RandomState`] of this seed and its own number.
     pub fn seed(mut self, seed: u64) -> Self {
-        self.rules.seed = seed;
+        self.options.seed = seed;
         self
     }
 
@@ -173,12 +136,12 @@ impl Booster {
         model: Sharded<M>,
         loader: DataLoader<D>,
         loss_sum: impl Fn(&Sharded<M>, D::MicroBatch) -> candle_core::Result<Tensor> + 'static,
-    ) -> Result<Trainer<M, D>> {
-        let Self { params, groups, schedule, scaler, rules } = self;
-        if rules.max_grad_norm.is_nan() || rules.max_grad_norm <= 0. {
+    ) -> Result<Trainer<M, D, C::Optimizer>> {
+        let Self { optimizer, groups, schedule, scaler, options } = self;
+        if options.max_grad_norm.is_nan() || options.max_grad_norm <= 0. {
             return Err(Error::Invalid(format!(
                 "the largest gradient norm must be positive, not {}",
-                rules.max_grad_norm
+                options.max_grad_norm
             )));
         }
         if model.vars().is_empty() {
@@ -188,20 +151,49 @@ impl Booster {
             return Err(Error::Invalid("the trainer would not step the model's ignored weights, whose gradients differ by rank; freeze them, or train them with Placement::Replicated".into()));
         }
         loader.check_is_for(model.mesh().all())?;
-        // Refused now, if it cannot apply.
-        drop(rules.accumulation.scope(&model)?);
+        // An accumulation that cannot apply is refused now, not in the first step.
+        drop(options.accumulation.scope(&model)?);
         let computes_in_f16 = model.params().iter().any(|param| param.compute_dtype == Float::F16);
         Ok(Trainer {
-            optimizer: AdamW::with_groups(model.vars(), params, groups)?,
+            optimizer: build_optimizer(&optimizer, groups, &model)?,
             scaler: scaler.or(computes_in_f16.then(LossScaler::default)),
-            ema: rules.ema_decay.map(|decay| Ema::new(&model, decay)).transpose()?,
+            ema: options.ema_decay.map(|decay| Ema::new(&model, decay)).transpose()?,
             loss_sum: Box::new(loss_sum),
             progress: Progress::default(),
             before_failure: None,
             model,
             loader,
             schedule,
-            rules,
+            options,
         })
     }
+}
+
+/// Refuses an optimizer that does not list each trainable weight exactly once, since clipping goes by its list.
+fn build_optimizer<M, C: OptimizerConfig>(
+    config: &C,
+    groups: Vec<ParamGroup>,
+    model: &Sharded<M>,
+) -> Result<C::Optimizer> {
+    let (mut optimizer, name) =
+        (config.build(model.vars())?, std::any::type_name::<C::Optimizer>());
+    let listed: HashSet<_> = optimizer.vars().iter().map(|var| var.id()).collect();
+    let trainable = || model.params().iter().filter(|param| param.is_trainable());
+    let left_out = trainable().filter(|param| !listed.contains(&param.shard.id()));
+    let left_out: Vec<String> = left_out.map(|param| format!("`{}`", param.name)).collect();
+    if !left_out.is_empty() {
+        refuse!(
+            "`{name}` leaves {} out of its variables; freeze the weights that are not to train",
+            some_of(&left_out)
+        );
+    }
+    if optimizer.vars().len() != trainable().count() {
+        refuse!(
+            "`{name}` lists {} variables, but the model has {} trainable weight(s)",
+            optimizer.vars().len(),
+            trainable().count()
+        );
+    }
+    optimizer.set_groups(groups)?;
+    Ok(optimizer)
 }

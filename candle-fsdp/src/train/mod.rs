@@ -1,4 +1,4 @@
-//! A whole training step from one call: accumulation, loss scaling, clipping, AdamW and the schedule.
+//! A whole training step from one call: accumulation, loss scaling, clipping, the optimizer and the schedule.
 //!
 //! Everything here is made of the public parts of [`crate::data`] and [`crate::optim`], which a loop of
 //! your own can use instead.
@@ -6,12 +6,15 @@
 mod booster;
 mod capabilities;
 mod forecast;
+mod mean_loss;
 mod rehearsal;
 mod state;
+mod step;
 mod trainer;
 
-pub use booster::{Accumulation, Booster};
+pub use booster::Booster;
 pub use capabilities::{Backend, Capabilities};
 pub use forecast::{Footprint, Forecast};
 pub use rehearsal::Rehearsal;
-pub use trainer::{Outcome, Step, Trainer};
+pub use step::{Accumulation, Outcome};
+pub use trainer::{Step, Trainer};

@@ -1,25 +1,26 @@
 //! Finding out what a run needs, by making its first steps without computing anything.
 
-use candle_core::{DType, Device, Shape, Tensor};
+use candle_core::{DType, Device, Shape, Tensor, Var};
 use candle_fsdp_kernels::memory::ledger::{self, Purpose, Scope};
-use candle_nn::{Init, Optimizer, ParamsAdamW, VarBuilder};
+use candle_nn::{Init, ParamsAdamW, VarBuilder};
 
-use super::{Accumulation, Footprint, Forecast};
+use super::forecast::{Footprint, Forecast};
+use super::step::{Accumulation, StepOptions};
 use crate::comm::{Hardware, Traffic, World, as_first_rank};
 use crate::error::{Result, refuse};
 use crate::memory::{Float, Place, float_of, has_kernels};
 use crate::mesh::Mesh;
-use crate::optim::AdamW;
+use crate::optim::{OptimizerConfig, ShardedOptimizer};
 use crate::random::RandomState;
 use crate::shard::{FullyShard, ModelSpec, ShardConfig, Sharded, WeightSource};
 
 const MAX_RANKS: usize = 1 << 14;
-/// Past this, weights and their state may not fit in a process's addresses.
+/// With more parameters, weights and their state may not fit in a process's addresses.
 const MAX_PARAMETERS: usize = 1 << 41;
 
 /// Tells what each rank of a run will hold and send, without weights, data, GPUs or other ranks.
 ///
-/// It builds the model and trains it for a few steps with [`AdamW`], as the first of all the ranks. The
+/// It builds the model and trains it for a few steps, with AdamW by default, as the first of all the ranks. The
 /// engine, the layers and the collectives are the real ones, but no kernel runs, nothing is sent, and
 /// memory is counted but never touched. So the program's global allocator must be a
 /// [`ReusingAllocator`](crate::ReusingAllocator).
@@ -59,7 +60,8 @@ const MAX_PARAMETERS: usize = 1 << 41;
 /// }
 /// ```
 #[derive(Clone, Debug)]
-pub struct Rehearsal {
+pub struct Rehearsal<C = ParamsAdamW> {
+    optimizer: C,
     ranks: usize,
     ranks_per_host: usize,
     hardware: Hardware,
@@ -71,9 +73,10 @@ pub struct Rehearsal {
 }
 
 impl Rehearsal {
-    /// Of up to 16,384 CPU ranks on one host, with one micro-batch a step.
+    /// A rehearsal of up to 16,384 CPU ranks on one host, with one micro-batch a step.
     pub fn new(ranks: usize) -> Self {
         Self {
+            optimizer: ParamsAdamW::default(),
             ranks,
             ranks_per_host: ranks,
             hardware: Hardware::Cpu,
@@ -84,13 +87,31 @@ impl Rehearsal {
             asynchronous_checkpoints: false,
         }
     }
+}
 
-    /// Decides which traffic is between hosts.
+impl<C: OptimizerConfig> Rehearsal<C> {
+    /// Trains with another optimizer than AdamW. The candle ops of its step really run, so its state is
+    /// really allocated, for this one rank.
+    pub fn optimizer<New: OptimizerConfig>(self, optimizer: New) -> Rehearsal<New> {
+        Rehearsal {
+            optimizer,
+            ranks: self.ranks,
+            ranks_per_host: self.ranks_per_host,
+            hardware: self.hardware,
+            stored: self.stored,
+            micro_batches: self.micro_batches,
+            accumulation: self.accumulation,
+            ema: self.ema,
+            asynchronous_checkpoints: self.asynchronous_checkpoints,
+        }
+    }
+
+    /// Sets how many ranks share a host, which decides what traffic is between hosts.
     pub fn ranks_per_host(self, ranks: usize) -> Self {
         Self { ranks_per_host: ranks, ..self }
     }
 
-    /// What the ranks would compute on. It needs no `cuda` feature, and the model's device stays the CPU.
+    /// What the ranks would compute on. A GPU needs no `cuda` feature, and the model's device stays the CPU.
     pub fn hardware(self, hardware: Hardware) -> Self {
         Self { hardware, ..self }
     }
@@ -100,7 +121,7 @@ impl Rehearsal {
         Self { stored: dtype, ..self }
     }
 
-    /// How many each rank takes in a step.
+    /// How many micro-batches each rank takes in a step.
     pub fn micro_batches(self, count: usize) -> Self {
         Self { micro_batches: count, ..self }
     }
@@ -120,7 +141,7 @@ impl Rehearsal {
         Self { asynchronous_checkpoints, ..self }
     }
 
-    /// `mesh` arranges the ranks, `construct` is the model's constructor, and `loss` is that of one
+    /// `mesh` arranges the ranks, `construct` is the model's constructor, and `loss` gives the loss of one
     /// micro-batch of the real size, whose values do not matter.
     pub fn run<M: FullyShard>(
         &self,
@@ -157,7 +178,7 @@ impl Rehearsal {
         if self.micro_batches == 0 {
             refuse!("a step needs a micro-batch");
         }
-        // While it waits, such a thread takes up the pool's other jobs, whose kernels would not run.
+        // While it waits, a thread of rayon's takes up the pool's other jobs, whose kernels would not run.
         if rayon::current_thread_index().is_some() {
             refuse!("a rehearsal cannot run on a thread of rayon's; use one of std::thread");
         }
@@ -185,13 +206,13 @@ impl Rehearsal {
         Sharded::new(model, M::fully_shard, spec, "no weights")
     }
 
-    /// A forecast of all but the memory, which is in the ledger.
+    /// Returns the forecast without its memory figures, which the caller reads from the ledger.
     fn train<M>(
         &self,
         model: &Sharded<M>,
         loss: impl Fn(&Sharded<M>) -> candle_core::Result<Tensor>,
     ) -> Result<Forecast> {
-        // Refused even if there is one micro-batch, as the trainer refuses it.
+        // Like the trainer, this refuses an accumulation that cannot apply, even with one micro-batch.
         drop(self.accumulation.scope(model)?);
         let (mut optimizer, _copies) = self.state_of(model)?;
         let mut step = |micro_batches| self.step(model, &mut optimizer, &loss, micro_batches);
@@ -219,50 +240,53 @@ impl Rehearsal {
         })
     }
 
-    /// The optimizer, and stand-ins for the average and a checkpoint's copy: making those would touch them.
-    fn state_of<M>(&self, model: &Sharded<M>) -> Result<(AdamW, Vec<Vec<f32>>)> {
+    /// The optimizer, and placeholders as large as the moving average and a checkpoint's copy. Making the
+    /// real ones would touch their memory.
+    fn state_of<M>(&self, model: &Sharded<M>) -> Result<(C::Optimizer, Vec<Vec<f32>>)> {
         let (vars, _optimizer) = (model.vars(), Scope::of(Purpose::Optimizer));
         let is_offloaded =
             vars.iter().all(|var| Place::holding(var).is_ok_and(|place| place.gpu().is_none()));
-        let like_shards = |count: usize, on_host| {
-            let _place = Scope::on_host(on_host);
-            Vec::from_iter(vars.iter().map(|var| bytemuck::zeroed_vec(count * var.elem_count())))
+        let optimizer = {
+            let _place = Scope::on_host(is_offloaded);
+            self.optimizer.build(vars.clone())?
         };
-        let mut copies = like_shards(self.ema.into(), is_offloaded);
+        let placeholders = |len: &dyn Fn(&Var) -> usize, on_host| {
+            let _place = Scope::on_host(on_host);
+            Vec::from_iter(vars.iter().map(|var| bytemuck::zeroed_vec(len(var))))
+        };
+        let average_len = |var: &Var| usize::from(self.ema) * var.elem_count();
+        let mut copies = placeholders(&average_len, is_offloaded);
         if self.asynchronous_checkpoints {
-            // The weights, both moments and any average.
-            copies.extend(like_shards(3 + usize::from(self.ema), true));
+            let state_len = |var: &Var| optimizer.state_bytes(var).div_ceil(size_of::<f32>());
+            let saved_len = |var: &Var| var.elem_count() + state_len(var) + average_len(var);
+            copies.extend(placeholders(&saved_len, true));
         }
-        let _place = Scope::on_host(is_offloaded);
-        Ok((AdamW::new(vars, ParamsAdamW::default())?, copies))
+        Ok((optimizer, copies))
     }
 
-    /// As [`super::Trainer::step`]. Returns what it sent: in all, and between hosts.
+    /// Makes one step as the trainer does. Returns what it sent: in all, and between hosts.
     fn step<M>(
         &self,
         model: &Sharded<M>,
-        optimizer: &mut AdamW,
+        optimizer: &mut C::Optimizer,
         loss: impl Fn(&Sharded<M>) -> candle_core::Result<Tensor>,
         micro_batches: usize,
     ) -> Result<[Traffic; 2]> {
+        let options = StepOptions { accumulation: self.accumulation, ..StepOptions::default() };
         let ranks = model.mesh().all();
         let sent =
             || Result::Ok([ranks.total_traffic()?, ranks.traffic_past(self.ranks_per_host)?]);
         let before = sent()?;
-        for left in (0..micro_batches).rev() {
-            let _scope = (left > 0).then(|| self.accumulation.scope(model)).transpose()?;
-            model.accumulate(&loss(model)?)?;
-            ledger::end_reduction();
-        }
-        // The mean of the loss.
+        options.accumulate(model, 0..micro_batches, |_| Ok(loss(model)?))?;
+        // The trainer sums its loss over the ranks here.
         ranks.all_reduce(&Tensor::new(0f64, &Device::Cpu)?)?;
-        optimizer.step_if_finite(&model.take_gradients()?, model.mesh(), 1., 1.)?;
+        options.update(optimizer, None, &model.take_gradients()?, model.mesh())?;
         let after = sent()?;
         Ok([after[0] - before[0], after[1] - before[1]])
     }
 }
 
-/// Files of this dtype, with whatever is asked for.
+/// Stands in for model files of this dtype that hold every tensor that is asked for.
 struct Zeros(Float);
 
 impl WeightSource for Zeros {
