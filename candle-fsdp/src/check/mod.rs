@@ -1,29 +1,29 @@
 //! Checking a sharded model against its unsharded self.
 
-mod slopes;
-mod twin;
+mod finite_differences;
+mod unsharded;
 
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
 
-use self::twin::{Twin, probe};
+use self::unsharded::{UnshardedModel, probe};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 use crate::memory::Float;
 use crate::random::RandomState;
 use crate::shard::{Sharded, Tensors};
 
-/// A gradient that is zero in theory, as that of a key's bias, is all rounding. So none is taken to be
+/// A gradient that is zero in theory, such as a key bias's, is all rounding. So no gradient is taken to be
 /// smaller than this share of the largest.
 const SMALLEST_GRADIENT: f64 = 1e-2;
 
-/// How close [`check_against_unsharded`] found the two. The errors are relative, in L2.
+/// How close [`check_against_unsharded`] found the sharded and the unsharded model. The errors are relative, in L2.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Agreement {
-    /// Of the worst output, over the batches of all ranks.
+    /// The error of the worst output, over the batches of all ranks.
     pub output_error: f64,
-    /// Of the worst gradient.
+    /// The error of the worst gradient.
     pub gradient_error: f64,
     /// The weight of that gradient; `None` if nothing is trained.
     pub worst_weight: Option<String>,
@@ -34,7 +34,7 @@ pub struct Agreement {
 ///
 /// - the outputs, and the gradient of every trainable weight, agree within `tolerance`; and
 /// - each gradient agrees with how the outputs really change when that weight is nudged. This finds a
-///   gradient that is cut in both, if the cut takes more than a few percent of it.
+///   gradient that is cut in both models, if the cut takes more than a few percent of it.
 ///
 /// Every rank must call it, each with a batch of its own, and all get the same result. It holds the whole
 /// model and runs it up to eight times for each weight, so give it a small config. No weight changes, but
@@ -47,8 +47,8 @@ pub fn check_against_unsharded<M, O: Tensors>(
     tolerance: f64,
 ) -> Result<Agreement> {
     let all = model.mesh().all().clone();
-    let twin = Twin::of(model, |vb| Ok(floats(forward(&mut construct(vb)?)?)))?;
-    let (want, wanted_gradients) = twin.backward()?;
+    let unsharded = UnshardedModel::of(model, |vb| Ok(floats(forward(&mut construct(vb)?)?)))?;
+    let (want, wanted_gradients) = unsharded.backward()?;
 
     model.take_gradients()?;
     let got =
@@ -91,7 +91,7 @@ pub fn check_against_unsharded<M, O: Tensors>(
             agreement.gradient_error
         )));
     }
-    slopes::check(&twin, &want, &wanted_gradients).map(|()| agreement)
+    finite_differences::check(&unsharded, &want, &wanted_gradients).map(|()| agreement)
 }
 
 fn floats(mut outputs: impl Tensors) -> Vec<Tensor> {
@@ -121,7 +121,7 @@ fn mean_over<const N: usize>(ranks: &Group, own: [f64; N]) -> Result<[f64; N]> {
     Ok(std::array::from_fn(|at| sums[at] / ranks.size() as f64))
 }
 
-/// An error that is not a number is the worst there is.
+/// The relative error. NaN counts as infinite, so that it fails every tolerance.
 fn ratio(error: f64, size: f64) -> f64 {
     match error / size {
         _ if error == 0. => 0.,

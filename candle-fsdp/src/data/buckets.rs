@@ -5,8 +5,8 @@ use rand::seq::SliceRandom;
 
 /// Reorders a shuffled epoch whose first `head` samples end a batch of the epoch before.
 ///
-/// The samples are sorted by bucket and cut into batches, and those are shuffled. The two batches that
-/// are cut off get the lowest buckets, so they match the parts that the neighbouring epochs add.
+/// The samples are sorted by bucket and cut into batches, and the batches are shuffled. The two partial
+/// batches at the ends get the lowest buckets, so they match the parts that the neighbouring epochs add.
 pub(super) fn arrange(
     order: &mut Vec<usize>,
     buckets: &[usize],

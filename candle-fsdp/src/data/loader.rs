@@ -10,13 +10,13 @@ use super::{Dataset, Draw, Sampler};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 
-/// The channel's room is allocated at once.
-const MOST_PREFETCHED: usize = 1 << 16;
+/// The limit on prefetched micro-batches, since the channel allocates all its room at once.
+const MAX_PREFETCHED: usize = 1 << 16;
 
 /// Gives a rank its part of each of a [`Sampler`]'s batches. It calls no collective.
 pub struct DataLoader<D: Dataset> {
     data: Arc<D>,
-    /// At the first batch that has not been handed out, however far the reader is ahead.
+    /// Stands at the first batch that has not been handed out, however far the reader is ahead.
     sampler: Sampler,
     split: Split,
     prefetch: usize,
@@ -44,7 +44,7 @@ impl<D: Dataset> DataLoader<D> {
 
     /// How many micro-batches a thread reads ahead; 2 by default, and at most 65,536. With 0 there is no thread.
     pub fn prefetch(self, micro_batches: usize) -> Self {
-        Self { prefetch: micro_batches.min(MOST_PREFETCHED), reader: None, ..self }
+        Self { prefetch: micro_batches.min(MAX_PREFETCHED), reader: None, ..self }
     }
 
     /// The data set.
@@ -57,7 +57,7 @@ impl<D: Dataset> DataLoader<D> {
         &self.sampler
     }
 
-    /// The sampler, to move it. What was read ahead is dropped.
+    /// The sampler, for seeking. Any micro-batches that were read ahead are dropped.
     pub fn sampler_mut(&mut self) -> &mut Sampler {
         self.reader = None;
         &mut self.sampler
@@ -77,7 +77,7 @@ impl<D: Dataset> DataLoader<D> {
         })
     }
 
-    /// A loader for other ranks would repeat samples, and weigh them wrongly.
+    /// Refuses a loader that was made for another group, which would repeat samples and weigh them wrongly.
     pub(crate) fn check_is_for(&self, group: &Group) -> Result<()> {
         let Split { rank, ranks, .. } = self.split;
         if (rank, ranks) != (group.rank(), group.size()) {
@@ -90,10 +90,10 @@ impl<D: Dataset> DataLoader<D> {
         Ok(())
     }
 
-    /// The thread makes the same plan with a sampler of its own, so only the data need be sent.
+    /// The thread draws the same batches from its own copy of the sampler, so it sends only the data.
     fn start_reader(&self) -> Result<Reader<D::MicroBatch>> {
         let (data, mut sampler, split) = (self.data.clone(), self.sampler.clone(), self.split);
-        // One more waits in the thread's hands.
+        // The thread holds one more micro-batch while it waits to send.
         let (sender, loaded) = sync_channel(self.prefetch - 1);
         let read = move || {
             loop {
@@ -107,7 +107,7 @@ impl<D: Dataset> DataLoader<D> {
         let thread = std::thread::Builder::new().name("loader".into()).spawn(read);
         let thread = thread
             .map_err(|cause| Error::Launch(format!("cannot start the loader's thread: {cause}")))?;
-        Ok(Reader { loaded, _thread: Joined(Some(thread)) })
+        Ok(Reader { loaded, _thread: JoinOnDrop(Some(thread)) })
     }
 }
 
@@ -123,7 +123,7 @@ fn load<D: Dataset>(data: &D, draws: &[Draw]) -> Result<Option<D::MicroBatch>> {
 
 /// One step's samples. It iterates over this rank's micro-batches.
 ///
-/// Every rank has equally many. One that is `None` has no samples: the rank must then call the model's
+/// Every rank has equally many micro-batches. One that is `None` has no samples: the rank must then call the model's
 /// `skip`, to serve its shards to the others.
 pub struct Batch<'a, D: Dataset> {
     loader: &'a mut DataLoader<D>,
@@ -133,17 +133,17 @@ pub struct Batch<'a, D: Dataset> {
 }
 
 impl<D: Dataset> Batch<'_, D> {
-    /// How many samples it has on all ranks.
+    /// How many samples the batch has over all ranks.
     pub fn samples(&self) -> usize {
         self.samples
     }
 
-    /// The sum of their [`Dataset::terms`].
+    /// The sum of those samples' [`Dataset::terms`].
     pub fn terms(&self) -> usize {
         self.terms
     }
 
-    /// Times this, the summed losses of the micro-batches give the gradient of the whole batch's mean.
+    /// The factor on each micro-batch's summed loss that gives the gradient of the whole batch's mean.
     /// It includes the number of ranks, as gradients are averaged over them.
     pub fn loss_weight(&self) -> f64 {
         self.loader.split.ranks as f64 / self.terms.max(1) as f64
@@ -178,15 +178,15 @@ impl<D: Dataset> Drop for Batch<'_, D> {
     }
 }
 
-/// Dropping the receiver ends the thread, so it comes first.
+/// The prefetching thread. The receiver is the first field because dropping it ends the thread, which is then joined.
 struct Reader<T> {
     loaded: Receiver<Result<Option<T>>>,
-    _thread: Joined,
+    _thread: JoinOnDrop,
 }
 
-struct Joined(Option<JoinHandle<()>>);
+struct JoinOnDrop(Option<JoinHandle<()>>);
 
-impl Drop for Joined {
+impl Drop for JoinOnDrop {
     fn drop(&mut self) {
         self.0.take().map(JoinHandle::join);
     }

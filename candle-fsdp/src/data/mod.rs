@@ -17,14 +17,14 @@ pub trait Dataset: Send + Sync + 'static {
     /// Some samples, in the form that the loss takes them.
     type MicroBatch: Send + 'static;
 
-    /// How many there are.
+    /// How many samples there are.
     fn samples(&self) -> usize;
 
     /// Reads at least one sample. It runs on the loader's own thread, so it must call no collective.
     fn load(&self, draws: &[Draw]) -> candle_core::Result<Self::MicroBatch>;
 
-    /// The loss of a batch is a mean of terms, such as one for each counted token. This is how many of
-    /// them are the sample's.
+    /// The loss of a batch is a mean of terms, such as one for each counted token. Returns how many
+    /// of those terms this sample has.
     fn terms(&self, _sample: usize) -> usize {
         1
     }
@@ -35,7 +35,7 @@ pub trait Dataset: Send + Sync + 'static {
         0
     }
 
-    /// Whether two samples can share a micro-batch, as those of one size can.
+    /// Whether two samples can share a micro-batch, as samples of one size can.
     fn fit_together(&self, _sample: usize, _other: usize) -> bool {
         true
     }

@@ -13,9 +13,9 @@ use crate::error::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Draw {
-    /// Its number in the data set.
+    /// The sample's number in the data set.
     pub sample: usize,
-    /// Its place in the run, which no other draw has. Noise that is seeded with this is the same on
+    /// The draw's place in the run, which no other draw has. Noise that is seeded with this is the same on
     /// every mesh, and after a resume.
     pub position: u64,
 }
@@ -24,7 +24,7 @@ pub struct Draw {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LastBatch {
-    /// They are a smaller batch, so each epoch has every sample exactly once.
+    /// They make a smaller batch, so each epoch has every sample exactly once.
     #[default]
     Uneven,
     /// They are left out of this epoch.
@@ -42,9 +42,9 @@ pub struct Sampler {
     seed: Option<u64>,
     last_batch: LastBatch,
     position: u64,
-    /// Of each sample, if they differ.
+    /// The bucket of each sample; `None` if all are in the same one.
     buckets: Option<Arc<[usize]>>,
-    /// An epoch and how many of its samples come before its first whole batch, and its shuffled order.
+    /// The last shuffled order, cached under its epoch and that epoch's [`head_of`](Self::head_of).
     order: Option<((u64, usize), Vec<usize>)>,
 }
 
@@ -79,7 +79,7 @@ impl Sampler {
     }
 
     /// Makes shuffled batches of samples in the same or neighbouring [buckets](super::Dataset::bucket), so
-    /// that no rank waits long for another. An epoch still has each sample once. Its order then depends
+    /// that no rank waits long for another. An epoch still has each sample once. The order then depends
     /// on the batch size too, but not on the mesh. Without [`shuffle`](Self::shuffle) it changes nothing.
     pub fn bucket(self, bucket_of: impl FnMut(usize) -> usize) -> Self {
         let buckets: Arc<[usize]> = (0..self.samples).map(bucket_of).collect();
@@ -100,12 +100,12 @@ impl Sampler {
         self.position / self.samples as u64
     }
 
-    /// How many samples have been drawn or dropped. It does not depend on the mesh.
+    /// How many samples have been drawn or dropped. This does not depend on the mesh.
     pub fn position(&self) -> u64 {
         self.position
     }
 
-    /// Goes on from a [`position`](Self::position), which may be that of a run with another batch size.
+    /// Goes on from a [`position`](Self::position), which may come from a run with another batch size.
     pub fn seek(&mut self, position: u64) {
         self.position = position;
         if self.last_batch == LastBatch::Drop && self.left_in_epoch() < self.batch_size {
@@ -146,12 +146,13 @@ impl Sampler {
         self.order.take_if(|(shuffled_for, _)| *shuffled_for != (epoch, head));
         let (_, order) = self.order.get_or_insert_with(|| {
             let mut random = ChaCha8Rng::seed_from_u64(seed);
-            // Counted from the end, which leaves the streams of the same seed's positions to the data set.
+            // Epochs take the seed's streams from the last one down, so a data set may use
+            // a draw's position as its stream.
             random.set_stream(!epoch);
             let mut order: Vec<usize> = (0..self.samples).collect();
             order.shuffle(&mut random);
             if let Some(buckets) = &self.buckets {
-                // What is dropped must not always be the smallest.
+                // The dropped samples are set aside before sorting, or they would always be the lowest bucket's.
                 let kept = match self.last_batch {
                     LastBatch::Drop => self.samples - self.samples % self.batch_size,
                     LastBatch::Uneven | LastBatch::Fill => self.samples,

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use super::{Dataset, Draw};
 
+/// Deals the samples of a batch out to the ranks in turn.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Split {
     pub rank: usize,
@@ -13,9 +14,9 @@ pub(super) struct Split {
 }
 
 impl Split {
-    /// Empty ones are added so that all ranks have equally many.
+    /// This rank's micro-batches of `batch`. Empty ones are added so that all ranks have equally many.
     pub fn micro_batches(self, batch: &[Draw], data: &impl Dataset) -> Vec<Vec<Draw>> {
-        // Ranks meet in every micro-batch, so their n-th ones should take equally long.
+        // Ranks meet in every micro-batch, so their n-th micro-batches should take equally long.
         let most_work_first = |draw: &Draw| Reverse(data.bucket(draw.sample));
         let mut batch = batch.to_vec();
         batch.sort_by_key(most_work_first);

@@ -4,7 +4,7 @@ use super::{DataLoader, Dataset, Sampler};
 use crate::checkpoint::{Loader, Saver, State};
 use crate::error::Result;
 
-/// Its position. The seed and the batch size stay this run's.
+/// A sampler saves its position. The seed and the batch size stay this run's.
 impl State for Sampler {
     fn save(&self, to: &mut Saver) -> Result<()> {
         to.value("position", &self.position())
@@ -16,7 +16,7 @@ impl State for Sampler {
     }
 }
 
-/// Its sampler. What was read ahead is read again.
+/// A loader saves its sampler. After a load, what was read ahead is read again.
 impl<D: Dataset> State for DataLoader<D> {
     fn save(&self, to: &mut Saver) -> Result<()> {
         self.sampler().save(to)

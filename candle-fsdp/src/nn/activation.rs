@@ -1,7 +1,9 @@
+//! Activation functions. Their outputs are recomputed in the backward pass, not kept.
+
 use candle_core::{D, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels, Output};
 
-use super::operand::{check_same_shape, for_kernel, in_full_precision, record_remade};
+use super::operand::{check_same_shape, for_kernel, in_full_precision, record_recomputable};
 
 use crate::error::refuse;
 use crate::memory::read;
@@ -12,7 +14,7 @@ pub fn gelu(xs: &Tensor) -> Result<Tensor> {
         return in_full_precision([xs], |[x]| x.gelu());
     };
     let (input, saved) = (x.detach(), x.detach());
-    record_remade(
+    record_recomputable(
         &[&x],
         move |y| kernels::gelu(read(&input)?.input(), y),
         move |dy, input_grads| {
@@ -31,7 +33,7 @@ pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     let inputs = saved.clone();
     let write =
         move |y: Output| kernels::silu_mul(read(&inputs.0)?.input(), read(&inputs.1)?.input(), y);
-    record_remade(&[&gate, &up], write, move |dy, input_grads| {
+    record_recomputable(&[&gate, &up], write, move |dy, input_grads| {
         let (gate, up) = (read(&saved.0)?, read(&saved.1)?);
         kernels::silu_mul_backward(
             gate.input(),

@@ -1,3 +1,5 @@
+//! Fused multi-head attention.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -14,7 +16,7 @@ static DETERMINISTIC: AtomicBool = AtomicBool::new(false);
 
 /// Makes every later backward pass of this process repeat bit for bit, as a CPU's always does.
 ///
-/// On a GPU, attention's fastest backward adds in any order. The deterministic one is slower, and needs
+/// On a GPU, attention's fastest backward adds in any order. The deterministic backward is slower, and needs
 /// two bytes for each score of a key head.
 pub fn use_deterministic_algorithms(enabled: bool) {
     DETERMINISTIC.store(enabled, Ordering::Relaxed);
@@ -24,7 +26,7 @@ pub fn use_deterministic_algorithms(enabled: bool) {
 ///
 /// Tensors are `[batch, tokens, heads · head size]` or `[batch, tokens, heads, head size]`, as the
 /// projections leave them. Keys and values may have other tokens than the queries, and fewer heads:
-/// each then serves a run of query heads.
+/// each key head then serves a run of query heads.
 ///
 /// ```
 /// use candle_core::{Device, Tensor};
@@ -126,6 +128,7 @@ impl Attention {
         Ok(y)
     }
 
+    /// Checks that the shapes fit together, and describes them for the kernel.
     fn sizes(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<kernels::Attention> {
         check_same_shape("attention's keys and values", k, v)?;
         let Self { head_size, causal, .. } = *self;
@@ -168,6 +171,7 @@ impl Attention {
         }
     }
 
+    /// The reference form, on candle's own ops.
     fn plain(
         &self,
         sizes: &kernels::Attention,

@@ -1,3 +1,5 @@
+//! Dropout whose mask is drawn again in the backward pass.
+
 use candle_core::{ModuleT, Result, Tensor};
 use candle_fsdp_kernels::cpu::{Target, Values};
 use candle_fsdp_kernels::{self as kernels, Input, Output};
@@ -34,8 +36,8 @@ impl ModuleT for Dropout {
 
 /// Zeroes each element with probability `drop_p`, and divides the others by `1 - drop_p`.
 ///
-/// The mask comes from the thread's [`crate::RandomState`], so a checkpointed unit gets it again when
-/// it is recomputed. It is the same on every device, and is drawn again in backward, so nothing is kept.
+/// The mask comes from the thread's [`crate::RandomState`], so a checkpointed unit gets the same mask
+/// when it is recomputed. The mask is the same on every device, and is drawn again in backward, so nothing is kept.
 pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
     if !(0. ..1.).contains(&drop_p) {
         refuse!("a dropout's probability must be at least 0 and less than 1, not {drop_p}");
@@ -53,7 +55,7 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
     })
 }
 
-/// The host draws the mask, and candle's ops apply it.
+/// The reference form: the host draws the mask, and candle's ops apply it.
 fn plain(xs: &Tensor, mask: kernels::Dropout, factor: f64) -> Result<Tensor> {
     // candle's CUDA kernels fail on an empty tensor.
     if xs.elem_count() == 0 {

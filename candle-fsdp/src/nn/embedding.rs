@@ -1,3 +1,5 @@
+//! Embedding tables.
+
 use candle_core::{Module, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels};
 use candle_nn::VarBuilder;
@@ -11,7 +13,7 @@ use crate::shard::Layer;
 /// Looks up rows of a table: integer ids `[...]` give `[..., hidden size]`.
 ///
 /// The ids are checked on the host, so they are best left on the CPU even if the table is on a GPU.
-/// Backward adds to just those rows of the table's gradient.
+/// Backward adds to only the looked-up rows of the table's gradient.
 #[derive(Clone, Debug)]
 pub struct Embedding {
     table: Tensor,
@@ -85,7 +87,7 @@ impl Module for Embedding {
     }
 }
 
-/// An embedding with the table `weight`, which starts as `candle_nn`'s does.
+/// An embedding with the table `weight`, which is initialised as in `candle_nn`.
 pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
     Ok(Embedding::new(candle_nn::embedding(in_size, out_size, vb)?.embeddings().clone(), out_size))
 }

@@ -1,3 +1,5 @@
+//! The linear layers of many experts, as one op.
+
 use std::ops::Range;
 
 use candle_core::{Module, Result, Tensor};
@@ -13,7 +15,7 @@ use crate::memory::{Buffer, read};
 /// `counts[1]` through `weight[1]`, and so on. `xs` is `[rows, inputs]`, `weight` is
 /// `[experts, outputs, inputs]`, and the result is `[rows, outputs]`.
 ///
-/// An expert with no rows gets a gradient of zeros. As in [`Linear`], that of a sharded weight is written
+/// An expert with no rows gets a gradient of zeros. As in [`Linear`], a sharded weight's gradient is written
 /// straight into the buffer that is reduced.
 pub fn grouped_linear(xs: &Tensor, weight: &Tensor, counts: &[usize]) -> Result<Tensor> {
     let ((rows, width), (experts, outputs, inputs)) = (xs.dims2()?, weight.dims3()?);
@@ -25,7 +27,7 @@ pub fn grouped_linear(xs: &Tensor, weight: &Tensor, counts: &[usize]) -> Result<
             xs.shape()
         );
     }
-    let groups = Group::all(counts, inputs, outputs);
+    let groups = ExpertRows::all(counts, inputs, outputs);
     let Some((x, weight)) = for_product(xs, weight)? else { return plain(xs, weight, &groups) };
     let y = Buffer::like(&x, rows * outputs, |mut y| {
         let values = weight.values()?;
@@ -70,14 +72,14 @@ pub fn grouped_linear(xs: &Tensor, weight: &Tensor, counts: &[usize]) -> Result<
 }
 
 /// One expert's rows, and where they and its weight lie in the flat operands.
-struct Group {
+struct ExpertRows {
     expert: usize,
     rows: Range<usize>,
     inputs: usize,
     outputs: usize,
 }
 
-impl Group {
+impl ExpertRows {
     fn all(counts: &[usize], inputs: usize, outputs: usize) -> Vec<Self> {
         let mut end = 0;
         let group = |(expert, count): (usize, &usize)| {
@@ -101,10 +103,10 @@ impl Group {
     }
 }
 
-/// Each group has a row of zeros added and taken off again, since candle gives no gradient through an
-/// empty tensor.
-fn plain(xs: &Tensor, weight: &Tensor, groups: &[Group]) -> Result<Tensor> {
-    let through = |group: &Group| {
+/// The reference form. Each group has a row of zeros added and taken off again, since candle gives no
+/// gradient through an empty tensor.
+fn plain(xs: &Tensor, weight: &Tensor, groups: &[ExpertRows]) -> Result<Tensor> {
+    let through = |group: &ExpertRows| {
         let rows = xs.narrow(0, group.rows.start, group.rows.len())?.pad_with_zeros(0, 0, 1)?;
         Linear::new(weight.get(group.expert)?, None).forward(&rows)?.narrow(0, 0, group.rows.len())
     };

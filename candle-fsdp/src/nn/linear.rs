@@ -1,3 +1,5 @@
+//! Linear layers.
+
 use candle_core::{Module, Result, Tensor};
 use candle_fsdp_kernels as kernels;
 use candle_nn::VarBuilder;
@@ -11,8 +13,8 @@ use crate::shard::Layer;
 
 /// `y = x · weightᵀ + bias`, from `[..., inputs]` to `[..., outputs]`.
 ///
-/// Backward computes only the gradients that are wanted, so none for a frozen weight, and writes that
-/// of a sharded weight straight into the buffer that is reduced.
+/// Backward computes only the gradients that are wanted, so none for a frozen weight, and writes a
+/// sharded weight's gradient straight into the buffer that is reduced.
 ///
 /// ```
 /// use candle_core::{Device, Module, Tensor};
@@ -46,7 +48,7 @@ impl Linear {
     }
 
     /// The summed loss of this layer's outputs as logits, against integer targets. Without a bias or an
-    /// adapter it is [`linear_cross_entropy_sum`], and the logits never exist all at once.
+    /// adapter this is [`linear_cross_entropy_sum`], and the logits never exist all at once.
     pub fn cross_entropy_sum(&self, x: &Tensor, target: &Tensor) -> Result<Tensor> {
         self.layer.call(x, |x| match (&self.bias, self.layer.adapter()) {
             (None, None) => linear_cross_entropy_sum(x, &self.weight, target),
@@ -89,7 +91,7 @@ impl Linear {
         })?;
         let update = adapter.map(|adapter| adapter.add_to(&x, rows, y.output(true))).transpose()?;
         let matrices = adapter.iter().flat_map(|adapter| [&adapter.down, &adapter.up]);
-        let (has_bias, of_down) = (bias.is_some(), 2 + usize::from(bias.is_some()));
+        let (has_bias, down_input) = (bias.is_some(), 2 + usize::from(bias.is_some()));
         // The input is needed only for the weight's gradient.
         let (saved_x, saved_weight) =
             (weight.stored.track_op().then(|| Saved::of(&x)), weight.detach());
@@ -99,7 +101,8 @@ impl Linear {
             shape,
             move |dy, input_grads| {
                 let (dy, no_bias) = (dy.input(), dy.input().none_like());
-                // First, so that an input that is made again is freed before its gradient takes as much.
+                // The weight's gradient comes first, so that a recomputed input is freed before the input's
+                // gradient takes as much memory.
                 if let Some(x) = saved_x.filter(|_| input_grads.wants(1)) {
                     let x = x.get()?;
                     saved_weight.gradient(
@@ -124,7 +127,7 @@ impl Linear {
                     kernels::sum_rows(dy, input_grads.term(2)?.output())?;
                 }
                 update.map_or(Ok(()), |update| {
-                    update.backward(dy, input_grads, [0, of_down, of_down + 1])
+                    update.backward(dy, input_grads, [0, down_input, down_input + 1])
                 })
             },
         )
@@ -137,7 +140,7 @@ impl Module for Linear {
     }
 }
 
-/// A linear layer with the weights `weight` and `bias`, which start as `candle_nn`'s do.
+/// A linear layer with the weights `weight` and `bias`, which are initialised as in `candle_nn`.
 pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
     linear_b(in_dim, out_dim, true, vb)
 }

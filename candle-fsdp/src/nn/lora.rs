@@ -1,5 +1,5 @@
 //! A linear layer's low-rank update. It is added straight into the layer's output, and its input gradient
-//! into the layer's, so nothing of the output's size is made twice.
+//! into the layer's input gradient, so nothing of the output's size is made twice.
 //!
 //! Adapters and their gradients are f32. A GPU multiplies in the dtype of the layer's input, since only
 //! 16-bit products run on its tensor cores; a CPU widens as it packs, so there f32 costs nothing more.
@@ -17,7 +17,7 @@ pub(super) struct Update {
     products: Products,
     x: Saved,
     /// `scale · x · downᵀ`, in f32.
-    narrow: Buffer,
+    low_rank: Buffer,
     rows: usize,
 }
 
@@ -42,7 +42,7 @@ impl Products {
         kernels::matmul(product, a, cast.as_ref().map_or(b, Buffer::input), a.none_like(), out)
     }
 
-    /// `scale` times a product of `[rows, rank]`.
+    /// `scale` times the product of `wide` and `matrix`, which is `[rows, rank]`.
     fn scaled(
         &self,
         product: Product,
@@ -51,69 +51,75 @@ impl Products {
         scale: &Tensor,
     ) -> Result<Buffer> {
         let [rows, _, rank] = product.sizes;
-        let mut narrow = Buffer::filled(&self.place, Float::F32, rows * rank, |narrow| {
-            self.multiply(product, wide, read(matrix)?.input(), narrow)
+        let mut low_rank = Buffer::filled(&self.place, Float::F32, rows * rank, |low_rank| {
+            self.multiply(product, wide, read(matrix)?.input(), low_rank)
         })?;
-        kernels::scale_in_place(read(scale)?.input(), narrow.output(false))?;
-        Ok(narrow)
+        kernels::scale_in_place(read(scale)?.input(), low_rank.output(false))?;
+        Ok(low_rank)
     }
 }
 
 impl Adapter {
     /// The update of `x`, `[rows, inputs]`, on candle's own ops.
     pub(super) fn plain(&self, x: &Tensor) -> Result<Tensor> {
-        let narrow = x.to_dtype(DType::F32)?.matmul(&self.down.t()?)?.broadcast_mul(&self.scale)?;
-        narrow.matmul(&self.up.t()?)?.to_dtype(x.dtype())
+        let low_rank =
+            x.to_dtype(DType::F32)?.matmul(&self.down.t()?)?.broadcast_mul(&self.scale)?;
+        low_rank.matmul(&self.up.t()?)?.to_dtype(x.dtype())
     }
 
     /// Adds the update of `x` to `y`.
     pub(super) fn add_to(&self, x: &Tensor, rows: usize, y: Output) -> Result<Update> {
         let ((rank, inputs), outputs) = (self.down.dims2()?, self.up.dim(0)?);
         let (products, down) = (Products::of(x)?, Product::forward(rows, inputs, rank));
-        let narrow = products.scaled(down, read(x)?.input(), &self.down, &self.scale)?;
+        let low_rank = products.scaled(down, read(x)?.input(), &self.down, &self.scale)?;
         let up = Product::forward(rows, rank, outputs);
-        products.multiply(up, narrow.input(), read(&self.up)?.input(), y)?;
+        products.multiply(up, low_rank.input(), read(&self.up)?.input(), y)?;
         let adapter =
             Self { down: self.down.detach(), up: self.up.detach(), scale: self.scale.clone() };
-        Ok(Update { adapter, products, x: Saved::of(x), narrow, rows })
+        Ok(Update { adapter, products, x: Saved::of(x), low_rank, rows })
     }
 }
 
 impl Update {
-    /// The sinks are those of the layer's input, and of `down` and `up`.
+    /// The last argument gives the positions of the layer's input, `down` and `up` among the node's inputs.
     pub fn backward(
         self,
         dy: Input,
         input_grads: &InputGrads,
-        [of_x, of_down, of_up]: [usize; 3],
+        [x_input, down_input, up_input]: [usize; 3],
     ) -> Result<()> {
-        let Self { adapter: Adapter { down, up, scale }, products, x, narrow, rows } = self;
+        let Self { adapter: Adapter { down, up, scale }, products, x, low_rank, rows } = self;
         let ((rank, inputs), outputs) = (down.dims2()?, up.dim(0)?);
-        if input_grads.wants(of_up) {
+        if input_grads.wants(up_input) {
             let product = Product::weight_gradient(rows, rank, outputs);
-            products.multiply(product, dy, narrow.input(), input_grads.term(of_up)?.output())?;
+            products.multiply(
+                product,
+                dy,
+                low_rank.input(),
+                input_grads.term(up_input)?.output(),
+            )?;
         }
-        let d_narrow =
+        let d_low_rank =
             products.scaled(Product::input_gradient(rows, rank, outputs), dy, &up, &scale)?;
-        let d_narrow = d_narrow.input();
-        if input_grads.wants(of_down) {
+        let d_low_rank = d_low_rank.input();
+        if input_grads.wants(down_input) {
             let (product, x) = (Product::weight_gradient(rows, inputs, rank), x.get()?);
             let (x, none) = (read(&x)?, dy.none_like());
             kernels::matmul(
                 product,
-                d_narrow,
+                d_low_rank,
                 x.input(),
                 none,
-                input_grads.term(of_down)?.output(),
+                input_grads.term(down_input)?.output(),
             )?;
         }
-        if input_grads.wants(of_x) {
+        if input_grads.wants(x_input) {
             let product = Product::input_gradient(rows, inputs, rank);
             products.multiply(
                 product,
-                d_narrow,
+                d_low_rank,
                 read(&down)?.input(),
-                input_grads.term(of_x)?.output(),
+                input_grads.term(x_input)?.output(),
             )?;
         }
         Ok(())

@@ -15,14 +15,14 @@ use crate::memory::{Buffer, Float, Place, float_of, read};
 pub const IGNORED: i64 = -100;
 
 /// The most logits that [`linear_cross_entropy_sum`] holds at once. Each batch of them reads the whole
-/// weight three times, so much smaller ones are slower.
+/// weight three times, so much smaller batches are slower.
 const LOGITS_AT_ONCE: usize = 32 << 20;
 /// A GPU holds this many rows of logits, if that is more. With fewer, rewriting the weight's gradient for
 /// each batch would take longer than the products.
 const ROWS_AT_ONCE_ON_A_GPU: usize = 2048;
 
 /// The mean, over the targets that are not [`IGNORED`], of the loss of logits `[..., classes]`
-/// against integer targets `[...]`. It is zero if there are none.
+/// against integer targets `[...]`. The loss is zero if every target is ignored.
 pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
     let targets = classes(inp, target, inp.dim(D::Minus1)?)?;
     let mean = 1. / targets.iter().flatten().count().max(1) as f64;
@@ -36,13 +36,13 @@ pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
     let sum = Buffer::filled(&place, Float::F32, 1, |sum| {
         kernels::cross_entropy(&targets, gradient.output(false), sum)
     })?;
-    finish(Node::new([&logits], None)?, sum, vec![Some(gradient)])? * mean
+    record_loss(Node::new([&logits], None)?, sum, vec![Some(gradient)])? * mean
 }
 
 /// The summed loss of the logits `hidden · weightᵀ`, which never exist all at once. `hidden` is
 /// `[..., width]`, `weight` is `[classes, width]`, and `target` is integers `[...]`.
 ///
-/// A sum, because the mean of a batch that is split over ranks needs the count of all of them.
+/// It returns a sum, because the mean of a batch that is split over ranks needs the count of every rank's targets.
 pub fn linear_cross_entropy_sum(
     hidden: &Tensor,
     weight: &Tensor,
@@ -84,7 +84,7 @@ pub fn linear_cross_entropy_sum(
         })?;
         let classes: Vec<_> = rows.iter().map(|row| targets[*row]).collect();
         kernels::cross_entropy(&classes, logits.output(false), sum.output(true))?;
-        // A bf16 unit takes only two bf16 operands. PyTorch rounds this gradient too.
+        // A bf16 matrix unit takes only two bf16 operands. PyTorch rounds this gradient too.
         if is_all_bf16 {
             logits = Buffer::filled(&place, float, logits.len(), |out| {
                 kernels::copy(logits.input(), out)
@@ -101,11 +101,12 @@ pub fn linear_cross_entropy_sum(
             kernels::spread_rows(&rows, width, dx.input(), d_hidden.output(batch > 0))?;
         }
     }
-    finish(node, sum, vec![d_hidden, d_weight])
+    record_loss(node, sum, vec![d_hidden, d_weight])
 }
 
-/// A loss whose inputs' gradients are known already, up to the loss's own.
-fn finish(mut node: Node, loss: Buffer, gradients: Vec<Option<Buffer>>) -> Result<Tensor> {
+/// Records a loss whose inputs' gradients the forward pass has already computed. Backward only scales
+/// them by the gradient of the loss.
+fn record_loss(mut node: Node, loss: Buffer, gradients: Vec<Option<Buffer>>) -> Result<Tensor> {
     let loss = node.output(loss, ())?;
     node.on_gradient(move |d_loss, input_grads| {
         for (input, gradient) in gradients.into_iter().enumerate() {

@@ -1,7 +1,7 @@
 //! Trainable fused layers, with the names and signatures of `candle_nn`'s where it has them.
 //!
-//! `candle_nn`'s fused norms, softmax and rope have no backward and cut the gradient without a word.
-//! These have one, and need no sharding to be used.
+//! `candle_nn`'s fused norms, softmax and rope have no backward and silently cut the gradient.
+//! The layers here have a backward, and need no sharding to be used.
 //!
 //! On the CPU and on CUDA they take f32, bf16 and f16 in any mix, sum in f32, and return the dtype of their
 //! first argument. On other devices, and in f64, they run on candle's own ops.

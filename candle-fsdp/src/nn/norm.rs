@@ -1,9 +1,11 @@
+//! Layer norm and RMS norm, plain or modulated.
+
 use candle_core::{D, Module, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels, Norm, Output};
 use candle_nn::{LayerNormConfig, VarBuilder};
 
 use super::operand::{
-    check_same_shape, for_kernel, in_full_precision, record_remade, rows_sharing,
+    check_same_shape, for_kernel, in_full_precision, record_recomputable, rows_sharing,
 };
 
 use crate::memory::{Reading, read};
@@ -114,7 +116,7 @@ pub(super) mod functions {
     }
 
     /// A layer norm without weights, times `1 + scale`, plus `shift`. For `[batch, tokens, width]`
-    /// those two are `[batch, 1, width]`, `[batch, tokens, width]` or `[width]`.
+    /// `shift` and `scale` are `[batch, 1, width]`, `[batch, tokens, width]` or `[width]`.
     pub fn modulated_layer_norm(
         xs: &Tensor,
         shift: &Tensor,
@@ -134,7 +136,7 @@ pub(super) mod functions {
         normalize(xs, &one_plus(scale)?, Some(shift), false, eps.into())
     }
 
-    /// In bf16 the sum would keep only two digits of a small scale.
+    /// Adds in f32, since in bf16 `1 + scale` would keep only two digits of a small scale.
     fn one_plus(scale: &Tensor) -> Result<Tensor> {
         scale.to_dtype(full_precision(scale.dtype()))? + 1.
     }
@@ -173,19 +175,24 @@ fn normalize(
         )
     };
     // A missing shift gets a stand-in that wants no gradient.
-    record_remade(&[&x, &scale, &shift.unwrap_or(scale.detach())], write, move |dy, input_grads| {
-        let (x, scale) = (read(&saved.0)?, read(&saved.1)?);
-        let (mut dx, mut d_scale, mut d_shift) =
-            (input_grads.term(0)?, input_grads.term(1)?, input_grads.term(2)?);
-        let wanted = |input| if input_grads.wants(input) { 0..saved.1.elem_count() } else { 0..0 };
-        kernels::norm_backward(
-            norm,
-            x.input(),
-            scale.input(),
-            dy.input(),
-            dx.output(),
-            d_scale.output().narrow(wanted(1)),
-            d_shift.output().narrow(wanted(2)),
-        )
-    })
+    record_recomputable(
+        &[&x, &scale, &shift.unwrap_or(scale.detach())],
+        write,
+        move |dy, input_grads| {
+            let (x, scale) = (read(&saved.0)?, read(&saved.1)?);
+            let (mut dx, mut d_scale, mut d_shift) =
+                (input_grads.term(0)?, input_grads.term(1)?, input_grads.term(2)?);
+            let wanted =
+                |input| if input_grads.wants(input) { 0..saved.1.elem_count() } else { 0..0 };
+            kernels::norm_backward(
+                norm,
+                x.input(),
+                scale.input(),
+                dy.input(),
+                dx.output(),
+                d_scale.output().narrow(wanted(1)),
+                d_shift.output().narrow(wanted(2)),
+            )
+        },
+    )
 }

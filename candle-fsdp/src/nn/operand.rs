@@ -10,7 +10,7 @@ use crate::autograd::{Edge, InputGrads, record};
 use crate::error::refuse;
 use crate::memory::{Buffer, Place, float_of, has_kernels};
 
-/// The arguments, contiguous, if our kernels can take them all.
+/// The arguments, made contiguous; `None` unless our kernels can take them all.
 pub(super) fn for_kernel<const N: usize>(tensors: [&Tensor; N]) -> Result<Option<[Tensor; N]>> {
     if !tensors.into_iter().all(suits_kernels) {
         return Ok(None);
@@ -41,27 +41,28 @@ pub(super) fn output_like(
     Buffer::like(like, like.elem_count(), write)
 }
 
-/// A whole node, whose output is like its first input. `write` makes it, now and again for any layer that
-/// would otherwise keep it, so it should own only what `backward` does.
-pub(super) fn record_remade(
+/// Records a node whose output has the shape and dtype of its first input. `write` computes that output now,
+/// and again in backward for any layer that would otherwise keep it. So `write` should hold only tensors
+/// that `backward` holds anyway.
+pub(super) fn record_recomputable(
     inputs: &[&Tensor],
     write: impl Fn(Output) -> Result<()> + Send + Sync + 'static,
     backward: impl FnOnce(Buffer, &InputGrads) -> Result<()> + Send + 'static,
 ) -> Result<Tensor> {
     let output = output_like(inputs[0], &write)?;
-    with_recipe(record(inputs.iter().copied(), output, inputs[0].shape(), backward)?, write)
+    with_recompute_fn(record(inputs.iter().copied(), output, inputs[0].shape(), backward)?, write)
 }
 
-/// Notes that `write` makes the values of a node's `output` again.
-pub(super) fn with_recipe(
+/// Registers `write` as the way to recompute a node's `output`.
+pub(super) fn with_recompute_fn(
     output: Tensor,
     write: impl Fn(Output) -> Result<()> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let (place, float, shape) =
         (Place::of(output.device())?, float_of(output.dtype())?, output.shape().clone());
-    let remake =
+    let recompute =
         move || Ok(Buffer::filled(&place, float, shape.elem_count(), &write)?.into_tensor(&shape));
-    Edge::set_recompute_fn(&output, Arc::new(remake));
+    Edge::set_recompute_fn(&output, Arc::new(recompute));
     Ok(output)
 }
 
@@ -69,7 +70,7 @@ pub(super) fn full_precision(dtype: DType) -> DType {
     if dtype == DType::F64 { dtype } else { DType::F32 }
 }
 
-/// Runs the plain form of a layer in f32, or f64, and returns the dtype of its first argument.
+/// Runs the reference form of a layer in f32, or f64, and returns the dtype of its first argument.
 pub(super) fn in_full_precision<const N: usize>(
     tensors: [&Tensor; N],
     plain: impl FnOnce([Tensor; N]) -> Result<Tensor>,
@@ -83,8 +84,8 @@ pub(super) fn in_full_precision<const N: usize>(
     plain(widened.try_into().map_err(|_| candle_core::Error::UnwrapNone)?)?.to_dtype(dtype)
 }
 
-/// How the rows of `x` share the rows of `parameter`, which has the same last dimension. Its other
-/// dimensions match the first few of `x` and are 1 after that, or are left out.
+/// How the rows of `x` share the rows of `parameter`, which has the same last dimension. The parameter's
+/// other dimensions match the first few of `x` and are 1 after that, or are left out.
 pub(super) fn rows_sharing(layer: &str, x: &Tensor, parameter: &Tensor) -> Result<Rows> {
     let rows = x.dims().split_last().zip(parameter.dims().split_last()).and_then(
         |((&width, outer), (&own_width, own_outer))| {

@@ -1,3 +1,5 @@
+//! Additions to the residual stream.
+
 use candle_core::{Result, Tensor};
 use candle_fsdp_kernels::{self as kernels};
 

@@ -1,13 +1,15 @@
 //! Rotary position embeddings.
 //!
 //! `cos` and `sin` are `[positions, head size / 2]`, or `[batch, positions, head size / 2]`, with at
-//! least as many positions as there are tokens. They may be f32 whatever the input is. In the plain
-//! functions a pair is two channels half a head apart; in the `_i` ones it is two neighbours.
+//! least as many positions as there are tokens. They may be f32 whatever the input is. In `rope` and
+//! `rope_thd` a pair is two channels half a head apart; in the `_i` ones it is two neighbours.
 
 use candle_core::{D, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels, Input, Output, Rope};
 
-use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like, with_recipe};
+use super::operand::{
+    check_same_shape, for_kernel, in_full_precision, output_like, with_recompute_fn,
+};
 use crate::autograd::{Edge, record};
 use crate::error::refuse;
 use crate::memory::read;
@@ -87,9 +89,12 @@ fn rotate(
     let y = record([&x], y, x.shape(), move |dy, input_grads| {
         rotate_back(Rope { backwards: true, ..rope }, dy.input(), input_grads.term(0)?.output())
     })?;
-    // Its own backward pass needs no input, so a recipe gains only if the input has one too.
+    // Rope's backward keeps no input, so recomputing its output saves memory only if the input can be
+    // recomputed too.
     match Edge::recompute_fn_of(&x) {
-        Some(remake) => with_recipe(y, move |y| rotate(rope, read(&remake()?)?.input(), y)),
+        Some(recompute) => {
+            with_recompute_fn(y, move |y| rotate(rope, read(&recompute()?)?.input(), y))
+        }
         None => Ok(y),
     }
 }

@@ -1,3 +1,5 @@
+//! Routing tokens to experts, and combining the experts' outputs.
+
 use std::sync::Arc;
 
 use candle_core::{D, DType, Device, Result, Tensor};
@@ -25,21 +27,21 @@ use crate::memory::{Buffer, read};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Routing {
-    /// The logits' dimensions, but for the last.
+    /// The dimensions of the logits, without the last.
     outer: Vec<usize>,
-    /// `[tokens, experts]`.
+    /// The softmax of the logits, `[tokens, experts]`.
     probabilities: Tensor,
     /// The token of each row. Rows are sorted by expert, and then by token.
     tokens: Arc<[usize]>,
-    /// `[rows, 1]`.
+    /// How much each row counts in its token's sum, `[rows, 1]`.
     weights: Tensor,
     counts: Vec<usize>,
 }
 
 impl Routing {
-    /// Sends each token to the `k` experts with the largest `logits`, which are `[..., experts]`; of equal
-    /// ones, to the first. An expert's weight is its softmax in f32, over all experts or, if `normalize`,
-    /// over the chosen ones. They are chosen on the host, so this waits for a GPU.
+    /// Sends each token to the `k` experts with the largest `logits`, which are `[..., experts]`. A tie
+    /// goes to the first. An expert's weight is its softmax in f32, over all experts or, if `normalize`,
+    /// over the chosen ones. The experts are chosen on the host, so this waits for a GPU.
     pub fn top_k(logits: &Tensor, k: usize, normalize: bool) -> Result<Self> {
         let sizes = logits.dims().split_last().filter(|(experts, _)| (1..=**experts).contains(&k));
         let Some((&experts, outer)) = sizes.filter(|_| logits.elem_count() > 0) else {
@@ -78,8 +80,8 @@ impl Routing {
         take_rows(xs, self.tokens.clone(), width)
     }
 
-    /// From what the experts made of [`permute`](Self::permute)'s rows to `[..., width]`: each token's
-    /// weighted sum.
+    /// Each token's weighted sum, `[..., width]`, of the experts' outputs for the rows of
+    /// [`permute`](Self::permute).
     pub fn combine(&self, rows: &Tensor) -> Result<Tensor> {
         let (tokens, (count, width)) = (self.tokens.clone(), rows.dims2()?);
         if count != tokens.len() {
@@ -95,9 +97,9 @@ impl Routing {
         };
         let saved = (rows.detach(), weights.detach());
         let weighted = saved.0.to_dtype(DType::F32)?.broadcast_mul(&saved.1)?;
-        // Summed in f32, and rounded once.
+        // The rows are summed in f32, and rounded once.
         let sum = Buffer::like(&weighted, sums * width, |sum| {
-            kernels::spread_rows(&each(&tokens), width, read(&weighted)?.input(), sum)
+            kernels::spread_rows(&all_some(&tokens), width, read(&weighted)?.input(), sum)
         })?;
         let y = Buffer::like(&rows, sum.len(), |y| kernels::copy(sum.input(), y))?;
         record([&rows, &weights], y, shape, move |dy, input_grads| {
@@ -118,7 +120,7 @@ impl Routing {
         self.load_of(&vec![true; self.probabilities.dim(0)?])
     }
 
-    /// The [`load`](Self::load) of the tokens that are `counted`, which padding should not be.
+    /// The [`load`](Self::load) of the tokens that are `counted`, which should leave out padding.
     pub fn load_of(&self, counted: &[bool]) -> Result<Tensor> {
         if counted.len() != self.probabilities.dim(0)? {
             refuse!("a routing of {:?} tokens cannot count among {}", self.outer, counted.len());
@@ -140,7 +142,7 @@ impl Routing {
 }
 
 /// The loss that spreads tokens evenly over experts, from the [`Routing::load`] of each layer, as in
-/// transformers: the loads are averaged over the layers first. With even loads it is `k`.
+/// transformers: the loads are averaged over the layers first. With even loads the loss is `k`.
 pub fn load_balancing(loads: &[Tensor]) -> Result<Tensor> {
     let mean = Tensor::stack(loads, 0)?.mean(0)?;
     let (shares, probabilities) = (mean.get(0)?, mean.get(1)?);
@@ -157,7 +159,12 @@ fn take_rows(xs: &Tensor, rows: Arc<[usize]>, width: usize) -> Result<Tensor> {
         kernels::take_rows(&rows, width, read(&x)?.input(), taken)
     })?;
     record([&x], taken, (rows.len(), width), move |d_taken, input_grads| {
-        kernels::spread_rows(&each(&rows), width, d_taken.input(), input_grads.term(0)?.output())
+        kernels::spread_rows(
+            &all_some(&rows),
+            width,
+            d_taken.input(),
+            input_grads.term(0)?.output(),
+        )
     })
 }
 
@@ -176,6 +183,6 @@ fn indices(values: &[usize], device: &Device) -> Result<Tensor> {
     Tensor::from_iter(values.iter().map(|value| *value as i64), device)
 }
 
-fn each(rows: &[usize]) -> Vec<Option<usize>> {
+fn all_some(rows: &[usize]) -> Vec<Option<usize>> {
     rows.iter().copied().map(Some).collect()
 }

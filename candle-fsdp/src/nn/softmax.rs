@@ -1,3 +1,5 @@
+//! Softmax with a fused backward.
+
 use candle_core::{D, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels};
 

@@ -25,7 +25,7 @@ pub fn grad_norm(gradients: &GradStore, vars: &[Var], mesh: &Mesh) -> Result<f64
     let mut squares = 0.;
     for vars in [on_host, on_gpu].iter().filter(|vars| !vars.is_empty()) {
         let gradients: Vec<&Tensor> = vars.iter().filter_map(|var| gradients.get(var)).collect();
-        // One read for all of them, since on a GPU each would wait for it.
+        // All the sums are read at once, since each read would wait for the GPU.
         let sums = beside(vars[0], || sums_of_squares(&gradients))?.to_vec1::<f32>()?;
         squares += sums.into_iter().map(f64::from).sum::<f64>();
     }
@@ -50,7 +50,7 @@ fn sums_of_squares(tensors: &[&Tensor]) -> candle_core::Result<Tensor> {
 }
 
 /// Scales the gradients of `vars` down to a [`grad_norm`] of at most `max_norm`, for any optimizer.
-/// Returns the norm from before. One that is not finite is an error, on every rank.
+/// Returns the norm before clipping. A norm that is not finite is an error, on every rank.
 pub fn clip_grad_norm(
     gradients: &mut GradStore,
     vars: &[Var],
@@ -67,7 +67,7 @@ pub fn clip_grad_norm(
     Ok(norm)
 }
 
-/// As PyTorch's.
+/// The factor that clips a gradient of `norm` to `max_norm`, by PyTorch's formula.
 pub(super) fn clip_factor(norm: f64, max_norm: f64) -> Result<f64> {
     if max_norm.is_nan() || max_norm <= 0. {
         return Err(Error::Invalid(format!(

@@ -7,7 +7,7 @@ use crate::memory::{Buffer, Float, swap_storage};
 use crate::shard::{Handle, Network, Param, Sharded};
 
 /// A moving average of a model's [`vars`](Sharded::vars). It is sharded as they are, so an update needs no
-/// communication and it takes four bytes a trainable parameter, over all ranks.
+/// communication and the average takes four bytes a trainable parameter, over all ranks.
 ///
 /// For an average that is a network of its own, see [`Sharded::follow`].
 pub struct Ema {
@@ -28,7 +28,7 @@ impl Ema {
         Ok(Self { model: model.handle(), decay, averages: averages.collect::<Result<_>>()? })
     }
 
-    /// Call it after each optimizer step.
+    /// Moves the average towards the weights. Call it after each optimizer step.
     pub fn update(&mut self) -> Result<()> {
         self.averages
             .iter()
@@ -49,7 +49,7 @@ impl Ema {
 
     fn swap(&self) -> Result<()> {
         self.model.forget_gathered()?;
-        // A prefetch that was not needed may still be reading a shard. A failed job has no such thing.
+        // An unneeded prefetch may still be reading a shard. In a failed job none is, so the error is ignored.
         let _ = self.model.mesh().all().flush();
         for (shard, average) in &self.averages {
             swap_storage(
@@ -68,8 +68,8 @@ impl std::fmt::Debug for Ema {
 }
 
 impl<M> Sharded<M> {
-    /// Moves this network towards `source`: each weight that trains there becomes `decay` of what it was
-    /// here and the rest of what it is there. So do ignored weights and running statistics. A decay of 0
+    /// Moves this network towards `source`: each weight that trains in `source` becomes
+    /// `decay · own + (1 - decay) · source`. So do ignored weights and running statistics. A decay of 0
     /// copies. Every rank must call it.
     ///
     /// Weights that are sharded alike in both need no communication. The others are gathered one at a time.

@@ -29,17 +29,17 @@ enum Decay {
 }
 
 impl Schedule {
-    /// Stays at 1.
+    /// A factor that stays at 1.
     pub fn constant() -> Self {
         Self::default()
     }
 
-    /// Falls in a straight line, and is 0 from `steps` on. Those include the warm-up.
+    /// Falls in a straight line, and is 0 from `steps` on. `steps` includes the warm-up.
     pub fn linear(steps: u64) -> Self {
         Self { decay: Decay::Linear { steps }, ..Self::default() }
     }
 
-    /// Falls along half a cosine wave, and is 0 from `steps` on. Those include the warm-up.
+    /// Falls along half a cosine wave, and is 0 from `steps` on. `steps` includes the warm-up.
     pub fn cosine(steps: u64) -> Self {
         Self { decay: Decay::Cosine { steps }, ..Self::default() }
     }
@@ -49,7 +49,7 @@ impl Schedule {
         Self { warm_up: steps, ..self }
     }
 
-    /// The factor of the next step, for [`super::AdamW::set_rate_factor`].
+    /// The factor of the next step, for [`super::ShardedOptimizer::set_rate_factor`].
     pub fn factor(&self) -> f64 {
         let Self { decay, warm_up, taken } = *self;
         let progress = |steps: u64| (taken - warm_up) as f64 / (steps - warm_up) as f64;
@@ -62,7 +62,7 @@ impl Schedule {
         }
     }
 
-    /// Call it after each step that changed the weights.
+    /// Moves on by one step. Call it after each step that changed the weights.
     pub fn advance(&mut self) {
         self.taken += 1;
     }

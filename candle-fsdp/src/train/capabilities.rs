@@ -24,12 +24,12 @@ pub struct Capabilities {
     pub precisions: Vec<DType>,
     /// What ranks can compute on.
     pub hardware: Vec<Hardware>,
-    /// How they can talk.
+    /// The back ends over which ranks can communicate.
     pub backends: Vec<Backend>,
 }
 
 impl Capabilities {
-    /// Those of this build.
+    /// The capabilities that this build's features give.
     pub fn of_this_build() -> Self {
         let (mut hardware, mut backends) = (vec![Hardware::Cpu], vec![Backend::SharedMemory]);
         if cfg!(feature = "cuda") {

@@ -11,19 +11,19 @@ use crate::shard::UnitRecord;
 pub struct Forecast {
     /// Elements in the whole model's weights, adapters included.
     pub parameters: usize,
-    /// How many of those train.
+    /// How many of those elements are trainable.
     pub trained_parameters: usize,
-    /// As [`crate::Sharded::units`] lists them.
+    /// The model's units.
     pub units: Vec<UnitRecord>,
     /// The memory of the rank's GPU or, if it has none, of its process, when that is fullest.
     pub peak: Footprint,
-    /// The most of each kind at any time. These do not all fall at once.
+    /// The highest use of each kind at any time. These highs are not all reached at once.
     pub highest: Footprint,
     /// What a rank with a GPU keeps in its host's memory, when that is fullest.
     pub host: Option<Footprint>,
     /// What the rank sends in a step.
     pub traffic: Traffic,
-    /// The part of that in groups whose ranks are on several hosts.
+    /// The part of that traffic in groups whose ranks are on several hosts.
     pub traffic_between_hosts: Traffic,
 }
 
@@ -33,15 +33,15 @@ pub struct Forecast {
 pub struct Footprint {
     /// Shards of the master weights.
     pub weights: usize,
-    /// Their shards, whole ones that wait to be reduced, and the buffers of reductions.
+    /// Sharded gradients, unsharded ones that wait to be reduced, and the buffers of reductions.
     pub gradients: usize,
-    /// AdamW's moments, any moving average, and the copy that an asynchronous checkpoint is written from.
+    /// The optimizer's state, any moving average, and the copy that an asynchronous checkpoint is written from.
     pub optimizer: usize,
-    /// Whole weights: in use, prefetched or kept.
+    /// Unsharded weights: in use, prefetched or kept.
     pub gathered: usize,
     /// What the passes save and work with, the inputs included.
     pub activations: usize,
-    /// Gaps between the blocks of a [`crate::ReusingAllocator`]. Those of a GPU's pool are not known.
+    /// Gaps between the blocks of a [`crate::ReusingAllocator`]. The gaps in a GPU's pool are not known.
     pub fragmentation: usize,
 }
 
@@ -58,7 +58,7 @@ impl Footprint {
         }
     }
 
-    /// The sum of them all.
+    /// The sum of all the kinds.
     pub fn total(&self) -> usize {
         let Self { weights, gradients, optimizer, gathered, activations, fragmentation } = self;
         weights + gradients + optimizer + gathered + activations + fragmentation

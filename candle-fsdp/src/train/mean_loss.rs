@@ -5,7 +5,8 @@ use candle_core::{DType, Device, Tensor};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 
-/// The loss is summed on the device that computes it, so that the host waits for a GPU once, not after each micro-batch.
+/// The loss is summed on the device that computes it, so that the host waits for a GPU once,
+/// not after each micro-batch.
 pub(super) struct MeanLoss {
     own_sum: Tensor,
     /// How many terms the loss has on all ranks together.

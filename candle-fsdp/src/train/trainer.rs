@@ -26,7 +26,7 @@ pub struct Trainer<M, D: Dataset, O = AdamW> {
     pub(super) ema: Option<Ema>,
     pub(super) options: StepOptions,
     pub(super) progress: Progress,
-    /// The progress and the sampler's position from before the last step, if that failed.
+    /// The progress and the sampler's position before the last step, if that failed.
     pub(super) before_failure: Option<(Progress, u64)>,
 }
 
@@ -187,7 +187,8 @@ impl<M, D: Dataset, O: ShardedOptimizer> Trainer<M, D, O> {
         self.model
     }
 
-    /// Leaves the gradient of the batch's mean loss in the model. Returns this rank's part of that loss, and the batch's size.
+    /// Leaves the gradient of the batch's mean loss in the model. Returns this rank's part of that loss,
+    /// and the batch's size.
     fn accumulate(&mut self, loss_scale: f64) -> Result<(MeanLoss, usize)> {
         let (model, batch) = (&self.model, self.loader.next_batch()?);
         let (samples, weight) = (batch.samples(), batch.loss_weight() * loss_scale);

@@ -1,18 +1,18 @@
-//! Finding cut gradients, by comparing each weight's with finite differences.
+//! Finding cut gradients, by comparing each weight's gradient with finite differences.
 
 use std::collections::BTreeMap;
 
 use candle_core::Tensor;
 
-use super::twin::{Twin, gaussian, probe};
+use super::unsharded::{UnshardedModel, gaussian, probe};
 use super::{dot, mean_over, norm};
 use crate::autograd::no_grad;
 use crate::error::{Error, Result, some_of};
 use crate::shard::CURE;
 
-/// A cut may happen to be square to one random direction.
+/// How many random directions are tried. The missing part of a gradient may happen to be orthogonal to one.
 const DIRECTIONS: u64 = 2;
-/// Nudges, relative to the weight's size. Rounding, curvature, a kink or a jump makes their slopes
+/// The sizes of the nudges, relative to the weight's size. Rounding, curvature, a kink or a jump makes their slopes
 /// differ from each other. Only a wrong gradient is far from all of them at once.
 const STEPS: [f64; 4] = [3e-3, -3e-3, 1e-3, -1e-3];
 /// The size that a weight of zeros is taken to have.
@@ -23,15 +23,15 @@ const SLACK: f64 = 0.02;
 const ROUNDING: f64 = 5e-7;
 
 pub(super) fn check(
-    twin: &Twin,
+    unsharded: &UnshardedModel,
     outputs: &[Tensor],
     gradients: &BTreeMap<String, Tensor>,
 ) -> Result<()> {
     let _evaluating = no_grad();
     let own_size = outputs.iter().map(norm).sum::<Result<f64>>()?;
-    let [start, output_size] = mean_over(&twin.all, [probe(outputs)?.to_scalar()?, own_size])?;
+    let [start, output_size] = mean_over(&unsharded.all, [probe(outputs)?.to_scalar()?, own_size])?;
     let mut cut = Vec::new();
-    for (name, weight) in twin.trainable.iter().filter(|(_, weight)| weight.elem_count() > 0) {
+    for (name, weight) in unsharded.trainable.iter().filter(|(_, weight)| weight.elem_count() > 0) {
         let size = SMALLEST_WEIGHT.max(norm(weight)? / (weight.elem_count() as f64).sqrt());
         let gradient = &gradients[name];
         let allowed = SLACK * norm(gradient)? * size + ROUNDING * output_size / STEPS[0];
@@ -40,9 +40,10 @@ pub(super) fn check(
                 (gaussian(seed, name, weight.shape())? * size)?.to_device(weight.device())?;
             let claimed = dot(gradient, &direction)?;
             let error_at = |step: f64| {
-                let mut nudged = twin.trainable.clone();
+                let mut nudged = unsharded.trainable.clone();
                 nudged.insert(name.clone(), (weight + (&direction * step)?)?);
-                let [end] = mean_over(&twin.all, [probe(&twin.run(&nudged)?)?.to_scalar()?])?;
+                let [end] =
+                    mean_over(&unsharded.all, [probe(&unsharded.run(&nudged)?)?.to_scalar()?])?;
                 Ok((end - start) / step - claimed)
             };
             if is_far_from_all(allowed, STEPS.into_iter().map(error_at))? {
@@ -61,7 +62,8 @@ pub(super) fn check(
     Ok(())
 }
 
-/// It takes no more of `errors` than it needs to say no.
+/// Whether every error exceeds `allowed` by more than twice their spread. Each error costs a run of the
+/// model, so this stops as soon as the answer is no.
 fn is_far_from_all(allowed: f64, errors: impl Iterator<Item = Result<f64>>) -> Result<bool> {
     let (mut low, mut high) = (f64::INFINITY, f64::NEG_INFINITY);
     for error in errors {

@@ -14,15 +14,16 @@ use crate::shard::Sharded;
 
 type Run<'a> = Box<dyn Fn(VarBuilder) -> candle_core::Result<Vec<Tensor>> + 'a>;
 
-/// It is built afresh for each run, since a run may change a cache or running statistics.
-pub(super) struct Twin<'a> {
+/// The full weights, and a way to run a plain model on them. That model is built afresh for each run,
+/// since a run may change a cache or running statistics.
+pub(super) struct UnshardedModel<'a> {
     pub all: Group,
     pub trainable: BTreeMap<String, Tensor>,
     fixed: BTreeMap<String, Tensor>,
     run: Run<'a>,
 }
 
-impl<'a> Twin<'a> {
+impl<'a> UnshardedModel<'a> {
     pub fn of<M>(
         model: &Sharded<M>,
         run: impl Fn(VarBuilder) -> candle_core::Result<Vec<Tensor>> + 'a,
