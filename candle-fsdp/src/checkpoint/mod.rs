@@ -4,31 +4,27 @@
 //! read the Hub's layout, [`Adapters`] reads other trainers' LoRA files, and [`Checkpoint`] opens
 //! one checkpoint outside its run.
 
-mod adapters;
-mod bytes;
-mod companions;
-mod digest;
-mod disk;
-mod export;
-mod folder;
-mod format;
-mod import;
-mod lock;
-mod offline;
-mod peft;
-mod restore;
-mod series;
-mod settings;
-mod snapshot;
-mod state;
-mod writer;
+// Each of these modules imports only from those above it.
 
-pub use adapters::Adapters;
-pub(crate) use export::is_of_a_model;
-pub use export::{Destination, Export};
-pub use import::Import;
+// Durable writes, scratch folders and locks.
+mod fs;
+
+// A checkpoint's files on the disk.
+mod format;
+
+// What a model, an optimizer or a data loader saves and loads.
+mod state;
+
+// Saving and resuming on every rank.
+mod run;
+
+// Exports and imports in the Hub's layout.
+mod hub;
+
+// One checkpoint, outside its run.
+mod offline;
+
+pub use hub::{Adapters, Destination, Export, Import};
 pub use offline::Checkpoint;
-pub use restore::Resumed;
-pub use series::Checkpoints;
-pub use settings::Change;
-pub use state::{Loader, Saver, State};
+pub use run::{Checkpoints, Resumed};
+pub use state::{Change, Loader, Saver, State};

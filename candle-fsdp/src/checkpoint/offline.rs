@@ -7,15 +7,13 @@ use std::path::Path;
 use candle_core::Tensor;
 use serde_json::Value;
 
-use super::companions::{self, Companions};
-use super::export::{Form, Options, Sources};
-use super::format::{MANIFEST, NetworkInfo, Reader, Unreadable, file_key};
-use super::restore::{Restored, restore};
-use super::state::{Known, from_exact};
-use super::{Resumed, State, digest, folder};
-use crate::checkpoint::Export;
+use super::format::{MANIFEST, NetworkInfo, Reader, Unreadable, digest, file_key, from_exact};
+use super::hub::{Export, Form, Options, Sources};
+use super::run::{Restored, Resumed, folder, restore};
+use super::state::{Companions, Known, State, other_models};
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
+use crate::load::file_names::{TEMPLATES, is_tokenizer_file};
 use crate::load::{Catalog, ModelFiles};
 
 /// A checkpoint on this host's disk, to be described (through `Display`), verified or converted.
@@ -128,8 +126,7 @@ impl Checkpoint {
         };
         let base = self.base.as_ref().map(as_in_run);
         if let Some(base) = &base {
-            (companions.paths, companions.other_models) =
-                (base.paths(), companions::other_models(base)?);
+            (companions.paths, companions.other_models) = (base.paths(), other_models(base)?);
         }
         let base = base.as_ref().map(Catalog::of).transpose()?;
         let whole = |key: &str| match manifest.tensors.contains_key(key) {
@@ -153,7 +150,7 @@ impl Checkpoint {
         let Some(origin) = &network.origin else { return Ok(Companions::default()) };
         let mut files = BTreeMap::new();
         // Only names that we know, so that a manifest cannot point outside the folder.
-        for file in origin.files.iter().filter(|file| companions::is_companion(file)) {
+        for file in origin.files.iter().filter(|file| is_tokenizer_file(file)) {
             let bytes =
                 self.reader.whole(&format!("{name}/{}", file_key(file)))?.to_vec1::<u8>()?;
             files.insert(file.clone(), bytes.into());
@@ -254,10 +251,7 @@ impl fmt::Display for Checkpoint {
         for (key, kind) in tensors.chain(indices[0].values.keys().map(|key| (key, 1))) {
             let state = key.rsplit_once('/').map_or("", |(state, _)| state);
             if !manifest.networks.contains_key(
-                state
-                    .trim_end_matches(companions::TEMPLATES)
-                    .trim_end_matches('/')
-                    .trim_end_matches("/files"),
+                state.trim_end_matches(TEMPLATES).trim_end_matches('/').trim_end_matches("/files"),
             ) {
                 states.entry(state).or_default()[kind] += 1;
             }

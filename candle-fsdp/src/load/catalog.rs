@@ -15,17 +15,13 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::{Deserialize, Serialize};
 
+use super::file_names::{PICKLES, WEIGHTS};
 use super::wrappers::Lookup;
-use super::{ModelFiles, pickle, whole_of};
+use super::{ModelFiles, Renaming, pickle};
 use crate::comm::Group;
 use crate::error::{Error, Result};
-use crate::load::Renaming;
 use crate::memory::to_bytes;
 
-/// The names of the weights in transformers and in diffusers.
-pub(crate) const WEIGHTS: [&str; 2] = ["model.safetensors", "diffusion_pytorch_model.safetensors"];
-/// The same, where they were saved with `torch.save`.
-const PICKLES: [&str; 2] = ["pytorch_model.bin", "diffusion_pytorch_model.bin"];
 /// The format's own limit.
 const HEADER_LIMIT: u64 = 100_000_000;
 
@@ -308,14 +304,6 @@ impl Contents<'_> {
         }
         Ok(())
     }
-}
-
-/// Whether a file of this name is a model's weights under one of the usual names, a part, or an index.
-pub(crate) fn is_of_weights(name: &str) -> bool {
-    let name = name.strip_suffix(".index.json").unwrap_or(name);
-    let is_pickle =
-        |whole: &&str| name.ends_with(".bin") && name.starts_with(whole.trim_end_matches(".bin"));
-    WEIGHTS.contains(&whole_of(name).as_deref().unwrap_or(name)) || PICKLES.iter().any(is_pickle)
 }
 
 /// Where the data of a safetensors file starts, and its header, which must describe the whole file.

@@ -7,13 +7,12 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::file_names::{CONFIG, PIPELINE, is_model_file};
 use super::source::Store;
 use super::{Catalog, Naming, Renaming, Source, Variant};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 
-pub(crate) const CONFIG: &str = "config.json";
-const PIPELINE: &str = "model_index.json";
 /// Configs and tokenizers are read whole, on every rank.
 const SMALL_FILE_LIMIT: u64 = 256 << 20;
 
@@ -110,8 +109,7 @@ impl ModelFiles {
     /// On rank 0, the paths of the model's weights, config, tokenizer and adapters, so that a program can
     /// keep from writing over them. Of a model on the Hub, those that are in the cache.
     pub fn paths(&self) -> Vec<PathBuf> {
-        let is_own =
-            |name: &String| crate::checkpoint::is_of_a_model(name, self.naming.file.as_deref());
+        let is_own = |name: &String| is_model_file(name, self.naming.file.as_deref());
         let names = self.names_in("").into_iter().filter(is_own);
         let names = names.chain([format!("../{PIPELINE}")]);
         names

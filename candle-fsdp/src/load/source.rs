@@ -2,10 +2,9 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use super::hub::Repository;
+use super::download::Repository;
+use super::file_names::{EXTENSION, unsplit_name};
 use crate::error::{Error, Result};
-
-pub(crate) const EXTENSION: &str = ".safetensors";
 
 /// A model on the Hugging Face Hub, in a folder or in one file. Only rank 0 ever looks there.
 ///
@@ -114,7 +113,7 @@ impl Source {
         };
         let why_not = |file: &String| match file.ends_with(EXTENSION) {
             false => Some("weights in one file must be .safetensors"),
-            true => whole_of(file).map(|_| "it is one of several: give their folder"),
+            true => unsplit_name(file).map(|_| "it is one of several: give their folder"),
         };
         match file.as_ref().and_then(why_not) {
             Some(cause) => Err(Error::Load(format!("{self} is a file, and {cause}"))),
@@ -166,14 +165,6 @@ impl std::fmt::Display for Source {
         write!(f, "{}", self.name.display())?;
         self.subfolder.iter().chain(&self.file).try_for_each(|part| write!(f, "/{part}"))
     }
-}
-
-/// The name of the whole file, if `name` is that of a part, as `model-00001-of-00006.safetensors` is.
-pub(crate) fn whole_of(name: &str) -> Option<String> {
-    let (rest, count) = name.strip_suffix(EXTENSION)?.rsplit_once("-of-")?;
-    let (stem, number) = rest.rsplit_once('-')?;
-    let is_number = |text: &str| text.len() >= 5 && text.bytes().all(|byte| byte.is_ascii_digit());
-    (is_number(number) && is_number(count)).then(|| format!("{stem}{EXTENSION}"))
 }
 
 fn is_hub_id(name: &str) -> bool {

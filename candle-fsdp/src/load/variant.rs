@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::file_names::CONFIG;
 use crate::error::{Error, Result};
 use crate::pattern::covers;
 
@@ -27,7 +28,7 @@ impl Variant {
     pub fn check_folder(variant: Option<&Self>, folder: &Path) -> Result<()> {
         let refuse =
             |cause| Err(Error::Invalid(format!("cannot save in {}: {cause}", folder.display())));
-        let has = |name: &&str| folder.join(name).join(super::CONFIG).is_file();
+        let has = |name: &&str| folder.join(name).join(CONFIG).is_file();
         if let Some(name) = ["high_noise_model", "low_noise_model"].into_iter().find(has) {
             return refuse(format!("it has A14B's {name}/, and each expert needs its own folder"));
         }

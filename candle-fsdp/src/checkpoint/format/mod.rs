@@ -1,5 +1,9 @@
 //! Format 1, as docs/checkpoint-format.md describes it. What is written here must stay readable.
 
+mod bytes;
+pub(super) mod digest;
+mod exact;
+mod header;
 mod read;
 mod runs;
 mod seal;
@@ -13,11 +17,14 @@ use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub(super) use bytes::with_bytes;
+pub(super) use exact::{from_exact, to_exact};
+pub(super) use header::safetensors_header;
 pub(super) use read::{Reader, Unreadable};
 pub(super) use runs::Runs;
-pub(super) use write::{Outgoing, claim, write_part};
+pub(super) use write::{Data, Outgoing, claim, write_part};
 
-use super::digest::Digest;
+use self::digest::Digest;
 use crate::load::Naming;
 
 pub(super) const FORMAT: u32 = 1;

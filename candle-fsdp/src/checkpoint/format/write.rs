@@ -5,14 +5,17 @@ use std::fs::File;
 use std::io::{BufWriter, ErrorKind, Write};
 use std::path::Path;
 
-use candle_core::DType;
+use candle_core::{DType, Tensor};
 use serde_json::Value;
 
 use super::runs::Run;
-use super::{Index, MANIFEST, Manifest, Piece, Runs, data_name, index_name, seal};
-use crate::checkpoint::disk::{names_in, safetensors_header, sync_folder, write_synced};
-use crate::checkpoint::snapshot::Data;
+use super::{
+    Index, MANIFEST, Manifest, Piece, Runs, data_name, index_name, safetensors_header, seal,
+    with_bytes,
+};
+use crate::checkpoint::fs::{names_in, sync_folder, write_synced};
 use crate::error::{Error, Result};
+use crate::memory::HostCopy;
 use crate::shard::Region;
 
 /// A reader checks whole blocks, so it reads at most this much too many at each end of what it needs.
@@ -24,6 +27,22 @@ pub(crate) struct Outgoing {
     pub dtype: DType,
     pub region: Region,
     pub data: Data,
+}
+
+/// What is to be written.
+pub(crate) enum Data {
+    /// Training waits, so it will not change.
+    Live(Tensor),
+    Copied(HostCopy),
+}
+
+impl Data {
+    pub fn with_bytes<T>(&mut self, look: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        match self {
+            Self::Live(tensor) => with_bytes(tensor, look),
+            Self::Copied(copy) => Ok(look(copy.bytes()?)),
+        }
+    }
 }
 
 /// Syncs the tensors, and then the index, whose name says that the part is whole.

@@ -6,8 +6,8 @@ use candle_core::{DType, Device, Tensor};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Known, Scope, State, from_exact};
-use crate::checkpoint::format::NetworkInfo;
+use super::{Known, Scope, State};
+use crate::checkpoint::format::{NetworkInfo, from_exact};
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
 use crate::shard::Layout;

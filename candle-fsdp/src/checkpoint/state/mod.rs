@@ -1,6 +1,7 @@
 //! How anything joins a checkpoint.
 
-mod exact;
+mod assets;
+mod changes;
 mod loader;
 mod network;
 mod random;
@@ -10,7 +11,9 @@ use std::sync::Arc;
 
 use candle_core::{Tensor, TensorId};
 
-pub(super) use exact::{from_exact, to_exact};
+pub(super) use assets::{Companions, Untouched, other_models};
+pub use changes::Change;
+pub(super) use changes::{changes, config_changes};
 pub use loader::Loader;
 pub(super) use loader::Stored;
 pub(super) use network::{Known, overwrite};

@@ -5,11 +5,9 @@ use std::sync::atomic::Ordering;
 
 use candle_core::{Device, Tensor, TensorId};
 
-use super::{Loader, Saver, State};
-use crate::checkpoint::companions::Companions;
-use crate::checkpoint::digest::{Digest, of_weights};
+use super::{Companions, Loader, Saver, State, config_changes};
+use crate::checkpoint::format::digest::{Digest, of_weights};
 use crate::checkpoint::format::{NetworkInfo, Origin, WeightInfo, file_key};
-use crate::checkpoint::settings::config_changes;
 use crate::error::{Error, Result, some_of};
 use crate::hash::stable_hash;
 use crate::memory::dtype_of;

@@ -8,8 +8,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Known, Scope, State, from_exact, to_exact};
-use crate::checkpoint::format::{NetworkInfo, TensorInfo};
+use super::{Known, Scope, State};
+use crate::checkpoint::format::{NetworkInfo, TensorInfo, from_exact, to_exact};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 use crate::shard::Layout;

@@ -8,12 +8,15 @@ use safetensors::Dtype;
 use serde_json::{Map, Value};
 
 use super::adapter::{self, Adapter};
-use super::destination::{MARK, holds_weights, is_of_a_model};
+use super::destination::MARK;
 use super::rounding::rounded;
-use crate::checkpoint::companions::{self, Companions, Untouched};
 use crate::checkpoint::format::{FileTensor, NetworkInfo, TensorInfo, adapted_module};
+use crate::checkpoint::hub::names::state_files;
+use crate::checkpoint::state::{Companions, Untouched};
 use crate::error::{Error, Result};
-use crate::load::{CONFIG, WEIGHTS};
+use crate::load::file_names::{
+    ADAPTER_CONFIG, CONFIG, WEIGHTS, is_model_file, is_tokenizer_file, is_weights_file,
+};
 use crate::memory::float_of;
 
 const MAX_FILE_SIZE: u64 = 1_024_000_000;
@@ -186,7 +189,7 @@ impl Form {
             Self::State(name) => return state(name, sources, options),
         };
         for (name, bytes) in &options.notes {
-            if name.contains('/') || is_of_a_model(name, options.companions.own_file_name()) {
+            if name.contains('/') || is_model_file(name, options.companions.own_file_name()) {
                 return Err(Error::Invalid(format!("`{name}` cannot name a note beside a model")));
             }
             plan.small_files.push((name.clone(), bytes.clone()));
@@ -245,10 +248,10 @@ fn model(sources: &Sources, options: &Options) -> Result<Plan> {
         companions.own_file_name().map_or((usual, MAX_FILE_SIZE), |own| (own, u64::MAX));
     let is_rival = match (companions.own_file_name(), &config) {
         (Some(_), None) => |name: &str| name == CONFIG,
-        (Some(_), Some(_)) => companions::is_companion,
+        (Some(_), Some(_)) => is_tokenizer_file,
         // With no config of ours, a config and a tokenizer there may be the user's own for these weights.
-        (None, None) => |name: &str| holds_weights(name, None) || name == adapter::CONFIG,
-        (None, Some(_)) => |name: &str| is_of_a_model(name, None),
+        (None, None) => |name: &str| is_weights_file(name, None) || name == ADAPTER_CONFIG,
+        (None, Some(_)) => |name: &str| is_model_file(name, None),
     };
     let files = companions.files.iter().map(|(name, bytes)| (name.clone(), bytes.to_vec()));
     Ok(Plan {
@@ -304,18 +307,6 @@ fn state(name: &str, sources: &Sources, options: &Options) -> Result<Plan> {
         notes: Vec::new(),
         is_rival: |_| false,
     })
-}
-
-/// The files of a state's tensors and of its values.
-pub(crate) fn state_files(name: &str) -> Result<[String; 2]> {
-    let files = [format!("{name}.safetensors"), format!("{name}.json")];
-    let is_plain = name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));
-    if name.is_empty() || !is_plain || files.iter().any(|file| is_of_a_model(file, None)) {
-        return Err(Error::Invalid(format!(
-            "`{name}` cannot name a state's files: use letters, digits, `_` and `-`, and no name of a model's files"
-        )));
-    }
-    Ok(files)
 }
 
 pub(super) fn json_file(name: &str, fields: Map<String, Value>) -> (String, Vec<u8>) {

@@ -6,9 +6,13 @@ use candle_core::{DType, Shape, Tensor};
 use candle_nn::Init;
 use serde_json::{Value, json};
 
-use super::export::adapter::{self, COMFYUI_PREFIX, DIFFUSERS_PREFIX, KOHYA_PREFIX, PEFT_PREFIX};
+use super::names::{
+    COMFYUI_PREFIX, DIFFUSERS_METADATA, DIFFUSERS_PREFIX, FINETRAINERS_METADATA, KOHYA_PREFIX,
+    PEFT_PREFIX,
+};
 use super::{Import, peft};
 use crate::error::{Error, Result};
+use crate::load::file_names::{ADAPTER_CONFIG, DIFFUSERS_ADAPTER, PEFT_ADAPTER};
 use crate::load::{Catalog, Drawn, ModelFiles, Renaming, Source, Strictness, read_header};
 use crate::shard::{Lora, Network};
 
@@ -65,7 +69,7 @@ impl Adapters {
         let files = ModelFiles::open(source, &base.group)?;
         let names = match &files.naming.file {
             Some(file) => vec![file.as_str()],
-            None => vec![adapter::OF_PEFT, adapter::OF_DIFFUSERS],
+            None => vec![PEFT_ADAPTER, DIFFUSERS_ADAPTER],
         };
         let unfit = |cause: String| {
             Error::Load(format!("{} is not a LoRA that can be trained: {cause}", files.source))
@@ -128,7 +132,7 @@ impl Adapters {
     /// Sets the model's adapters, which must be just these. If they are not, it changes nothing.
     pub fn load(self, model: &dyn Network) -> Result<()> {
         let (model, config) = (model.handle(), json!({"r": self.rank, "lora_alpha": self.alpha}));
-        if let Some(cause) = peft::why_unlike(&config, adapter::lora_of(&model)?) {
+        if let Some(cause) = peft::why_unlike(&config, peft::lora_of(&model)?) {
             return Err(Error::Load(format!("{}: {cause}", self.files.source)));
         }
         let import = Import::new(&self.files).strictness(Strictness::Strict);
@@ -217,12 +221,10 @@ fn config_of(files: &ModelFiles, names: &[&str]) -> Result<Value> {
         let Some(path) = files.fetch(name)? else { continue };
         let metadata = read_header(&path)?.1.metadata().clone().unwrap_or_default();
         let in_header =
-            [adapter::METADATA, adapter::OTHER_METADATA].iter().find_map(|key| metadata.get(*key));
+            [DIFFUSERS_METADATA, FINETRAINERS_METADATA].iter().find_map(|key| metadata.get(*key));
         let (place, text) = match in_header {
             Some(text) => ("the header", Some(text.clone().into_bytes())),
-            None if *name == adapter::OF_PEFT => {
-                (adapter::CONFIG, files.read_here(adapter::CONFIG)?)
-            }
+            None if *name == PEFT_ADAPTER => (ADAPTER_CONFIG, files.read_here(ADAPTER_CONFIG)?),
             None => break,
         };
         let Some(text) = text else { break };

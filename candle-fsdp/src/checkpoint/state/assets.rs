@@ -9,24 +9,11 @@ use safetensors::Dtype;
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
-use crate::load::{CONFIG, Catalog, ModelFiles, Naming};
+use crate::load::file_names::{CONFIG, TEMPLATE, TEMPLATES, TOKENIZER_FILES, is_tokenizer_file};
+use crate::load::{Catalog, ModelFiles, Naming};
 
-const TEMPLATE: &str = "chat_template.jinja";
-/// The folder of a tokenizer's other templates. The Hub is asked for those that transformers names.
-pub(super) const TEMPLATES: &str = "additional_chat_templates";
+/// The other chat templates that transformers names. The Hub is asked for these, as it is not listed.
 const USUAL_TEMPLATES: [&str; 2] = ["tool_use.jinja", "rag.jinja"];
-
-pub(super) const NAMES: [&str; 9] = [
-    "added_tokens.json",
-    TEMPLATE,
-    "generation_config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-];
 
 /// A model's config and tokenizer, on every rank.
 #[derive(Clone, Default)]
@@ -58,14 +45,7 @@ pub struct Untouched {
     pub offset: u64,
 }
 
-/// Whether a tokenizer can have a file of this name.
-pub(super) fn is_companion(name: &str) -> bool {
-    let template = name.strip_prefix(TEMPLATES).and_then(|rest| rest.strip_prefix('/'));
-    NAMES.contains(&name)
-        || template.is_some_and(|name| name.ends_with(".jinja") && !name.contains('/'))
-}
-
-pub(super) fn other_models(model: &ModelFiles) -> Result<Vec<Untouched>> {
+pub(crate) fn other_models(model: &ModelFiles) -> Result<Vec<Untouched>> {
     let names = &model.naming.weights;
     if !names.has_prefix() {
         return Ok(Vec::new());
@@ -95,7 +75,7 @@ impl Companions {
             model.config::<Map<String, Value>>()?;
             Result::Ok(String::from_utf8_lossy(&model.read(CONFIG)?).replace('\u{feff}', ""))
         };
-        if let Some(name) = model.replaced.keys().find(|name| !is_companion(name)) {
+        if let Some(name) = model.replaced.keys().find(|name| !is_tokenizer_file(name)) {
             return Err(Error::Invalid(format!(
                 "`{name}` is none of the files of a tokenizer, so it cannot be replaced"
             )));
@@ -120,11 +100,11 @@ impl Companions {
             // They would be used in the place of a template that replaces the model's.
             templates.retain(|_| !model.replaced.contains_key(TEMPLATE));
             let templates = templates.iter().map(|name| format!("{TEMPLATES}/{name}"));
-            for name in NAMES
+            for name in TOKENIZER_FILES
                 .map(String::from)
                 .into_iter()
                 .chain(templates)
-                .filter(|name| is_companion(name))
+                .filter(|name| is_tokenizer_file(name))
             {
                 names.extend(model.fetch(&name)?.map(|_| name));
             }

@@ -13,11 +13,10 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::digest;
-use super::disk::{discard, scratch_name};
-use super::format::{FORMAT, Manifest, Outgoing, claim, write_part};
-use super::snapshot::{Buffers, Data};
-use super::state::{Contents, Entry};
+use super::snapshot::Buffers;
+use crate::checkpoint::format::{Data, FORMAT, Manifest, Outgoing, claim, digest, write_part};
+use crate::checkpoint::fs::{discard, scratch_name};
+use crate::checkpoint::state::{Contents, Entry};
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
 use crate::hash::stable_hash;
@@ -27,7 +26,7 @@ use crate::shard::Region;
 const MEETING_INTERVAL: Duration = Duration::from_millis(100);
 
 /// One save.
-pub(super) struct Job {
+pub(crate) struct Job {
     /// For messages, as in "saving step 5".
     pub what: String,
     /// Where the hidden folder is made.
@@ -39,9 +38,9 @@ pub(super) struct Job {
 }
 
 /// Takes the hidden folder away once it is a whole checkpoint. It runs on one rank, whichever.
-pub(super) type Finish = Box<dyn Fn(&Path) -> Result<()> + Send + Sync>;
+pub(crate) type Finish = Box<dyn Fn(&Path) -> Result<()> + Send + Sync>;
 
-pub(super) struct Writer {
+pub(crate) struct Writer {
     group: Group,
     pub asynchronous: bool,
     buffers: Buffers,

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::memory::to_bytes;
 
 /// Lends `look` the elements in order. A contiguous tensor on the CPU is not copied.
-pub(super) fn with_bytes<T>(tensor: &Tensor, look: impl FnOnce(&[u8]) -> T) -> Result<T> {
+pub(crate) fn with_bytes<T>(tensor: &Tensor, look: impl FnOnce(&[u8]) -> T) -> Result<T> {
     let tensor = tensor.detach().to_device(&Device::Cpu)?.contiguous()?;
     let (storage, layout) = tensor.storage_and_layout();
     let all: &[u8] = match &*storage {

@@ -3,13 +3,13 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use super::disk::{Scratch, names_in, rename, rename_aside, sync_folder};
-use super::format::{MANIFEST, is_own_file};
+use crate::checkpoint::format::{MANIFEST, is_own_file};
+use crate::checkpoint::fs::{Scratch, names_in, rename, rename_aside, sync_folder};
 use crate::error::{Error, Result};
 
 const DAMAGED: &str = ".damaged";
 
-pub(super) fn path_of(folder: &Path, step: u64) -> PathBuf {
+pub(crate) fn path_of(folder: &Path, step: u64) -> PathBuf {
     folder.join(name_of(step))
 }
 
@@ -22,7 +22,7 @@ fn step_of(name: &str) -> Option<u64> {
 }
 
 /// The steps that have been published, newest first.
-pub(super) fn steps(folder: &Path) -> Result<Vec<u64>> {
+pub(crate) fn steps(folder: &Path) -> Result<Vec<u64>> {
     let names = names_in(folder).map_err(Error::io(folder))?;
     let mut steps: Vec<u64> = names.iter().filter_map(|name| step_of(name)).collect();
     steps.sort_unstable_by(|a, b| b.cmp(a));

@@ -5,9 +5,8 @@ use std::path::Path;
 use candle_core::DType;
 use serde_json::Value;
 
-use super::format::{Manifest, NetworkInfo, Reader, Unreadable};
-use super::state::{Known, Stored};
-use super::{Change, Loader, State};
+use crate::checkpoint::format::{Manifest, NetworkInfo, Reader, Unreadable};
+use crate::checkpoint::state::{Change, Known, Loader, State, Stored};
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
 use crate::shard::{Layout, Region};
@@ -28,7 +27,7 @@ pub struct Resumed {
 }
 
 impl Resumed {
-    pub(super) fn logged(self, group: &Group) -> Self {
+    pub(crate) fn logged(self, group: &Group) -> Self {
         for warning in self.warnings.iter().filter(|_| group.rank() == 0) {
             crate::warn!("{warning}");
         }
@@ -37,13 +36,13 @@ impl Resumed {
 }
 
 /// The outcome is the same on every rank.
-pub(super) enum Restored {
+pub(crate) enum Restored {
     Whole(Resumed, Box<Manifest>),
     /// The states hold some of it.
     Damaged(String),
 }
 
-pub(super) fn restore(
+pub(crate) fn restore(
     folder: &Path,
     group: &Group,
     known: &mut Known,

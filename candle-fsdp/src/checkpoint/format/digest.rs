@@ -32,12 +32,12 @@ impl TryFrom<String> for Digest {
 }
 
 /// That of a whole weight.
-pub(super) fn of_weight(weight: &Tensor) -> Result<Digest> {
+pub(crate) fn of_weight(weight: &Tensor) -> Result<Digest> {
     Ok(Digest(finish_digests(&[start_digest(weight)?])?[0]))
 }
 
 /// The same for sharded weights, on every rank. With `undither`, a dithered one counts as it was stored.
-pub(super) fn of_weights(group: &Group, params: &[&Param], undither: bool) -> Result<Vec<Digest>> {
+pub(crate) fn of_weights(group: &Group, params: &[&Param], undither: bool) -> Result<Vec<Digest>> {
     if params.is_empty() {
         return Ok(Vec::new());
     }
@@ -60,7 +60,7 @@ pub(super) fn of_weights(group: &Group, params: &[&Param], undither: bool) -> Re
 }
 
 /// One of the bytes of a tensor of any dtype, for comparing the ranks' copies. It is not stored.
-pub(super) fn of_bytes(tensor: &Tensor) -> Result<u64> {
+pub(crate) fn of_bytes(tensor: &Tensor) -> Result<u64> {
     with_bytes(tensor, |bytes| {
         let (words, rest) = bytes.as_chunks();
         let words = words.iter().map(|word| u64::from_le_bytes(*word));

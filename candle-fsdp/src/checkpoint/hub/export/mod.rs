@@ -1,11 +1,11 @@
 //! Writing results as folders that transformers, diffusers and PEFT load.
 
-pub(super) mod adapter;
+mod adapter;
 mod destination;
 mod files;
 mod plan;
 mod publish;
-mod room;
+mod reserve;
 mod rounding;
 
 use std::fs::File;
@@ -18,17 +18,14 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 pub use self::destination::Destination;
-pub(crate) use self::destination::is_of_a_model;
 use self::files::Output;
 use self::plan::Plan;
-pub(super) use self::plan::{Form, Options, Sources, state_files};
-use super::companions::Companions;
-use super::disk::{Scratch, check_shared, discard, make_folder, write_synced};
-use super::format::Reader;
-use super::lock::Lock;
-use super::state::{Contents, Entry};
-use super::writer::{Job, Writer};
-use super::{Saver, State};
+pub(crate) use self::plan::{Form, Options, Sources};
+use super::names::state_files;
+use crate::checkpoint::format::Reader;
+use crate::checkpoint::fs::{Lock, Scratch, check_shared, discard, make_folder, write_synced};
+use crate::checkpoint::run::{Job, Writer};
+use crate::checkpoint::state::{Companions, Contents, Entry, Saver, State};
 use crate::comm::Group;
 use crate::error::Result;
 use crate::load::ModelFiles;
@@ -43,8 +40,8 @@ use crate::shard::Network;
 /// and the job can try another folder.
 pub struct Export {
     to: Destination,
-    pub(super) group: Group,
-    pub(super) options: Options,
+    pub(crate) group: Group,
+    pub(crate) options: Options,
     /// `None` unless it is asynchronous.
     writer: Option<Mutex<Writer>>,
     /// These two are on rank 0. The lock is dropped after the writer, which waits for its save.
@@ -98,7 +95,7 @@ impl Export {
         check_shared(&self.to.folder, &self.group)
     }
 
-    pub(super) fn check_is_not(&self, original: Option<&Path>) -> Result<()> {
+    pub(crate) fn check_is_not(&self, original: Option<&Path>) -> Result<()> {
         self.to.check_is_not(original)
     }
 
@@ -155,8 +152,9 @@ impl Export {
     fn reserve_for(&self, form: Form, model: &dyn Network) -> Result<()> {
         let (_, plan) = self.plan(form, |saver| saver.state(SUBJECT, &model))?;
         self.room.lock().clear();
-        self.group
-            .share(|| room::reserve(&self.to.folder, &plan).map(|room| *self.room.lock() = room))
+        self.group.share(|| {
+            reserve::hold_space(&self.to.folder, &plan).map(|room| *self.room.lock() = room)
+        })
     }
 
     /// Saves a whole model, one tensor at a time and a tied one once. LoRA adapters are merged in.
@@ -244,7 +242,7 @@ impl Export {
     }
 
     /// On rank 0, from tensors that need no other rank.
-    pub(super) fn write_from(
+    pub(crate) fn write_from(
         &self,
         form: Form,
         sources: &Sources,

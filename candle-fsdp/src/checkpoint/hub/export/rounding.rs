@@ -8,7 +8,7 @@ use candle_fsdp_kernels::cpu::digest_term;
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use crate::checkpoint::bytes::with_bytes;
+use crate::checkpoint::format::with_bytes;
 use crate::error::{Error, Result};
 use crate::hash::stable_hash;
 

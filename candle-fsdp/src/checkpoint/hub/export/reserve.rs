@@ -12,7 +12,7 @@ use super::plan::Plan;
 use crate::error::{Error, Result};
 
 /// Files with no name that take the room of `plan` in `folder`. Closing them gives it back, as a kill does.
-pub(super) fn reserve(folder: &Path, plan: &Plan) -> Result<Vec<File>> {
+pub(super) fn hold_space(folder: &Path, plan: &Plan) -> Result<Vec<File>> {
     let parts = plan.sets.iter().flat_map(Part::all);
     let sizes = parts.map(|part| Ok(part.header()?.len() as u64 + part.bytes()));
     let small = plan.small_files.iter().map(|(_, bytes)| Ok(bytes.len() as u64));

@@ -1,27 +1,8 @@
 //! Copies of tensors, which are written while training changes the originals.
 
-use candle_core::Tensor;
-
-use super::bytes::with_bytes;
-use super::format::Outgoing;
+use crate::checkpoint::format::{Data, Outgoing};
 use crate::error::Result;
 use crate::memory::HostCopy;
-
-/// What is to be written.
-pub(crate) enum Data {
-    /// Training waits, so it will not change.
-    Live(Tensor),
-    Copied(HostCopy),
-}
-
-impl Data {
-    pub fn with_bytes<T>(&mut self, look: impl FnOnce(&[u8]) -> T) -> Result<T> {
-        match self {
-            Self::Live(tensor) => with_bytes(tensor, look),
-            Self::Copied(copy) => Ok(look(copy.bytes()?)),
-        }
-    }
-}
 
 /// The buffers of the last save, in its order. The next has the same tensors, so they fit.
 #[derive(Default)]

@@ -5,13 +5,11 @@ use std::io::{BufRead, BufReader, ErrorKind};
 use std::path::Path;
 
 use super::Destination;
-use super::destination::{holds_weights, is_of_set};
 use super::plan::Plan;
-use crate::checkpoint::companions::TEMPLATES;
-use crate::checkpoint::disk::{make_folder, names_in, rename, rename_aside, sync_folder};
-use crate::checkpoint::settings::config_changes;
+use crate::checkpoint::fs::{make_folder, names_in, rename, rename_aside, sync_folder};
+use crate::checkpoint::state::config_changes;
 use crate::error::{Error, Result, some_of};
-use crate::load::{CONFIG, whole_of};
+use crate::load::file_names::{CONFIG, TEMPLATES, belongs_to_set, is_weights_file, unsplit_name};
 
 /// An export whose files are all whole, in a scratch folder.
 pub(super) struct Staged<'a> {
@@ -35,13 +33,13 @@ impl Staged<'_> {
         let is_one_rename = self.weights.len() == 1
             && aside.is_empty()
             && self.small_names().all(|name| self.is_there(name));
-        for name in replaced.iter().filter(|name| whole_of(name).is_none()) {
+        for name in replaced.iter().filter(|name| unsplit_name(name).is_none()) {
             if !(is_one_rename && new.contains(name)) {
                 remove(&folder.join(name))?;
             }
         }
         if !aside.is_empty() {
-            aside.sort_by_key(|name| !holds_weights(name, None) || whole_of(name).is_some());
+            aside.sort_by_key(|name| !is_weights_file(name, None) || unsplit_name(name).is_some());
             let ending =
                 rename_aside(&Vec::from_iter(aside.iter().map(|name| folder.join(name))), ".old")?;
             crate::warn!(
@@ -80,11 +78,11 @@ impl Staged<'_> {
     fn sort_out<'n>(&self, old: &'n [String]) -> (Vec<&'n String>, Vec<&'n String>) {
         let is_small = |name: &String| self.small_names().any(|small| small == name);
         let is_of_a_set =
-            |name: &String| self.plan.sets.iter().any(|set| is_of_set(name, &set.file_name));
+            |name: &String| self.plan.sets.iter().any(|set| belongs_to_set(name, &set.file_name));
         let (weights, others): (Vec<_>, Vec<_>) = old.iter().partition(|name| is_of_a_set(name));
         let keeps = self.to.keep_earlier || (!self.to.overwrite && self.is_of_another_model());
         let keeps_weights = keeps && !self.weights.iter().all(|name| self.is_there(name));
-        let has_result = old.iter().any(|name| is_of_a_set(name) || holds_weights(name, None));
+        let has_result = old.iter().any(|name| is_of_a_set(name) || is_weights_file(name, None));
         let goes_aside = |name: &&String| match is_small(name) {
             true if keeps_weights && has_result => true,
             // The program's own notes on the same weights are not worth keeping twice.
@@ -128,7 +126,7 @@ impl Staged<'_> {
     /// A private model stays private, also if it is now split in another way.
     fn keep_modes(&self, new: &[&String], old: &[String]) -> Result<()> {
         let is_weights = |name: &&String| {
-            name.ends_with(".safetensors") && (holds_weights(name, None) || new.contains(name))
+            name.ends_with(".safetensors") && (is_weights_file(name, None) || new.contains(name))
         };
         for name in new {
             let any_weights =

@@ -6,12 +6,13 @@ use std::sync::atomic::Ordering;
 use candle_core::{DType, Shape, Tensor};
 use serde_json::Value;
 
-use super::bytes::with_bytes;
-use super::export::{adapter, state_files};
-use super::state::{Known, Stored, overwrite};
-use super::{Loader, State, peft};
+use super::names::{PEFT_PREFIX, state_files};
+use super::peft;
+use crate::checkpoint::format::with_bytes;
+use crate::checkpoint::state::{Known, Loader, State, Stored, overwrite};
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
+use crate::load::file_names::{ADAPTER_CONFIG, PEFT_ADAPTER};
 use crate::load::{Catalog, ModelFiles, Strictness};
 use crate::shard::{Handle, Layout, LoadReport, Network};
 
@@ -49,14 +50,12 @@ impl Import {
     /// Loads LoRA adapters in PEFT's layout into a model that has adapters of that rank and scale.
     pub fn load_adapter(&self, model: &dyn Network) -> Result<LoadReport> {
         let (model, files) = (model.handle(), &self.files);
-        let lora = adapter::lora_of(&model)?;
-        let config: Value = files.parse(adapter::CONFIG, &files.read(adapter::CONFIG)?)?;
+        let lora = peft::lora_of(&model)?;
+        let config: Value = files.parse(ADAPTER_CONFIG, &files.read(ADAPTER_CONFIG)?)?;
         if let Some(cause) = peft::why_unlike(&config, lora) {
-            return Err(files.invalid(adapter::CONFIG, cause));
+            return Err(files.invalid(ADAPTER_CONFIG, cause));
         }
-        let catalog = Catalog::of_first(files, &[adapter::OF_PEFT])?
-            .unwrapped()?
-            .under(adapter::PEFT_PREFIX)?;
+        let catalog = Catalog::of_first(files, &[PEFT_ADAPTER])?.unwrapped()?.under(PEFT_PREFIX)?;
         self.fill(&model, catalog, true)
     }
 

@@ -10,21 +10,22 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::disk::{SCRATCH, discard, names_in};
+use super::names_in;
+use super::scratch::{SCRATCH, discard};
 use crate::error::{Error, Result};
 
 const OF_A_JOB: &str = ".candle-fsdp-lock";
 const OF_EXPORTS: &str = ".candle-fsdp-export-lock";
 const OF_A_RESULT: &str = ".candle-fsdp-output-lock";
 /// Time for the ranks of a job that was just killed to end.
-pub(super) const PATIENCE: Duration = Duration::from_secs(2);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(2);
 
-pub(super) struct Lock {
+pub(crate) struct Lock {
     file: File,
     path: PathBuf,
 }
 
-pub(super) enum Attempt {
+pub(crate) enum Attempt {
     Taken(Lock),
     Busy,
     /// The file system has no locks.

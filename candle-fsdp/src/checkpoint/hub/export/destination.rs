@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use soft_canonicalize::soft_canonicalize;
 
-use super::adapter;
-use crate::checkpoint::companions::{self, Companions};
-use crate::checkpoint::disk::names_in;
 use crate::checkpoint::format::{MANIFEST, Reader};
+use crate::checkpoint::fs::names_in;
+use crate::checkpoint::state::Companions;
 use crate::error::{Error, Result};
-use crate::load::{CONFIG, Variant, is_of_weights, read_header, whole_of};
+use crate::load::file_names::{PIPELINE, is_model_file, is_weights_file};
+use crate::load::{Variant, read_header};
 
 /// In the header of every file of tensors that is exported.
 pub(super) const MARK: (&str, &str) = ("exported_by", "candle-fsdp");
@@ -55,7 +55,7 @@ impl Destination {
         let real = soft_canonicalize(path).unwrap_or_default();
         let name = real.file_name().unwrap_or_default().to_string_lossy();
         real.parent().is_some_and(|parent| self.is(parent))
-            && (is_of_a_model(&name, None) || name.ends_with(".safetensors"))
+            && (is_model_file(&name, None) || name.ends_with(".safetensors"))
     }
 
     /// The folder need not exist yet.
@@ -79,7 +79,7 @@ impl Destination {
         let folder = &soft_canonicalize(&self.folder).unwrap_or(self.folder.clone());
         let refuse =
             |what: &str| Err(Error::Invalid(format!("{} is {what}", self.folder.display())));
-        if folder.join("model_index.json").is_file() {
+        if folder.join(PIPELINE).is_file() {
             return refuse(
                 "a diffusers pipeline, and a model saved there would hide the one in its transformer/",
             );
@@ -89,11 +89,11 @@ impl Destination {
         }
         Variant::check_folder(original.naming.variant.as_ref(), &self.folder)?;
         let (own, mut names) = (original.own_file_name(), names_in(folder).unwrap_or_default());
-        names.retain(|name| is_of_a_model(name, own) && !folder.join(name).is_dir());
+        names.retain(|name| is_model_file(name, own) && !folder.join(name).is_dir());
         names.sort();
         // Every input comes first, so that nobody is advised to overwrite one.
         names.iter().try_for_each(|name| self.check_is_no_input(&folder.join(name), original))?;
-        names.retain(|name| holds_weights(name, own) && !name.ends_with(".json"));
+        names.retain(|name| is_weights_file(name, own) && !name.ends_with(".json"));
         names.iter().try_for_each(|name| self.check_is_an_export(&folder.join(name), original))
     }
 
@@ -131,24 +131,4 @@ impl Destination {
         );
         Err(Error::argument("overwrite", cause))
     }
-}
-
-/// Whether a file of this name is a model's or an adapter's. `own` is that of weights with no usual name.
-pub(crate) fn is_of_a_model(name: &str, own: Option<&str>) -> bool {
-    holds_weights(name, own)
-        || companions::is_companion(name)
-        || [CONFIG, adapter::CONFIG].contains(&name)
-}
-
-/// An index counts too.
-pub(super) fn holds_weights(name: &str, own: Option<&str>) -> bool {
-    is_of_weights(name)
-        || adapter::WEIGHTS.contains(&name)
-        || own.is_some_and(|own| is_of_set(name, own))
-}
-
-/// Whether `name` is that of the `whole` file, of one of the files that it can be split into, or of their index.
-pub(super) fn is_of_set(name: &str, whole: &str) -> bool {
-    name.strip_suffix(".index.json").unwrap_or(name) == whole
-        || whole_of(name).as_deref() == Some(whole)
 }

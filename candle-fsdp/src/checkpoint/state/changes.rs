@@ -23,7 +23,7 @@ impl std::fmt::Display for Change {
     }
 }
 
-pub(super) fn changes(old: &Map<String, Value>, new: &Map<String, Value>) -> Vec<Change> {
+pub(crate) fn changes(old: &Map<String, Value>, new: &Map<String, Value>) -> Vec<Change> {
     let mut found = Vec::new();
     for key in old.keys().chain(new.keys().filter(|key| !old.contains_key(*key))) {
         let [was, is] = [old, new].map(|side| side.get(key));
@@ -43,7 +43,7 @@ pub(super) fn changes(old: &Map<String, Value>, new: &Map<String, Value>) -> Vec
 }
 
 /// Between two texts of `config.json`, in what the model computes.
-pub(super) fn config_changes(old: &[u8], new: &[u8]) -> Vec<Change> {
+pub(crate) fn config_changes(old: &[u8], new: &[u8]) -> Vec<Change> {
     // These say how the files were written.
     let of_files =
         ["_name_or_path", "_diffusers_version", "transformers_version", "dtype", "torch_dtype"];

@@ -12,13 +12,11 @@ use serde_json::{Map, json};
 use super::Destination;
 use super::plan::{Content, FileSet, Item, Plan, json_file};
 use super::publish::Staged;
-use crate::checkpoint::bytes::with_bytes;
-use crate::checkpoint::companions::Untouched;
-use crate::checkpoint::disk::{Scratch, make_folder, safetensors_header, write_synced};
-use crate::checkpoint::format::FileTensor;
-use crate::checkpoint::lock::Lock;
+use crate::checkpoint::format::{FileTensor, safetensors_header, with_bytes};
+use crate::checkpoint::fs::{Lock, Scratch, make_folder, write_synced};
+use crate::checkpoint::state::Untouched;
 use crate::error::{Error, Result};
-use crate::load::EXTENSION;
+use crate::load::file_names::EXTENSION;
 
 /// One safetensors file.
 pub(super) struct Part<'a> {

@@ -5,27 +5,16 @@ use std::collections::BTreeMap;
 use candle_core::{DType, Tensor};
 use serde_json::{Map, Value, json};
 
-use super::destination::is_of_a_model;
 use super::plan::{Content, FileSet, Item, Options, Plan, Sources, json_file};
 use crate::checkpoint::format::{FileTensor, adapted_module};
+use crate::checkpoint::hub::names::{
+    COMFYUI_PREFIX, DIFFUSERS_METADATA, DIFFUSERS_PREFIX, FINETRAINERS_METADATA, KOHYA_PREFIX,
+    PEFT_PREFIX,
+};
 use crate::error::{Error, Result, some_of};
-use crate::shard::{Handle, Lora};
-
-pub const CONFIG: &str = "adapter_config.json";
-pub const OF_PEFT: &str = "adapter_model.safetensors";
-pub const PEFT_PREFIX: &str = "base_model.model.";
-pub const OF_DIFFUSERS: &str = "pytorch_lora_weights.safetensors";
-pub const DIFFUSERS_PREFIX: &str = "transformer.";
-/// Where diffusers keeps PEFT's config in a file's header.
-pub const METADATA: &str = "lora_adapter_metadata";
-/// Where finetrainers does. Diffusers does not read it.
-pub const OTHER_METADATA: &str = "lora_config";
-const OF_COMFYUI: &str = "comfyui_lora.safetensors";
-pub const COMFYUI_PREFIX: &str = "diffusion_model.";
-const OF_MUSUBI: &str = "musubi_lora.safetensors";
-/// After this, a layer's name has underscores for dots.
-pub const KOHYA_PREFIX: &str = "lora_unet_";
-pub(super) const WEIGHTS: [&str; 4] = [OF_PEFT, OF_DIFFUSERS, OF_COMFYUI, OF_MUSUBI];
+use crate::load::file_names::{
+    ADAPTER_CONFIG, COMFYUI_ADAPTER, DIFFUSERS_ADAPTER, MUSUBI_ADAPTER, PEFT_ADAPTER, is_model_file,
+};
 
 /// It adds `alpha / rank · B·A` to a weight.
 pub(super) struct Adapter {
@@ -112,11 +101,13 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
     let with_prefix = |prefix: &str| -> Map<_, _> {
         fields.iter().map(|(key, value)| (format!("{prefix}{key}"), value.clone())).collect()
     };
-    let mut sets = vec![set(OF_PEFT, PEFT_PREFIX, items()?)];
+    let mut sets = vec![set(PEFT_ADAPTER, PEFT_PREFIX, items()?)];
     if companions.is_of_diffusers() {
-        let mut set = set(OF_DIFFUSERS, DIFFUSERS_PREFIX, items()?);
-        set.metadata
-            .push((METADATA.into(), Value::Object(with_prefix(DIFFUSERS_PREFIX)).to_string()));
+        let mut set = set(DIFFUSERS_ADAPTER, DIFFUSERS_PREFIX, items()?);
+        set.metadata.push((
+            DIFFUSERS_METADATA.into(),
+            Value::Object(with_prefix(DIFFUSERS_PREFIX)).to_string(),
+        ));
         sets.push(set);
     }
     if let Some(names) = &companions.naming.comfyui {
@@ -129,10 +120,13 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
             }
             item.renamed(|name| names.in_files(name))
         };
-        let mut set = set(OF_COMFYUI, COMFYUI_PREFIX, items()?.into_iter().map(respell).collect());
+        let mut set =
+            set(COMFYUI_ADAPTER, COMFYUI_PREFIX, items()?.into_iter().map(respell).collect());
         // So that a run from this file cannot be given the scale a second time.
-        set.metadata
-            .push((OTHER_METADATA.into(), json!({"r": rank, "lora_alpha": rank}).to_string()));
+        set.metadata.push((
+            FINETRAINERS_METADATA.into(),
+            json!({"r": rank, "lora_alpha": rank}).to_string(),
+        ));
 
         let alphas = adapters.keys().map(|module| Item {
             content: Content::Number(alpha),
@@ -145,16 +139,16 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
         });
         let respell = |item: Item| item.renamed(|name| as_kohya(&names.in_files(name)));
         let items = items()?.into_iter().chain(alphas).map(respell).collect();
-        sets.extend([set, FileSet::new(OF_MUSUBI, items, options, u64::MAX)]);
+        sets.extend([set, FileSet::new(MUSUBI_ADAPTER, items, options, u64::MAX)]);
     }
     let replaced = companions.files.iter().filter(|(name, _)| companions.replaced.contains(name));
     let replaced = replaced.map(|(name, bytes)| (name.clone(), bytes.to_vec()));
     Ok(Plan {
         sets,
-        small_files: replaced.chain([json_file(CONFIG, with_prefix(""))]).collect(),
+        small_files: replaced.chain([json_file(ADAPTER_CONFIG, with_prefix(""))]).collect(),
         notes: Vec::new(),
         // transformers would put the adapter on a model in its folder, not on its base.
-        is_rival: |name| is_of_a_model(name, None),
+        is_rival: |name| is_model_file(name, None),
     })
 }
 
@@ -168,8 +162,4 @@ fn as_kohya(name: &str) -> String {
         ends.into_iter().find_map(|(ours, theirs)| Some((name.strip_suffix(ours)?, theirs)));
     let (layer, end) = split.unwrap_or((name, ""));
     format!("{KOHYA_PREFIX}{}{end}", layer.replace('.', "_"))
-}
-
-pub fn lora_of(model: &Handle) -> Result<&Lora> {
-    model.lora().ok_or_else(|| Error::Invalid("the model has no LoRA adapters to load into".into()))
 }

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use crate::shard::Lora;
+use crate::error::Error;
+use crate::shard::{Handle, Lora};
 
 /// Options with which a layer is more than `x·Wᵀ + scale · x·Aᵀ·Bᵀ`.
 const NOT_PLAIN: [&str; 6] = [
@@ -75,4 +76,8 @@ pub(super) fn why_unlike(config: &Value, lora: &Lora) -> Option<String> {
             lora.rank, lora.alpha
         )
     })
+}
+
+pub(super) fn lora_of(model: &Handle) -> Result<&Lora, Error> {
+    model.lora().ok_or_else(|| Error::Invalid("the model has no LoRA adapters to load into".into()))
 }

@@ -1,0 +1,12 @@
+//! Models, adapters and states in the Hub's layout, which transformers, diffusers and PEFT share.
+
+mod adapters;
+mod export;
+mod import;
+mod names;
+mod peft;
+
+pub use adapters::Adapters;
+pub use export::{Destination, Export};
+pub(super) use export::{Form, Options, Sources};
+pub use import::Import;

@@ -1,0 +1,12 @@
+//! The checkpoints of a run: writing them on every rank, keeping the newest, and resuming.
+
+mod checkpoints;
+pub(super) mod folder;
+mod restore;
+mod snapshot;
+mod writer;
+
+pub use checkpoints::Checkpoints;
+pub use restore::Resumed;
+pub(super) use restore::{Restored, restore};
+pub(super) use writer::{Job, Writer};
