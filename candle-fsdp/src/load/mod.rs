@@ -3,6 +3,7 @@
 mod builder;
 mod catalog;
 mod dither;
+#[cfg_attr(not(feature = "hub"), path = "download/disabled.rs")]
 mod download;
 pub(crate) mod file_names;
 mod files;

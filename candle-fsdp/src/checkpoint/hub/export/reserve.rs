@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::path::Path;
 
-use indicatif::HumanBytes;
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
 
@@ -19,7 +18,7 @@ pub(super) fn hold_space(folder: &Path, plan: &Plan) -> Result<Vec<File>> {
     let sizes = sizes.chain(small).collect::<Result<Vec<_>>>()?;
     let needed = sizes.iter().sum();
     let too_small = |cause: String| {
-        let (folder, needed) = (folder.display(), HumanBytes(needed));
+        let (folder, needed) = (folder.display(), readable(needed));
         Error::Checkpoint(format!(
             "{folder} has no room for the {needed} that will be saved there: {cause}"
         ))
@@ -28,13 +27,13 @@ pub(super) fn hold_space(folder: &Path, plan: &Plan) -> Result<Vec<File>> {
     let free = disk.f_bavail.saturating_mul(disk.f_frsize);
     // A file system that knows no size gives 0 for all.
     if disk.f_blocks > 0 && free < needed {
-        return Err(too_small(format!("{} are free", HumanBytes(free))));
+        return Err(too_small(format!("{} are free", readable(free))));
     }
     let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
     if let Some(limit) = limit.filter(|limit| sizes.iter().any(|size| size > limit)) {
         return Err(too_small(format!(
             "this process may write no file of over {}",
-            HumanBytes(limit)
+            readable(limit)
         )));
     }
     // One file, unless that limit needs several.
@@ -48,4 +47,12 @@ pub(super) fn hold_space(folder: &Path, plan: &Plan) -> Result<Vec<File>> {
         }
     };
     (0..needed).step_by(most as usize).map(hold).collect()
+}
+
+/// Writes a size as in "1.50 GiB".
+fn readable(bytes: u64) -> String {
+    let power = bytes.checked_ilog(1024).unwrap_or(0) as usize;
+    let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power];
+    let decimals = if power == 0 { 0 } else { 2 };
+    format!("{:.decimals$} {unit}", bytes as f64 / (1u64 << (10 * power)) as f64)
 }
