@@ -82,6 +82,7 @@ impl ModelFiles {
 
     /// Says that this is a diffusion model, and what ComfyUI calls its layers. Adapters are then saved
     /// under those names too, and [`crate::checkpoint::Adapters`] reads them.
+    #[doc(hidden)]
     pub fn comfyui_names(mut self, names: Renaming) -> Self {
         self.naming.comfyui = Some(names);
         self
@@ -133,6 +134,7 @@ impl ModelFiles {
     }
 
     /// Whether reading a file may mean downloading it.
+    #[doc(hidden)]
     pub fn is_on_hub(&self) -> bool {
         self.is_on_hub
     }
@@ -143,6 +145,7 @@ impl ModelFiles {
     }
 
     /// The `model_index.json` of the diffusers pipeline that lists the model's folder, if one does.
+    #[doc(hidden)]
     pub fn pipeline_config(&self) -> Result<Option<Map<String, Value>>> {
         self.group.share(|| -> Result<_> {
             let beside =

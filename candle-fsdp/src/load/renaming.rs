@@ -10,11 +10,12 @@ use super::{Variant, wrappers};
 /// first rule that fits is used, and a name that none fits stays as it is.
 ///
 /// ```
+/// // The files' `net.h.12.fc.bias` is the model's `layers.12.up.bias`. Their `vae.bias` is left alone.
 /// let names = candle_fsdp::Renaming::new([("h.*.fc", "layers.*.up")]).prefix("net.");
-/// assert_eq!(names.in_model("net.h.12.fc.bias").unwrap(), "layers.12.up.bias");
-/// assert_eq!(names.in_files("layers.12.up.bias"), "net.h.12.fc.bias");
-/// assert_eq!(names.in_files("layers.12.upper"), "net.layers.12.upper");
-/// assert_eq!(names.in_model("vae.bias"), None);
+/// # assert_eq!(names.in_model("net.h.12.fc.bias").unwrap(), "layers.12.up.bias");
+/// # assert_eq!(names.in_files("layers.12.up.bias"), "net.h.12.fc.bias");
+/// # assert_eq!(names.in_files("layers.12.upper"), "net.layers.12.upper");
+/// # assert_eq!(names.in_model("vae.bias"), None);
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Renaming {
@@ -35,6 +36,7 @@ impl Renaming {
     }
 
     /// The model's name for a tensor of the files; `None` if it lacks the prefix.
+    #[doc(hidden)]
     pub fn in_model(&self, name: &str) -> Option<String> {
         let name = name.strip_prefix(&self.prefix)?;
         let renamed = self.rules.iter().find_map(|(files, model)| replace(name, files, model));
@@ -42,6 +44,7 @@ impl Renaming {
     }
 
     /// The files' name for a tensor of the model.
+    #[doc(hidden)]
     pub fn in_files(&self, name: &str) -> String {
         let renamed = self.rules.iter().find_map(|(files, model)| replace(name, model, files));
         format!("{}{}", self.prefix, renamed.as_deref().unwrap_or(name))

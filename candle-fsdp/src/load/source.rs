@@ -42,12 +42,12 @@ impl Source {
     }
 
     /// A Hub id such as `HuggingFaceTB/SmolLM2-135M`.
-    pub fn hub(id: &str) -> Self {
+    pub(super) fn hub(id: &str) -> Self {
         Self { kind: Kind::Hub, ..Self::new(id) }
     }
 
     /// A folder on rank 0's disk.
-    pub fn folder(path: impl Into<PathBuf>) -> Self {
+    pub(super) fn folder(path: impl Into<PathBuf>) -> Self {
         Self { kind: Kind::Folder, ..Self::new(path) }
     }
 

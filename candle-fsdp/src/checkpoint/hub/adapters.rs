@@ -51,7 +51,7 @@ pub struct Adapters {
 
 impl Adapters {
     /// `source` is a `.safetensors` file, or has PEFT's or diffusers'. Layers may have the names of the
-    /// model in `base`, or those of its [`ModelFiles::comfyui_names`].
+    /// model in `base`, or those that ComfyUI has for it.
     ///
     /// Layers of different ranks or scales are brought to the largest rank and its scale, and compute the
     /// same. An alpha that is stated nowhere equals the rank, but PEFT always states one, so its spelling

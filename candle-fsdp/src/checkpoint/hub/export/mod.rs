@@ -163,7 +163,7 @@ impl Export {
     }
 
     /// Saves a model's LoRA adapters alone, for PEFT and, if the original is theirs, for diffusers,
-    /// [ComfyUI](ModelFiles::comfyui_names) and musubi-tuner.
+    /// ComfyUI and musubi-tuner.
     ///
     /// A model with other trained weights, as from [`crate::Lora::also_train`], is refused, here or
     /// by [`reserve_adapter`](Self::reserve_adapter). Use [`save`](Self::save) for it.
