@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::file_names::{CONFIG, PIPELINE, is_model_file};
 use super::source::Store;
-use super::{Catalog, Naming, Renaming, Source, Variant};
+use super::{Catalog, Naming, Renaming, Source, Variant, decode_text};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 
@@ -59,9 +59,7 @@ impl ModelFiles {
                 files.source.subfolder = Some("transformer".into());
                 config = files.read_here(CONFIG)?;
             }
-            let text = config.map(|bytes| {
-                String::from_utf8(bytes).map_err(|cause| files.invalid(CONFIG, cause))
-            });
+            let text = config.map(|bytes| files.decode(CONFIG, &bytes).map(String::from));
             Ok((
                 files.source.subfolder.clone(),
                 file,
@@ -172,13 +170,20 @@ impl ModelFiles {
 
     /// The model's `config.json`.
     pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
-        let text = self.config.as_ref().map_err(|missing| Error::Load(missing.clone()))?;
-        self.parse(CONFIG, text.as_bytes())
+        serde_json::from_str(self.config_text()?).map_err(|cause| self.invalid(CONFIG, cause))
     }
 
+    pub(crate) fn config_text(&self) -> Result<&str> {
+        self.config.as_deref().map_err(|missing| Error::Load(missing.clone()))
+    }
+
+    /// Parses `json`, which is the contents of the file `name`.
     pub(crate) fn parse<T: DeserializeOwned>(&self, name: &str, json: &[u8]) -> Result<T> {
-        serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
-            .map_err(|cause| self.invalid(name, cause))
+        serde_json::from_str(self.decode(name, json)?).map_err(|cause| self.invalid(name, cause))
+    }
+
+    fn decode<'a>(&self, name: &str, bytes: &'a [u8]) -> Result<&'a str> {
+        decode_text(bytes).map_err(|cause| self.invalid(name, cause))
     }
 
     /// Another small file beside the config, such as `tokenizer.json`.

@@ -15,6 +15,7 @@ mod renaming;
 mod seeded;
 mod source;
 mod stored;
+mod text;
 mod variant;
 mod wrappers;
 
@@ -27,4 +28,5 @@ pub(crate) use renaming::Naming;
 pub use renaming::Renaming;
 pub(crate) use seeded::Drawn;
 pub use source::Source;
+pub(crate) use text::decode_text;
 pub use variant::Variant;

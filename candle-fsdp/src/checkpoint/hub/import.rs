@@ -129,8 +129,7 @@ impl Import {
     /// must be there. What it leaves is a warning or, if the import is strict, an error.
     pub fn load_state(&self, name: &str, state: &mut dyn State) -> Result<()> {
         let ([tensors, values], files) = (state_files(name)?, &self.files);
-        let saved: BTreeMap<String, Value> = serde_json::from_slice(&files.read(&values)?)
-            .map_err(|cause| files.invalid(&values, cause))?;
+        let saved: BTreeMap<String, Value> = files.parse(&values, &files.read(&values)?)?;
         let values = saved
             .into_iter()
             .filter_map(|(key, value)| Some((key.strip_prefix(&self.prefix)?.into(), value)));

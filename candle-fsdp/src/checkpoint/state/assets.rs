@@ -73,7 +73,7 @@ impl Companions {
     pub fn of(model: &ModelFiles) -> Result<Self> {
         let read_config = || {
             model.config::<Map<String, Value>>()?;
-            Result::Ok(String::from_utf8_lossy(&model.read(CONFIG)?).replace('\u{feff}', ""))
+            model.config_text().map(String::from)
         };
         if let Some(name) = model.replaced.keys().find(|name| !is_tokenizer_file(name)) {
             return Err(Error::Invalid(format!(

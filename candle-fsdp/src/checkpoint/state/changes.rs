@@ -43,12 +43,12 @@ pub(crate) fn changes(old: &Map<String, Value>, new: &Map<String, Value>) -> Vec
 }
 
 /// Between two texts of `config.json`, in what the model computes.
-pub(crate) fn config_changes(old: &[u8], new: &[u8]) -> Vec<Change> {
+pub(crate) fn config_changes(old: &str, new: &str) -> Vec<Change> {
     // These say how the files were written.
     let of_files =
         ["_name_or_path", "_diffusers_version", "transformers_version", "dtype", "torch_dtype"];
     let [old, new] = [old, new].map(|json| {
-        let mut config: Map<String, Value> = serde_json::from_slice(json).unwrap_or_default();
+        let mut config: Map<String, Value> = serde_json::from_str(json).unwrap_or_default();
         config.retain(|key, _| !of_files.contains(&key.as_str()));
         config
     });

@@ -232,7 +232,7 @@ fn compare_tensors(saved: &NetworkInfo, ours: &Handle) -> Option<String> {
 
 fn compare_origins(saved: &Origin, Start { origin: ours, dithered, .. }: &Start) -> Option<String> {
     let configs = saved.config.as_ref().zip(ours.config.as_ref());
-    let changes = configs.map(|(saved, ours)| config_changes(saved.as_bytes(), ours.as_bytes()));
+    let changes = configs.map(|(saved, ours)| config_changes(saved, ours));
     if let Some(changes) = changes.filter(|changes| !changes.is_empty()) {
         return Some(format!("in config.json, {}", some_of(&changes)));
     }

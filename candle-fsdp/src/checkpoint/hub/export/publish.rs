@@ -9,6 +9,7 @@ use super::plan::Plan;
 use crate::checkpoint::fs::{make_folder, names_in, rename, rename_aside, sync_folder};
 use crate::checkpoint::state::config_changes;
 use crate::error::{Error, Result, some_of};
+use crate::load::decode_text;
 use crate::load::file_names::{CONFIG, TEMPLATES, belongs_to_set, is_weights_file, unsplit_name};
 
 /// An export whose files are all whole, in a scratch folder.
@@ -100,7 +101,9 @@ impl Staged<'_> {
     fn is_of_another_model(&self) -> bool {
         let [old, new] =
             [&*self.to.folder, self.scratch].map(|folder| std::fs::read(folder.join(CONFIG)).ok());
-        old.zip(new).is_some_and(|(old, new)| !config_changes(&old, &new).is_empty())
+        // A config that is not UTF-8 counts as an empty one, as one that is not JSON does.
+        let [old, new] = [&old, &new].map(|json| Some(decode_text(json.as_ref()?).unwrap_or("")));
+        old.zip(new).is_some_and(|(old, new)| !config_changes(old, new).is_empty())
     }
 
     /// Whether the folder has this new file already, to the byte.
