@@ -8,9 +8,9 @@ use candle_core::Tensor;
 use serde_json::Value;
 
 use super::format::{MANIFEST, NetworkInfo, Reader, Unreadable, digest, file_key, from_exact};
-use super::hub::{Export, Form, Options, Sources};
+use super::hub::{Export, ExportKind, Options, Sources};
 use super::run::{Restored, Resumed, folder, restore};
-use super::state::{Companions, Known, State, other_models};
+use super::state::{ModelAssets, Provenance, State, other_models};
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
 use crate::load::file_names::{TEMPLATES, is_tokenizer_file};
@@ -41,7 +41,7 @@ impl Checkpoint {
     ) -> Result<Resumed> {
         let path =
             group.share(|| newest_in(path.as_ref()).map(std::path::PathBuf::into_os_string))?;
-        match restore(path.as_ref(), group, &mut Known::default(), states)? {
+        match restore(path.as_ref(), group, &mut Provenance::default(), states)? {
             Restored::Whole(resumed, _) => Ok(resumed.logged(group)),
             Restored::Damaged(cause) => Err(Unreadable::Damaged(cause).into()),
         }
@@ -57,12 +57,12 @@ impl Checkpoint {
         self.reader.verify()
     }
 
-    /// The network to convert, by the name that it was saved under, if there are several.
+    /// Picks the network to convert, by the name that it was saved under, if there are several.
     pub fn network(self, name: impl Into<String>) -> Self {
         Self { network: Some(name.into()), ..self }
     }
 
-    /// Converts the weights that this state holds, such as a moving average, in place of the network's.
+    /// Converts the weights that `state` holds, such as a moving average, in place of the network's.
     pub fn weights(self, state: impl Into<String>) -> Self {
         Self { weights: Some(state.into()), ..self }
     }
@@ -72,19 +72,20 @@ impl Checkpoint {
         Self { base: Some(base.clone()), ..self }
     }
 
-    /// Writes what [`Export::save`] would have, one tensor at a time. An export that has no config of
-    /// its own gets the checkpoint's, and its tokenizer; so does one that lacks the run's
-    /// [`crate::Renaming`]. It must be made for a single rank.
+    /// Writes what [`Export::save`] would have, one tensor at a time. `export` must be made for a
+    /// single rank. It gets the checkpoint's config and tokenizer if it has no config of its own,
+    /// or lacks the run's [`crate::Renaming`].
     pub fn convert(&self, export: &Export) -> Result<()> {
-        self.write(Form::Model, export)
+        self.write(ExportKind::Model, export)
     }
 
-    /// The same for [`Export::save_adapter`], which needs no base.
+    /// [`convert`](Self::convert), for what [`Export::save_adapter`] would have written. This needs
+    /// no base.
     pub fn convert_adapter(&self, export: &Export) -> Result<()> {
-        self.write(Form::Adapter, export)
+        self.write(ExportKind::Adapter, export)
     }
 
-    fn write(&self, form: Form, export: &Export) -> Result<()> {
+    fn write(&self, kind: ExportKind, export: &Export) -> Result<()> {
         if export.group.size() > 1 {
             return Err(Error::Invalid("a checkpoint is converted by one rank alone".into()));
         }
@@ -108,11 +109,11 @@ impl Checkpoint {
         // Files that were opened without the run's names would give a config that the tensors do not fit.
         let naming = network.origin.as_ref().map(|origin| &origin.naming);
         let names_of_run = naming.filter(|naming| naming.renames());
-        let own = &export.options.companions;
+        let own = &export.options.assets;
         let is_described = own.naming.renames() || (own.config.is_some() && names_of_run.is_none());
-        let of_run = self.companions(name, network)?;
-        let mut companions = if is_described { own } else { &of_run }.clone();
-        companions.replace_as(&of_run);
+        let of_run = self.assets(name, network)?;
+        let mut assets = if is_described { own } else { &of_run }.clone();
+        assets.take_replacements(&of_run);
         let sources = Sources {
             name,
             overlay: self.weights.as_deref(),
@@ -126,14 +127,14 @@ impl Checkpoint {
         };
         let base = self.base.as_ref().map(as_in_run);
         if let Some(base) = &base {
-            (companions.paths, companions.other_models) = (base.paths(), other_models(base)?);
+            (assets.paths, assets.other_models) = (base.paths(), other_models(base)?);
         }
         let base = base.as_ref().map(Catalog::of).transpose()?;
         let whole = |key: &str| match manifest.tensors.contains_key(key) {
             true => self.reader.whole(key),
             false => self.frozen(network, &key[name.len() + 1..], base.as_ref(), &export.group),
         };
-        export.write_from(form, &sources, &Options { companions, ..export.options.clone() }, whole)
+        export.write_from(kind, &sources, &Options { assets, ..export.options.clone() }, whole)
     }
 
     fn chosen(&self) -> Result<(&String, &NetworkInfo)> {
@@ -146,27 +147,28 @@ impl Checkpoint {
         chosen.ok_or_else(|| self.error(format!("name one of its networks: [{}]", some_of(&names))))
     }
 
-    fn companions(&self, name: &str, network: &NetworkInfo) -> Result<Companions> {
-        let Some(origin) = &network.origin else { return Ok(Companions::default()) };
+    fn assets(&self, name: &str, network: &NetworkInfo) -> Result<ModelAssets> {
+        let Some(origin) = &network.origin else { return Ok(ModelAssets::default()) };
         let mut files = BTreeMap::new();
-        // Only names that we know, so that a manifest cannot point outside the folder.
+        // Only a tokenizer's usual names are taken, so that a manifest cannot point outside the folder.
         for file in origin.files.iter().filter(|file| is_tokenizer_file(file)) {
             let bytes =
                 self.reader.whole(&format!("{name}/{}", file_key(file)))?.to_vec1::<u8>()?;
             files.insert(file.clone(), bytes.into());
         }
         let folder = origin.folder.clone().map(Into::into);
-        Ok(Companions {
+        Ok(ModelAssets {
             source: origin.name.clone(),
             folder,
             replaced: origin.replaced.clone(),
             config: origin.config.clone(),
             files,
             naming: origin.naming.clone(),
-            ..Companions::default()
+            ..ModelAssets::default()
         })
     }
 
+    /// Reads a frozen weight from the base model, and checks it against the checkpoint's digest.
     fn frozen(
         &self,
         network: &NetworkInfo,

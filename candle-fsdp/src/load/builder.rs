@@ -1,4 +1,4 @@
-//! The way in: from a checkpoint or a seed, and a constructor, to a sharded model.
+//! Building a sharded model from its constructor, with weights from files, from memory or from a seed.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -21,7 +21,7 @@ use crate::shard::{FullyShard, LoadReport, ModelSpec, ShardConfig, Sharded, Shar
 /// The constructor gets an ordinary `VarBuilder`, whose weights have their shapes but no data. Then
 /// [`FullyShard`] picks the units, and then the shards are filled. Every rank must do all this alike.
 ///
-/// It is not `candle_nn::var_builder::ShardedVarBuilder`, which loads for tensor parallelism.
+/// This type is not `candle_nn::var_builder::ShardedVarBuilder`, which loads for tensor parallelism.
 ///
 /// ```
 /// use candle_core::{DType, Device, Module, Tensor};
@@ -49,20 +49,21 @@ use crate::shard::{FullyShard, LoadReport, ModelSpec, ShardConfig, Sharded, Shar
 /// ```
 #[derive(Debug)]
 pub struct ShardedVarBuilder {
-    origin: Origin,
+    origin: WeightOrigin,
     mesh: Mesh,
     config: ShardConfig,
     options: Options,
 }
 
-enum Origin {
+enum WeightOrigin {
     Files(Box<ModelFiles>),
     Memory(HashMap<String, Tensor>),
     Seed,
 }
 
 impl ShardedVarBuilder {
-    /// Weights from the Hub. [`Source`] has the options, for [`from_files`](Self::from_files).
+    /// Weights from the Hub, which needs the default feature `hub`. For a revision, a subfolder or
+    /// a token, give [`from_files`](Self::from_files) a [`Source`].
     pub fn from_hub(id: &str, mesh: &Mesh, config: ShardConfig) -> Result<Self> {
         Ok(Self::from_files(&ModelFiles::open(Source::hub(id), mesh.all())?, mesh, config))
     }
@@ -75,17 +76,17 @@ impl ShardedVarBuilder {
     /// Weights from safetensors, or else from PyTorch's `.bin` files, in one file or indexed, in f32, bf16
     /// or f16. Rank 0 reads them piece by piece and sends each rank its slices.
     pub fn from_files(files: &ModelFiles, mesh: &Mesh, config: ShardConfig) -> Self {
-        Self::new(Origin::Files(files.clone().into()), mesh, config)
+        Self::new(WeightOrigin::Files(files.clone().into()), mesh, config)
     }
 
-    /// Weights and buffers from rank 0's `tensors`, on any device, which are copied. What the other
-    /// ranks pass is not looked at.
+    /// Weights and buffers from rank 0's `tensors`, which may be on any device and are copied. The
+    /// other ranks' `tensors` are ignored.
     pub fn from_tensors(
         tensors: HashMap<String, Tensor>,
         mesh: &Mesh,
         config: ShardConfig,
     ) -> Self {
-        Self::new(Origin::Memory(tensors), mesh, config)
+        Self::new(WeightOrigin::Memory(tensors), mesh, config)
     }
 
     /// [`from_tensors`](Self::from_tensors) for the variables of an unsharded model.
@@ -98,10 +99,10 @@ impl ShardedVarBuilder {
     /// Weights drawn as the constructor's `Init` hints say. They depend on the seed, the name and the
     /// element's index alone, so they are the same on every mesh.
     pub fn from_seed(seed: u64, mesh: &Mesh, config: ShardConfig) -> Self {
-        Self::new(Origin::Seed, mesh, config).seed(seed)
+        Self::new(WeightOrigin::Seed, mesh, config).seed(seed)
     }
 
-    fn new(origin: Origin, mesh: &Mesh, config: ShardConfig) -> Self {
+    fn new(origin: WeightOrigin, mesh: &Mesh, config: ShardConfig) -> Self {
         Self { origin, mesh: mesh.clone(), config, options: Options::default() }
     }
 
@@ -111,9 +112,10 @@ impl ShardedVarBuilder {
         self
     }
 
-    /// By default, a weight that is stored in bf16 and trains in it starts its f32 master at a random one of
-    /// the numbers that round to its stored value. The first forward pass is the same, but small updates count
-    /// at once, on average, and not only after half a step of bf16.
+    /// By default, a weight that is stored and computed in bf16 starts its f32 master at a random
+    /// one of the numbers that round to its stored value. The first forward pass is the same, but
+    /// on average a small update changes the bf16 value at once, and not only when updates add up
+    /// to half a step of bf16.
     ///
     /// With `false` masters start at the stored values, as PyTorch's do. With `true` it is an error if there
     /// is no such weight.
@@ -122,15 +124,15 @@ impl ShardedVarBuilder {
         self
     }
 
-    /// Tensors of these names are known to be of no use, as a stored `*.inv_freq` is. They are neither an
-    /// error nor a warning if the model does not ask for them.
+    /// Marks the stored tensors that match `pattern`, such as `*.inv_freq`, as unneeded. They are
+    /// neither an error nor a warning if the model does not ask for them.
     pub fn leftover(mut self, pattern: impl Into<String>) -> Self {
         self.options.leftovers.push(pattern);
         self
     }
 
-    /// The checkpoint's names are the model's after this text, such as `model.`. Its other tensors are
-    /// left alone, as another model's.
+    /// Says that the checkpoint has `prefix`, such as `model.`, before each of the model's names.
+    /// Tensors without it are taken for another model's, and ignored.
     pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
         self.options.prefix = prefix.into();
         self
@@ -148,10 +150,11 @@ impl ShardedVarBuilder {
         self
     }
 
-    /// Says, by name and shape, how the weights and buffers that the checkpoint lacks start; without a
-    /// checkpoint, that is all of them. `None` leaves one as it would be without this.
+    /// Sets a callback that says how to initialise each weight or buffer that the checkpoint lacks;
+    /// without a checkpoint, that is all of them. For `None`, the tensor is treated as if there
+    /// were no callback.
     ///
-    /// It may be asked more than once, and must give the same answers on every rank.
+    /// The callback may be asked more than once, and must give the same answers on every rank.
     pub fn init(
         mut self,
         init: impl Fn(&str, &Shape) -> Option<Initial> + Send + Sync + 'static,
@@ -163,7 +166,7 @@ impl ShardedVarBuilder {
     /// The `config.json` that came with the weights, for the constructor.
     pub fn model_config<T: DeserializeOwned>(&self) -> Result<T> {
         match &self.origin {
-            Origin::Files(files) => files.config(),
+            WeightOrigin::Files(files) => files.config(),
             origin => Err(Error::Invalid(format!(
                 "a model made from {} has no config.json",
                 origin.kind()
@@ -179,8 +182,9 @@ impl ShardedVarBuilder {
         self.build_choosing(construct, M::fully_shard)
     }
 
-    /// [`build`](Self::build) for a model with no [`FullyShard`]: `rule` picks its units. One that has
-    /// no [`crate::Unit`] and no layer of [`crate::nn`] is a single unit: sharded at rest, whole while it runs.
+    /// [`build`](Self::build) for a model with no [`FullyShard`]: `rule` picks its units. A model
+    /// with no [`crate::Unit`] and no layer of [`crate::nn`] is a single unit, which is unsharded
+    /// while it runs.
     pub fn build_auto<M>(
         self,
         rule: crate::shard::AutoWrap,
@@ -211,13 +215,13 @@ impl ShardedVarBuilder {
 }
 
 impl<M> Sharded<M> {
-    /// The names that were missing from the checkpoint that it was built from, and those left over.
+    /// The model's tensors that its checkpoint lacked, and the checkpoint's that the model did not use.
     pub fn load_report(&self) -> &LoadReport {
         &self.report
     }
 }
 
-impl Origin {
+impl WeightOrigin {
     fn kind(&self) -> &'static str {
         match self {
             Self::Files(_) => "files",
@@ -228,17 +232,17 @@ impl Origin {
 
     fn open(self, options: &Options, mesh: &Mesh) -> Result<Option<Catalog>> {
         let kind = self.kind();
-        let idle = |why| Err(Error::Invalid(format!("a model made from {kind} {why}")));
+        let refuse = |why| Err(Error::Invalid(format!("a model made from {kind} {why}")));
         let catalog = match self {
             Self::Files(files) => Catalog::of(&files)?,
-            _ if options.shared_disk => return idle("reads no disk, shared or not"),
+            _ if options.shared_disk => return refuse("reads no disk, shared or not"),
             Self::Memory(tensors) => {
                 Catalog::in_memory("rank 0's map of tensors", mesh.all(), || Ok(tensors))?
             }
             Self::Seed
                 if !options.prefix.is_empty() || options.strictness != Strictness::default() =>
             {
-                return idle("has no checkpoint for a prefix or a strictness to apply to");
+                return refuse("has no checkpoint for a prefix or a strictness to apply to");
             }
             Self::Seed => return Ok(None),
         };
@@ -246,7 +250,7 @@ impl Origin {
     }
 }
 
-impl std::fmt::Debug for Origin {
+impl std::fmt::Debug for WeightOrigin {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Files(files) => files.fmt(f),

@@ -1,4 +1,5 @@
-//! Where each tensor of a checkpoint lies. Every rank has this, and none of the data.
+//! The name, dtype, shape and location of each stored tensor. Every rank has this catalog, which
+//! holds no data.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::OsString;
@@ -22,24 +23,24 @@ use crate::comm::Group;
 use crate::error::{Error, Result};
 use crate::memory::to_bytes;
 
-/// The format's own limit.
+/// The safetensors format's limit on the bytes of a header.
 const HEADER_LIMIT: u64 = 100_000_000;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Catalog {
-    /// For messages.
+    /// What messages call these tensors' source.
     pub name: String,
     pub entries: BTreeMap<String, Entry>,
-    /// What the headers of its files say besides.
+    /// The `__metadata__` of the safetensors headers.
     pub metadata: BTreeMap<String, String>,
-    /// Not as paths, which can be sent only if they are UTF-8.
+    /// The files. They are not `PathBuf`s, which can be sent to other ranks only if they are UTF-8.
     paths: Vec<OsString>,
     #[serde(skip)]
     pub(super) lookup: Lookup,
-    /// On rank 0.
+    /// The tensors that are in no file. Only rank 0 has them.
     #[serde(skip)]
     in_memory: HashMap<String, Tensor>,
-    /// By file, as they are needed.
+    /// The pickles that have been opened so far, by their index in `paths`.
     #[serde(skip)]
     pickles: Mutex<HashMap<usize, PthTensors>>,
     #[serde(skip)]
@@ -50,20 +51,21 @@ pub(crate) struct Catalog {
 pub(crate) struct Entry {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
-    pub(super) home: Home,
+    pub(super) location: Location,
 }
 
-/// In this order, files are read from front to back.
+/// Where a tensor's data is. Sorting by location reads each safetensors file from front to back.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Home {
+pub(super) enum Location {
     Safetensors { file: usize, offset: u64 },
     Pickle { file: usize, key: String },
     Memory { key: String },
 }
 
-/// The data of one entry.
-pub(super) enum Contents<'a> {
-    /// It is not mapped: a mapping would count against the process's memory, and kill it if the file shrank.
+/// A way to read the bytes of one entry.
+pub(super) enum EntryData<'a> {
+    /// The file is not mapped: a mapping would count against the process's memory, and kill the
+    /// process if the file shrank.
     InFile {
         path: &'a Path,
         offset: u64,
@@ -80,7 +82,7 @@ struct Index {
 impl Catalog {
     /// A model's weights, under the model's names.
     pub fn of(files: &ModelFiles) -> Result<Self> {
-        let (catalog, names) = (Self::of_all_models(files)?, &files.naming.weights);
+        let (catalog, names) = (Self::before_renaming(files)?, &files.naming.weights);
         if *names == Renaming::default() {
             return Ok(catalog);
         }
@@ -89,12 +91,13 @@ impl Catalog {
     }
 
     /// Every tensor of a model's files, before any renaming.
-    pub fn of_all_models(files: &ModelFiles) -> Result<Self> {
+    pub fn before_renaming(files: &ModelFiles) -> Result<Self> {
         let catalog = Self::of_first(files, &Self::file_names(files))?;
-        if files.naming.weights.names_wrappers() { Ok(catalog) } else { catalog.unwrapped() }
+        if files.naming.weights.mentions_wrappers() { Ok(catalog) } else { catalog.unwrapped() }
     }
 
-    /// Without what PyTorch's wrappers add to names. A model or a prefix that has those still finds them.
+    /// Strips what PyTorch's wrappers add to names. A model or a prefix that has those parts still
+    /// finds its tensors.
     pub fn unwrapped(self) -> Result<Self> {
         let lookup = Lookup::unwrapping(self.entries.keys());
         let renamed = self.renamed(|name| Ok(Some(lookup.unwrapped(name))))?;
@@ -106,13 +109,14 @@ impl Catalog {
         self.lookup.key(name, &self.entries)
     }
 
-    /// The file and the offset of an entry's bytes, if they lie in one as they are.
-    pub fn place_of(&self, entry: &Entry) -> Option<(&Path, u64)> {
-        let Home::Safetensors { file, offset } = entry.home else { return None };
+    /// The file and the offset of an entry's bytes, if it is in a safetensors file.
+    pub fn file_offset(&self, entry: &Entry) -> Option<(&Path, u64)> {
+        let Location::Safetensors { file, offset } = entry.location else { return None };
         Some((self.paths[file].as_ref(), offset))
     }
 
-    /// Where a model's weights may be: in the file that was named, or else in safetensors or `.bin` files.
+    /// The names to look for a model's weights under: the one that the user gave, or else the usual
+    /// ones.
     pub fn file_names(files: &ModelFiles) -> Vec<&str> {
         files.naming.file.as_deref().map_or([WEIGHTS, PICKLES].concat(), |file| vec![file])
     }
@@ -123,8 +127,8 @@ impl Catalog {
         files.group.share(|| Self::read_first(files, names)?.ok_or_else(lacking))
     }
 
-    /// The first of `names` that is there, whole or with an index. Rank 0 fetches it and reads its
-    /// headers; every rank gets the result.
+    /// Catalogs the first of `names` that exists, as one file or with an index. Rank 0 fetches it
+    /// and reads its headers; every rank gets the result.
     pub fn find_first(files: &ModelFiles, names: &[&str]) -> Result<Option<Self>> {
         files.group.share(|| Self::read_first(files, names))
     }
@@ -137,7 +141,7 @@ impl Catalog {
                 return catalog.add_file(&path, is_pickle, |_| true).map(|()| Some(catalog));
             }
             let name = format!("{name}.index.json");
-            if let Some(index) = files.read_here(&name)? {
+            if let Some(index) = files.read_on_rank_0(&name)? {
                 let index = files.parse(&name, &index)?;
                 return catalog.add_indexed(files, &name, index, is_pickle).map(|()| Some(catalog));
             }
@@ -155,10 +159,10 @@ impl Catalog {
         let entries = group.share(|| {
             in_memory = make()?;
             let entry = |(key, tensor): (&String, &Tensor)| {
-                let home = Home::Memory { key: key.clone() };
+                let location = Location::Memory { key: key.clone() };
                 (
                     key.clone(),
-                    Entry { dtype: tensor.dtype().into(), shape: tensor.dims().into(), home },
+                    Entry { dtype: tensor.dtype().into(), shape: tensor.dims().into(), location },
                 )
             };
             Result::Ok(in_memory.iter().map(entry).collect())
@@ -166,7 +170,7 @@ impl Catalog {
         Ok(Self { name: name.into(), entries, in_memory, ..Self::default() })
     }
 
-    /// The tensors whose names start with `prefix`, without it.
+    /// Keeps the tensors whose names start with `prefix`, and strips it.
     pub fn under(self, prefix: &str) -> Result<Self> {
         let prefix = &self.lookup.unwrapped(prefix);
         if prefix.is_empty() {
@@ -186,7 +190,7 @@ impl Catalog {
         Ok(Self { name: format!("{}, under `{prefix}`,", self.name), entries, ..self })
     }
 
-    /// The tensors that `rename` gives a name.
+    /// Renames the tensors, and drops those for which `rename` gives `None`.
     pub fn renamed(self, rename: impl Fn(&str) -> Result<Option<String>>) -> Result<Self> {
         let mut entries = BTreeMap::new();
         for (old, entry) in self.entries {
@@ -216,7 +220,8 @@ impl Catalog {
                 weight_map.get(tensor).is_none_or(|listed| listed == file)
             })?;
         }
-        // candle lists no bool or int32 tensor of a pickle. One that the model needs is still missed by name.
+        // candle lists no bool or int32 tensor of a pickle, so a pickle's index cannot be checked
+        // here. If the model needs such a tensor, it is reported as missing later.
         match weight_map
             .iter()
             .find(|(tensor, _)| !is_pickle && !self.entries.contains_key(*tensor))
@@ -236,45 +241,45 @@ impl Catalog {
         belongs_here: impl Fn(&str) -> bool,
     ) -> Result<()> {
         let file = self.paths.len();
-        let mut add = |name: String, dtype, shape: &[usize], home| {
+        let mut add = |name: String, dtype, shape: &[usize], location| {
             if belongs_here(&name) {
-                self.entries.insert(name, Entry { dtype, shape: shape.into(), home });
+                self.entries.insert(name, Entry { dtype, shape: shape.into(), location });
             }
         };
         if is_pickle {
             for info in pickle::list(path)? {
-                let home = Home::Pickle { file, key: info.name.clone() };
-                add(info.name, info.dtype.into(), info.layout.dims(), home);
+                let location = Location::Pickle { file, key: info.name.clone() };
+                add(info.name, info.dtype.into(), info.layout.dims(), location);
             }
         } else {
             let (start, header) = read_header(path)?;
             self.metadata.extend(header.metadata().clone().unwrap_or_default());
             for (name, info) in header.tensors() {
                 let offset = start + info.data_offsets.0 as u64;
-                add(name, info.dtype, &info.shape, Home::Safetensors { file, offset });
+                add(name, info.dtype, &info.shape, Location::Safetensors { file, offset });
             }
         }
         self.paths.push(std::path::absolute(path).map_err(Error::io(path))?.into());
         Ok(())
     }
 
-    pub(super) fn open(&self, entry: &Entry) -> Result<Contents<'_>> {
-        Ok(match &entry.home {
-            &Home::Safetensors { file, offset } => Contents::InFile {
+    pub(super) fn open(&self, entry: &Entry) -> Result<EntryData<'_>> {
+        Ok(match &entry.location {
+            &Location::Safetensors { file, offset } => EntryData::InFile {
                 path: self.paths[file].as_ref(),
                 offset,
                 bytes_read: &self.bytes_read,
             },
-            Home::Pickle { file, key } => {
+            Location::Pickle { file, key } => {
                 let (path, pickles) = (Path::new(&self.paths[*file]), &mut *self.pickles.lock());
                 if !pickles.contains_key(file) {
                     pickles.insert(*file, pickle::open(path)?);
                 }
                 let bytes = pickle::read(path, &pickles[file], key)?;
                 self.bytes_read.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-                Contents::Whole(bytes)
+                EntryData::Whole(bytes)
             }
-            Home::Memory { key } => Contents::Whole(to_bytes(
+            Location::Memory { key } => EntryData::Whole(to_bytes(
                 self.in_memory.get(key).ok_or(candle_core::Error::UnwrapNone)?,
             )?),
         })
@@ -285,7 +290,7 @@ impl Catalog {
     }
 }
 
-impl Contents<'_> {
+impl EntryData<'_> {
     /// Fills `out` from byte `start` on.
     pub fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
         match self {
@@ -306,7 +311,8 @@ impl Contents<'_> {
     }
 }
 
-/// Where the data of a safetensors file starts, and its header, which must describe the whole file.
+/// Reads the header of a safetensors file, and checks it against the file's size. Returns the
+/// offset of the data too.
 pub fn read_header(path: &Path) -> Result<(u64, Metadata)> {
     let invalid = |cause: String| {
         Error::Load(format!("{} is not a whole safetensors file: {cause}", path.display()))

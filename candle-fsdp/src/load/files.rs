@@ -13,7 +13,7 @@ use super::{Catalog, Naming, Renaming, Source, Variant, decode_text};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 
-/// Configs and tokenizers are read whole, on every rank.
+/// The most bytes in a config or a tokenizer's file, which every rank holds in memory.
 const SMALL_FILE_LIMIT: u64 = 256 << 20;
 
 /// The files of a model. Rank 0 alone fetches and reads them; the other ranks get what they need
@@ -28,9 +28,9 @@ pub struct ModelFiles {
     /// Small files that stand in for the model's own.
     pub(crate) replaced: BTreeMap<String, Arc<[u8]>>,
     is_on_hub: bool,
-    /// On rank 0.
+    /// Only rank 0 opens the source.
     store: Option<Arc<Store>>,
-    /// Its text, or the message for whoever asks for a config that is not there.
+    /// The text of `config.json` or, if there is none, the error message for whoever asks for it.
     config: std::result::Result<String, String>,
 }
 
@@ -50,14 +50,14 @@ impl ModelFiles {
             let (store, file) = files.source.open()?;
             let is_on_hub = matches!(store, Store::Hub(_));
             files.store = Some(Arc::new(store));
-            let mut config = files.read_here(CONFIG)?;
+            let mut config = files.read_on_rank_0(CONFIG)?;
             if config.is_none()
                 && file.is_none()
                 && files.source.subfolder.is_none()
                 && files.fetch(PIPELINE)?.is_some()
             {
                 files.source.subfolder = Some("transformer".into());
-                config = files.read_here(CONFIG)?;
+                config = files.read_on_rank_0(CONFIG)?;
             }
             let text = config.map(|bytes| files.decode(CONFIG, &bytes).map(String::from));
             Ok((
@@ -71,8 +71,9 @@ impl ModelFiles {
         Ok(files)
     }
 
-    /// Says that the weights have other names in these files. Whatever loads them translates those, and
-    /// whatever is exported like them, or converted from a checkpoint with this origin, gets them back.
+    /// Says that the weights have other names in these files than in the model. Loading translates
+    /// them. An export like these files, or a converted checkpoint with this origin, gets the
+    /// files' names back.
     pub fn renamed(mut self, names: Renaming) -> Self {
         self.naming.weights = names;
         self
@@ -93,20 +94,23 @@ impl ModelFiles {
         self
     }
 
+    /// Says which of several look-alike models these files hold.
     #[doc(hidden)]
     pub fn variant(mut self, variant: Option<Variant>) -> Self {
         self.naming.variant = variant;
         self
     }
 
-    /// What the headers of the weights' files say besides their tensors. The files are downloaded whole.
+    /// The `__metadata__` in the headers of the weights' files. To read it, the files are
+    /// downloaded in full.
     #[doc(hidden)]
     pub fn metadata(&self) -> Result<BTreeMap<String, String>> {
         Ok(Catalog::find_first(self, &Catalog::file_names(self))?.unwrap_or_default().metadata)
     }
 
-    /// On rank 0, the paths of the model's weights, config, tokenizer and adapters, so that a program can
-    /// keep from writing over them. Of a model on the Hub, those that are in the cache.
+    /// On rank 0, the paths of the model's weights, config, tokenizer and adapters, so that a
+    /// program can avoid overwriting them. For a model on the Hub, only the files in the cache are
+    /// listed.
     pub fn paths(&self) -> Vec<PathBuf> {
         let is_own = |name: &String| is_model_file(name, self.naming.file.as_deref());
         let names = self.names_in("").into_iter().filter(is_own);
@@ -157,8 +161,9 @@ impl ModelFiles {
         })
     }
 
-    /// The shape of each tensor, by its name in the files, less any wrapper's part; `None` if there are no weights. Rank 0 reads
-    /// only the files' headers, but must download them whole.
+    /// The shape of each tensor, by its name in the files without any wrapper's part; `None` if
+    /// there are no weights. Rank 0 reads only the files' headers, but must download the files in
+    /// full.
     pub fn shapes(&self) -> Result<Option<BTreeMap<String, Vec<usize>>>> {
         let catalog = Catalog::find_first(self, &Catalog::file_names(self))?;
         let catalog = catalog.map(Catalog::unwrapped).transpose()?;
@@ -186,7 +191,7 @@ impl ModelFiles {
         decode_text(bytes).map_err(|cause| self.invalid(name, cause))
     }
 
-    /// Another small file beside the config, such as `tokenizer.json`.
+    /// Reads a small file beside the config, such as `tokenizer.json`.
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
         match self.read_if_present(name)? {
             Some(bytes) => Ok(bytes),
@@ -195,14 +200,14 @@ impl ModelFiles {
         }
     }
 
-    /// The same, for a file that a model may lack.
+    /// [`read`](Self::read), for a file that a model may lack.
     pub fn read_if_present(&self, name: &str) -> Result<Option<Vec<u8>>> {
         if let Some(bytes) = self.replaced.get(name) {
             return Ok(Some(bytes.to_vec()));
         }
         let mut bytes = None;
         let is_present = self.group.share(|| {
-            bytes = self.read_here(name)?;
+            bytes = self.read_on_rank_0(name)?;
             Result::Ok(bytes.is_some())
         })?;
         let send = || self.group.broadcast_unsized(name, 0, false, bytes.unwrap_or_default());
@@ -215,7 +220,9 @@ impl ModelFiles {
         store.fetch(&self.source.within(name))
     }
 
-    pub(crate) fn read_here(&self, name: &str) -> Result<Option<Vec<u8>>> {
+    /// On rank 0: the bytes of a small file beside the config, if the model has it. No other rank
+    /// takes part.
+    pub(crate) fn read_on_rank_0(&self, name: &str) -> Result<Option<Vec<u8>>> {
         self.fetch(name)?.map(|path| self.read_small(name, &path)).transpose()
     }
 
@@ -233,6 +240,7 @@ impl ModelFiles {
         self.store.as_ref().is_some_and(|store| store.is_offline())
     }
 
+    /// The error for a missing file. Only rank 0 can add where it looked.
     pub(crate) fn lacks(&self, what: &str) -> Error {
         let hint = self.store.as_ref().map(|store| store.missing_file_hint()).unwrap_or_default();
         Error::Load(format!("{} has no {what}{hint}", self.source))

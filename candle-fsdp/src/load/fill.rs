@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use candle_core::{Device, Tensor};
 
-use super::stored::Stored;
+use super::stored::StoredTensor;
 use crate::error::Result;
 use crate::shard::Layout;
 
 /// Elements that rank 0 reads at a time, for all ranks together.
 const CHUNK: usize = 1 << 20;
 
-impl Stored<'_> {
+impl StoredTensor<'_> {
     /// Gives `write` this rank's shard, padding included, as flat CPU tensors of the stored dtype, each
     /// with its offset. Every rank of the layout's mesh must call it. An error ends the job.
     ///
@@ -33,7 +33,8 @@ impl Stored<'_> {
             let within = start..layout.shard_len().min(start + step);
             let mut bytes = self.read_shards(layout, members.clone(), within.clone())?;
             if !shared_disk {
-                bytes = self.spread(layout, within.len() * self.dtype.size_in_bytes(), bytes)?;
+                bytes =
+                    self.distribute(layout, within.len() * self.dtype.size_in_bytes(), bytes)?;
             }
             Ok(write(
                 start,
@@ -46,7 +47,7 @@ impl Stored<'_> {
             .inspect_err(|error| all.abort(error))
     }
 
-    /// The elements `within` of each member's shard, one member after the other.
+    /// Reads the elements `within` of each member's shard, one member after the other.
     fn read_shards(
         &self,
         layout: &Layout,
@@ -65,8 +66,9 @@ impl Stored<'_> {
         self.read_runs(runs.collect(), &mut bytes).map(|()| bytes)
     }
 
-    /// Rank 0 scatters to the first copy of the weight, whose ranks pass their parts on to their replicas.
-    fn spread(&self, layout: &Layout, len: usize, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
+    /// Rank 0 scatters `bytes` over the first replica's ranks, and each of those passes its part on
+    /// to the other replicas.
+    fn distribute(&self, layout: &Layout, len: usize, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
         let (name, shards, replicas) =
             (&self.name, layout.mesh.shard_group(), layout.mesh.replicate_group());
         if replicas.rank() == 0 && shards.size() > 1 {

@@ -10,27 +10,28 @@ use super::catalog::Catalog;
 use super::dither;
 use super::options::{Compute, Initial, Options, Strictness};
 use super::seeded::Drawn;
-use super::stored::Stored;
+use super::stored::StoredTensor;
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
 use crate::memory::Float;
 use crate::shard::{LoadReport, ModelSpec, Param, WeightSource};
 
 pub(super) struct Loader {
-    /// `None` for a model from a seed.
+    /// The stored tensors; `None` for a model from a seed.
     pub catalog: Option<Catalog>,
     pub options: Options,
     pub all: Group,
 }
 
 enum Values<'a> {
-    Stored(Stored<'a>),
+    Stored(StoredTensor<'a>),
     Drawn(Box<Drawn>),
     Computed(Compute),
 }
 
 impl Loader {
-    /// A tensor that is `optional` may be in neither the checkpoint nor the callback's answers.
+    /// Finds a tensor's values. If neither the checkpoint nor the init callback has them, an
+    /// `optional` tensor is drawn as `hint` says, and any other is an error.
     fn values(&self, name: &str, shape: &Shape, hint: Init, optional: bool) -> Result<Values<'_>> {
         if let Some(stored) = self.find(name, shape)? {
             return Ok(Values::Stored(stored));
@@ -53,7 +54,7 @@ impl Loader {
         }
     }
 
-    fn find(&self, name: &str, shape: &Shape) -> Result<Option<Stored<'_>>> {
+    fn find(&self, name: &str, shape: &Shape) -> Result<Option<StoredTensor<'_>>> {
         self.catalog.as_ref().map_or(Ok(None), |catalog| catalog.find(name, shape))
     }
 
@@ -65,7 +66,7 @@ impl Loader {
         self.options.strictness == Strictness::NonStrict
     }
 
-    /// A catalog of the one tensor that rank 0 makes.
+    /// Runs `compute` on rank 0, and returns a catalog of that one tensor.
     fn compute(&self, name: &str, shape: &Shape, compute: Compute) -> Result<Catalog> {
         Catalog::in_memory("what the init callback computed", &self.all, || {
             let tensor =
@@ -78,13 +79,13 @@ impl Loader {
     pub fn report(&self, spec: &ModelSpec) -> Result<LoadReport> {
         let Some(catalog) = &self.catalog else { return Ok(LoadReport::default()) };
         let mut unexpected: BTreeSet<&String> = catalog.entries.keys().collect();
-        let (mut missing, mut left_to_chance) = (Vec::new(), Vec::new());
+        let (mut missing, mut drawn_afresh) = (Vec::new(), Vec::new());
         for (name, shape, is_new) in spec.tensors() {
             let mut source = name.clone();
             if catalog.find(name, shape)?.is_none() && !is_new {
                 missing.push(name.clone());
                 match self.initial(name, shape) {
-                    None => left_to_chance.push(name),
+                    None => drawn_afresh.push(name),
                     Some(Initial::CopyOf(original)) => source = original,
                     Some(_) => {}
                 }
@@ -94,8 +95,8 @@ impl Loader {
             }
         }
         missing.sort();
-        let repeats = catalog.repeats();
-        unexpected.retain(|name| !repeats.contains(name));
+        let tied_duplicates = catalog.tied_duplicates();
+        unexpected.retain(|name| !tied_duplicates.contains(name));
         let (source, unexpected) = (&catalog.name, Vec::from_iter(unexpected.into_iter().cloned()));
         if !missing.is_empty() && unexpected.len() == catalog.entries.len() {
             return Err(Error::Load(format!(
@@ -115,15 +116,16 @@ impl Loader {
         if !unknown.is_empty() && self.all.rank() == 0 {
             crate::warn!("{unused}");
         }
-        if !left_to_chance.is_empty() && self.all.rank() == 0 {
+        if !drawn_afresh.is_empty() && self.all.rank() == 0 {
             crate::warn!(
                 "{source} lacks weights, which are drawn afresh: {}",
-                some_of(&left_to_chance)
+                some_of(&drawn_afresh)
             );
         }
         Ok(LoadReport { missing, unexpected })
     }
 
+    /// Fills this rank's shard of every weight, in the order of the files.
     pub fn fill(&self, params: &[Param]) -> Result<()> {
         let values = |param: &Param| {
             self.values(
@@ -136,7 +138,7 @@ impl Loader {
         let mut order =
             params.iter().map(|param| Ok((values(param)?, param))).collect::<Result<Vec<_>>>()?;
         order.sort_by_key(|(values, _)| match values {
-            Values::Stored(stored) => Some(stored.position()),
+            Values::Stored(stored) => Some(stored.location()),
             _ => None,
         });
         let dithers = |values: &Values, param: &Param| {
@@ -196,7 +198,8 @@ impl WeightSource for Loader {
         }
     }
 
-    /// A hint cannot stand in for a buffer that a checkpoint lacks: that of a table is zeros.
+    /// A buffer is never optional: the hint for a table of constants is zeros, which would be
+    /// silently wrong.
     fn buffer(&self, name: &str, shape: &Shape, hint: Init) -> candle_core::Result<Tensor> {
         Ok(match self.values(name, shape, hint, false)? {
             Values::Stored(stored) => stored.broadcast(shape, &self.all)?,

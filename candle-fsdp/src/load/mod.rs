@@ -1,4 +1,5 @@
-//! From a Hugging Face checkpoint to shards, and back.
+//! From a model's files to its shards. `source` and `files` find the files, `catalog` lists their
+//! tensors, `loader` picks each weight's values, and `builder` runs it all.
 
 mod builder;
 mod catalog;

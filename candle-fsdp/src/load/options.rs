@@ -5,8 +5,9 @@ use candle_nn::Init;
 
 use crate::pattern::Patterns;
 
-/// How closely the names in a checkpoint must match the model's. A tensor of the wrong shape is an
-/// error in any case, and one that [`super::ShardedVarBuilder::init`] provides for is never one.
+/// How closely the names in a checkpoint must match the model's. A tensor of the wrong shape is
+/// always an error. A missing one is never an error if [`super::ShardedVarBuilder::init`] provides
+/// for it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Strictness {
@@ -20,14 +21,15 @@ pub enum Strictness {
     NonStrict,
 }
 
-/// How a tensor starts that is not loaded: the answer of [`super::ShardedVarBuilder::init`]'s callback.
+/// How to initialise a tensor that is not loaded: the answer of
+/// [`super::ShardedVarBuilder::init`]'s callback.
 #[non_exhaustive]
 pub enum Initial {
     /// Drawn from the seed, as the constructor's hint says.
     Hinted,
-    /// Drawn from the seed like this.
+    /// Drawn from the seed, as this `Init` says.
     Drawn(Init),
-    /// As a copy of the checkpoint's tensor of this name.
+    /// Copied from the checkpoint's tensor of this name.
     CopyOf(String),
     /// See [`Initial::computed`].
     #[non_exhaustive]
@@ -37,8 +39,8 @@ pub enum Initial {
 pub(super) type Compute = Box<dyn FnOnce(&Shape) -> Result<Tensor>>;
 
 impl Initial {
-    /// As the whole tensor that `compute` makes for its shape. Rank 0 alone runs it, when that tensor's
-    /// turn comes, so it may draw random numbers.
+    /// Takes the unsharded tensor that `compute` makes for its shape. Rank 0 alone runs `compute`,
+    /// when that tensor's turn comes, so it may draw random numbers.
     pub fn computed(compute: impl FnOnce(&Shape) -> Result<Tensor> + 'static) -> Self {
         Self::Computed(Box::new(compute))
     }
@@ -61,7 +63,7 @@ type Callback = dyn Fn(&str, &Shape) -> Option<Initial> + Send + Sync;
 pub(super) struct Options {
     pub seed: u64,
     pub shared_disk: bool,
-    /// `None` for wherever it applies.
+    /// `None` dithers the weights that can be dithered, and allows there to be none.
     pub dither: Option<bool>,
     pub leftovers: Patterns,
     pub prefix: String,

@@ -25,7 +25,7 @@ pub(super) fn list(path: &Path) -> Result<Vec<TensorInfo>> {
     }
 }
 
-/// Opening parses the whole pickle, so it is done once a file.
+/// Opening parses the whole pickle, so callers keep the result for each file.
 pub(super) fn open(path: &Path) -> Result<PthTensors> {
     reading(path, || PthTensors::new(path, None))
 }
@@ -40,7 +40,7 @@ pub(super) fn read(path: &Path, tensors: &PthTensors, name: &str) -> Result<Vec<
     })
 }
 
-/// candle's reader panics on some malformed pickles.
+/// Runs `read` and turns a panic into an error, since candle's reader panics on some malformed pickles.
 fn reading<T>(path: &Path, read: impl FnOnce() -> candle_core::Result<T>) -> Result<T> {
     let result = catch_unwind(AssertUnwindSafe(read));
     result

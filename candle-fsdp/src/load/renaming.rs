@@ -30,7 +30,7 @@ impl Renaming {
         Self { prefix: String::new(), rules: rules.collect() }
     }
 
-    /// In the files, this comes before every name. Tensors without it are another model's.
+    /// Says that the files have `prefix` before every name. Tensors without it are another model's.
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
         Self { prefix: prefix.into(), ..self }
     }
@@ -55,16 +55,19 @@ impl Renaming {
         !self.prefix.is_empty()
     }
 
-    pub(super) fn names_wrappers(&self) -> bool {
+    /// Whether a rule or the prefix has a PyTorch wrapper's name in it, which must then not be
+    /// stripped.
+    pub(super) fn mentions_wrappers(&self) -> bool {
         self.rules
             .iter()
             .map(|(files, _)| files)
             .chain([&self.prefix])
-            .any(|text| wrappers::are_in(text))
+            .any(|text| wrappers::appear_in(text))
     }
 
-    /// The model's name for a layer that a rule names, on either side, with `_` in place of each dot.
-    pub(crate) fn of_underscored(&self, name: &str) -> Option<String> {
+    /// The model's name for a layer that is spelled with `_` in place of each dot, as kohya does.
+    /// The layer must be one that a rule names, on either side.
+    pub(crate) fn in_model_underscored(&self, name: &str) -> Option<String> {
         let mut sides =
             self.rules.iter().flat_map(|(files, model)| [(files, model), (model, model)]);
         sides.find_map(|(side, model)| replace(name, &side.replace('.', "_"), model))
@@ -86,10 +89,10 @@ fn replace(name: &str, from: &str, to: &str) -> Option<String> {
 /// How a model's files are named where that is not the Hub's usual way. Checkpoints store it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Naming {
-    /// The one file that has the weights.
+    /// The name of the weights' file, if it is none of the usual ones.
     pub file: Option<String>,
     pub weights: Renaming,
-    /// Of the layers, for a diffusion model that ComfyUI knows.
+    /// ComfyUI's names for the layers, if this is a diffusion model that it knows.
     pub comfyui: Option<Renaming>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub variant: Option<Variant>,

@@ -14,8 +14,9 @@ use crate::shard::{FileTensor, Layout, Region};
 
 /// The most elements in one tensor: 256 GiB of f32. Past it a config is wrong, not large.
 const ELEMENT_LIMIT: usize = 1 << 36;
-/// Elements that are drawn at a time, and by one thread at a time.
+/// Elements that are drawn at a time.
 const CHUNK: usize = 1 << 20;
+/// Elements that one thread draws at a time.
 const PIECE: usize = 1 << 16;
 
 /// The values of one tensor. Element `i` takes the `i`-th 64 bits of a stream that the name picks.
@@ -23,7 +24,7 @@ pub(crate) struct Drawn {
     bits: ChaCha8Rng,
     centre: f64,
     spread: f64,
-    /// `None` for a constant.
+    /// `None` if every element is `centre`.
     distribution: Option<NormalOrUniform>,
 }
 

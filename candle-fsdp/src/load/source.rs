@@ -8,8 +8,9 @@ use crate::error::{Error, Result};
 
 /// A model on the Hugging Face Hub, in a folder or in one file. Only rank 0 ever looks there.
 ///
-/// The Hub is reached with the variables of Python's `huggingface_hub`, such as `HF_TOKEN`, `HF_HOME` and
-/// `HF_HUB_OFFLINE`, and the cache is shared with it.
+/// The Hub is reached with the variables of Python's `huggingface_hub`, such as `HF_TOKEN`,
+/// `HF_HOME` and `HF_HUB_OFFLINE`, and the cache is shared with it. That needs the default feature
+/// `hub`.
 #[derive(Clone)]
 pub struct Source {
     kind: Kind,
@@ -62,14 +63,14 @@ impl Source {
         Self { subfolder: Some(subfolder.into()), ..self }
     }
 
-    /// The folder `name` within what this is so far.
+    /// Adds the folder `name` to the subfolder.
     pub fn join(self, name: &str) -> Self {
         let joined = self.within(name);
         self.subfolder(joined)
     }
 
-    /// The `.safetensors` file that has the weights, where it has none of the usual names. Exports get
-    /// that name too. A `config.json` beside it is still read if there is one.
+    /// The `.safetensors` file that has the weights, if its name is none of the usual ones. Exports
+    /// get that name too. A `config.json` beside it is still read if there is one.
     pub fn file(self, name: impl Into<String>) -> Self {
         Self { file: Some(name.into()), ..self }
     }
@@ -79,7 +80,7 @@ impl Source {
         Self { token: Some(token.into()), ..self }
     }
 
-    /// The same, with the folders in the file's name moved into the subfolder.
+    /// Moves any folders in the file's name into the subfolder.
     pub(super) fn in_folder_of_file(self) -> Self {
         let file = self.file.clone().unwrap_or_default();
         match file.rsplit_once('/') {
@@ -94,7 +95,7 @@ impl Source {
         self.subfolder.as_ref().map_or(name.into(), joined)
     }
 
-    /// Returns the file of the weights too, if one is named.
+    /// Finds the model. Returns the name of the weights' file too, if the user gave one.
     pub(super) fn open(&self) -> Result<(Store, Option<String>)> {
         let name = self.name.display();
         let (store, file) = match self.kind != Kind::Hub && self.name.is_file() {
@@ -193,7 +194,8 @@ impl Store {
         }
     }
 
-    /// The file `name` beside the model's `subfolder` or else beside its top, and that folder's own name.
+    /// Looks for `name` in the folder above `subfolder` or, without one, above the model's folder.
+    /// Returns its path, and the name of the folder that it is beside.
     pub fn fetch_beside(
         &self,
         subfolder: Option<&str>,
@@ -229,7 +231,7 @@ impl Store {
         }
     }
 
-    /// The model's top on this disk. For the Hub, it has only what has been fetched.
+    /// The model's top folder on this disk. For the Hub, that folder has only what has been fetched.
     pub fn folder(&self) -> Option<PathBuf> {
         match self {
             Self::Folder(folder) => Some(folder.clone()),

@@ -1,11 +1,12 @@
-//! One of a model's tensors as a catalog holds it: in one entry or, for a stack, in one a layer.
+//! Reading one of a model's tensors from a catalog, where it is one entry or, for a stack of
+//! layers, one entry for each layer.
 
 use std::cell::OnceCell;
 use std::ops::Range;
 
 use candle_core::{DType, Device, Shape, Tensor};
 
-use super::catalog::{Catalog, Contents, Entry, Home};
+use super::catalog::{Catalog, Entry, EntryData, Location};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 use crate::memory::{Float, float_of};
@@ -14,13 +15,14 @@ use crate::shard::FileTensor;
 /// Reading this many bytes costs less than another system call.
 const SKIPPABLE_BYTES: usize = 16 << 10;
 
-/// It keeps what it has had to read whole, so drop it when its weight is done.
-pub(crate) struct Stored<'a> {
+/// A tensor that was found in a catalog. An entry from a pickle or from memory is read in full and
+/// kept, so drop this when its weight is filled.
+pub(crate) struct StoredTensor<'a> {
     catalog: &'a Catalog,
     pub(super) name: String,
     pub(super) dtype: DType,
-    /// At least one, and all of one dtype and size.
-    parts: Vec<(&'a Entry, OnceCell<Contents<'a>>)>,
+    /// The tensor's entries. There is at least one, and all have the same dtype and size.
+    parts: Vec<(&'a Entry, OnceCell<EntryData<'a>>)>,
 }
 
 impl Catalog {
@@ -42,8 +44,8 @@ impl Catalog {
         }
     }
 
-    /// Takes `second` for another name of `first`, unless both are here with different values. Every member
-    /// of `group` must call it, and the first compares them.
+    /// Takes `second` for another name of `first`, unless both are stored with different values.
+    /// Every member of `group` must call this, and member 0 compares the values.
     pub fn tie(&self, first: &str, second: &str, group: &Group) -> Result<bool> {
         let keys = [first, second].map(|name| self.lookup.own_key(name, &self.entries));
         if let [Some(first_key), Some(second_key)] = keys
@@ -56,7 +58,7 @@ impl Catalog {
     }
 
     /// The entries that only repeat a tied weight.
-    pub fn repeats(&self) -> Vec<String> {
+    pub fn tied_duplicates(&self) -> Vec<String> {
         self.lookup
             .tied
             .lock()
@@ -65,7 +67,7 @@ impl Catalog {
             .collect()
     }
 
-    /// Each tensor is given by its name and its key.
+    /// Compares the values of two tensors, each given by its name and its key.
     fn are_equal(&self, tensors: [(&str, &String); 2]) -> Result<bool> {
         const PIECE: usize = 1 << 20;
         let [shape, other] = tensors.map(|(_, key)| Shape::from_dims(&self.entries[key].shape));
@@ -82,8 +84,9 @@ impl Catalog {
         Ok(shape == other)
     }
 
-    /// `None` if none of it is there. Another shape, or part of a stack, is an error.
-    pub fn find(&self, name: &str, shape: &Shape) -> Result<Option<Stored<'_>>> {
+    /// Finds a tensor, or gives `None` if none of it is stored. Another shape, or only part of a
+    /// stack, is an error.
+    pub fn find(&self, name: &str, shape: &Shape) -> Result<Option<StoredTensor<'_>>> {
         let (wanted, source) = (self.parts_of(name, shape), &self.name);
         let Some(first) = wanted.iter().find_map(|part| self.entries.get(&part.name)) else {
             return Ok(None);
@@ -108,11 +111,11 @@ impl Catalog {
                 first.dtype
             ))
         })?;
-        Ok(Some(Stored { catalog: self, name: name.into(), dtype, parts }))
+        Ok(Some(StoredTensor { catalog: self, name: name.into(), dtype, parts }))
     }
 
     /// [`Self::find`] for a tensor that must be there.
-    pub fn get(&self, name: &str, shape: &Shape) -> Result<Stored<'_>> {
+    pub fn get(&self, name: &str, shape: &Shape) -> Result<StoredTensor<'_>> {
         self.find(name, shape)?.ok_or_else(|| {
             let first = self.parts_of(name, shape).into_iter().next().map(|part| part.name);
             Error::Load(format!(
@@ -124,8 +127,8 @@ impl Catalog {
     }
 }
 
-impl<'a> Stored<'a> {
-    /// Its dtype, if it can be a weight.
+impl<'a> StoredTensor<'a> {
+    /// The stored dtype. One that a weight cannot have is an error.
     pub fn float(&self) -> Result<Float> {
         float_of(self.dtype).map_err(|_| {
             Error::Load(format!(
@@ -135,18 +138,18 @@ impl<'a> Stored<'a> {
         })
     }
 
-    pub(super) fn position(&self) -> &'a Home {
-        &self.parts[0].0.home
+    pub(super) fn location(&self) -> &'a Location {
+        &self.parts[0].0.location
     }
 
-    /// Some of its elements, flat and on the CPU, for a rank that can open its files.
+    /// Reads some elements, flat and on the CPU. This rank must be able to open the files.
     pub fn part(&self, elements: Range<usize>) -> Result<Tensor> {
         let mut bytes = vec![0; elements.len() * self.dtype.size_in_bytes()];
         self.read(elements.start * self.dtype.size_in_bytes(), &mut bytes)?;
         Ok(Tensor::from_raw_buffer(&bytes, self.dtype, &[elements.len()], &Device::Cpu)?)
     }
 
-    /// The whole of it, on the CPU of every member of `group`, through member 0.
+    /// Reads the full tensor on member 0 of `group`, and gives every member a copy on the CPU.
     pub fn broadcast(&self, shape: &Shape, group: &Group) -> Result<Tensor> {
         let mut bytes = vec![0; shape.elem_count() * self.dtype.size_in_bytes()];
         group.share(|| self.read(0, &mut bytes))?;

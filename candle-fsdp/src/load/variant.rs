@@ -9,14 +9,15 @@ use super::file_names::CONFIG;
 use crate::error::{Error, Result};
 use crate::pattern::covers;
 
-/// Which of Wan 2.2 A14B's experts some files are, say. Exports and checkpoints carry it.
+/// Says which model some files hold, such as which of Wan 2.2 A14B's two experts. Exports and
+/// checkpoints carry it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Variant {
-    /// For messages, as in "the high-noise model".
+    /// What messages call this variant, as in "the high-noise model".
     pub name: String,
-    /// For the header of every file that is exported.
+    /// Entries for the header of every file that is exported.
     pub marks: BTreeMap<String, String>,
-    /// The same for the other variant.
+    /// What messages call the other variant.
     pub rival: String,
     /// Patterns for the folders that are named after the other variant. They see a name in lower case,
     /// with `_` before and after each word.
@@ -24,7 +25,7 @@ pub struct Variant {
 }
 
 impl Variant {
-    /// Refuses a folder that is meant for both of A14B's experts, or for the rival of `variant`.
+    /// Refuses a folder that is meant for both of A14B's experts, or is named after the other variant.
     pub fn check_folder(variant: Option<&Self>, folder: &Path) -> Result<()> {
         let refuse =
             |cause| Err(Error::Invalid(format!("cannot save in {}: {cause}", folder.display())));

@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 
 /// PyTorch's wrappers put these before the names of whatever they wrap, which may be each block.
 const INNER: [&str; 3] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
-/// DDP's. A model may have a part of this name itself, so it counts only before every name.
+/// DDP's prefix. A model may have a module of this name itself, so it is stripped only if every
+/// name has it.
 const OUTER: &str = "module.";
 
 /// How the names that a model asks for lead to those of a catalog.
@@ -15,7 +16,8 @@ const OUTER: &str = "module.";
 pub(super) struct Lookup {
     /// What was taken from the front of every name.
     stripped: String,
-    /// What any other wrapper left before every name. The first name that is found settles it.
+    /// The prefix that some unknown wrapper left before every name. The first name that is found
+    /// settles it.
     outer: OnceLock<String>,
     /// For a tied weight, the other name that it may be stored under.
     pub tied: Mutex<BTreeMap<String, String>>,
@@ -47,6 +49,7 @@ impl Lookup {
             .find_map(|name| self.own_key(name, entries))
     }
 
+    /// [`Self::key`], without trying a tied weight's other name.
     pub fn own_key<T>(&self, name: &str, entries: &BTreeMap<String, T>) -> Option<String> {
         let under = |outer: &str| {
             let keys = [format!("{outer}{name}"), format!("{outer}{}", self.unwrapped(name))];
@@ -55,7 +58,7 @@ impl Lookup {
         if let Some(outer) = self.outer.get() {
             return under(outer);
         }
-        // In sorted keys, what the first and the last start with, all do.
+        // The keys are sorted, so a prefix of the first and the last is a prefix of all.
         let (first, last) = (entries.keys().next()?, entries.keys().next_back()?);
         let ends = [0]
             .into_iter()
@@ -65,8 +68,8 @@ impl Lookup {
     }
 }
 
-/// Whether a text that a user wrote speaks of wrappers, and so expects them to stay.
-pub(super) fn are_in(text: &str) -> bool {
+/// Whether a name that a user wrote has a wrapper's part in it, and so expects those parts to stay.
+pub(super) fn appear_in(text: &str) -> bool {
     text.starts_with(OUTER) || without_inner(text) != text
 }
 

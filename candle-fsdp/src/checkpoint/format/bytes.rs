@@ -6,7 +6,7 @@ use candle_core::{CpuStorage, Device, Storage, Tensor};
 use crate::error::Result;
 use crate::memory::to_bytes;
 
-/// Lends `look` the elements in order. A contiguous tensor on the CPU is not copied.
+/// Calls `look` with the bytes of the elements, in order. A contiguous tensor on the CPU is not copied.
 pub(crate) fn with_bytes<T>(tensor: &Tensor, look: impl FnOnce(&[u8]) -> T) -> Result<T> {
     let tensor = tensor.detach().to_device(&Device::Cpu)?.contiguous()?;
     let (storage, layout) = tensor.storage_and_layout();

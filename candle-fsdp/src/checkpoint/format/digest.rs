@@ -12,7 +12,8 @@ use crate::error::Result;
 use crate::memory::{finish_digests, start_digest, start_digest_of_runs};
 use crate::shard::Param;
 
-/// In files it is hexadecimal, since many readers of JSON round a number of 64 bits.
+/// A hash of a weight's values. In files it is hexadecimal, since many readers of JSON round a
+/// number of 64 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Digest(pub u64);
@@ -31,12 +32,13 @@ impl TryFrom<String> for Digest {
     }
 }
 
-/// That of a whole weight.
+/// The digest of an unsharded weight.
 pub(crate) fn of_weight(weight: &Tensor) -> Result<Digest> {
     Ok(Digest(finish_digests(&[start_digest(weight)?])?[0]))
 }
 
-/// The same for sharded weights, on every rank. With `undither`, a dithered one counts as it was stored.
+/// The digests of sharded weights, on every rank. With `undither`, a dithered weight counts as it
+/// was stored.
 pub(crate) fn of_weights(group: &Group, params: &[&Param], undither: bool) -> Result<Vec<Digest>> {
     if params.is_empty() {
         return Ok(Vec::new());
@@ -59,7 +61,7 @@ pub(crate) fn of_weights(group: &Group, params: &[&Param], undither: bool) -> Re
     Ok((0..own.len()).map(sum).map(Digest).collect())
 }
 
-/// One of the bytes of a tensor of any dtype, for comparing the ranks' copies. It is not stored.
+/// A hash of the bytes of a tensor of any dtype, for comparing the ranks' copies. It is never stored.
 pub(crate) fn of_bytes(tensor: &Tensor) -> Result<u64> {
     with_bytes(tensor, |bytes| {
         let (words, rest) = bytes.as_chunks();

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-/// The start of a safetensors file whose tensors follow in this order.
+/// The header, with its length before it, of a file whose `tensors` follow in this order.
 pub(crate) fn safetensors_header(
     tensors: impl Iterator<Item = (String, Dtype, Vec<usize>)>,
     metadata: impl IntoIterator<Item = (String, String)>,

@@ -22,7 +22,7 @@ pub(super) use exact::{from_exact, to_exact};
 pub(super) use header::safetensors_header;
 pub(super) use read::{Reader, Unreadable};
 pub(super) use runs::Runs;
-pub(super) use write::{Data, Outgoing, claim, write_part};
+pub(super) use write::{OutgoingTensor, TensorData, claim, write_part};
 
 use self::digest::Digest;
 use crate::load::Naming;
@@ -30,12 +30,13 @@ use crate::load::Naming;
 pub(super) const FORMAT: u32 = 1;
 pub(super) const MANIFEST: &str = "manifest.json";
 
+/// What a checkpoint holds. The manifest is written last, once every rank's part is complete.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Manifest {
     pub format: u32,
     pub step: u64,
     pub ranks: usize,
-    /// With exact floats.
+    /// The run's settings, as `to_exact` encodes them.
     pub settings: Value,
     /// How many checkpoints its run keeps, unless that is all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -63,7 +64,7 @@ pub struct NetworkInfo {
     pub lora_alpha: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<Origin>,
-    /// Whether its first weights came from no file, so that its origin gave only the config.
+    /// Whether the network's first weights came from no file, so that its origin gave only the config.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub drawn: bool,
 }
@@ -71,20 +72,21 @@ pub struct NetworkInfo {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WeightInfo {
     pub shape: Vec<usize>,
-    /// That of the file that it first came from.
+    /// The weight's dtype in the file that it first came from.
     pub dtype: Dtype,
-    /// Whether it can differ from that file's.
+    /// Whether the weight's values can differ from that file's.
     pub changed: bool,
-    /// Whether it started at random within the rounding of that file's value.
+    /// Whether the weight started at random within the rounding of its stored value.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub dithered: bool,
-    /// Whether it is `[inputs, outputs]`, and so takes the transpose of its adapter's update.
+    /// Whether the weight is `[inputs, outputs]`, and so takes the transpose of its adapter's update.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub transposed: bool,
-    /// Only for a weight that is not stored, since it has not changed.
+    /// A weight that has not changed is not stored, and has this digest instead.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<Digest>,
-    /// Empty if a Hub model holds it as one tensor, under its own name.
+    /// The tensors that a Hub model holds the weight as. The list is empty if that is one tensor,
+    /// under the weight's own name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub file_tensors: Vec<FileTensor>,
 }
@@ -100,42 +102,44 @@ pub struct FileTensor {
 /// The model that a network's run started from.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Origin {
-    /// As it was typed.
+    /// The model's Hub id or path, as it was typed.
     pub name: String,
-    /// The canonical path of its files.
+    /// The canonical path of the model's folder.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub folder: Option<String>,
-    /// The text of its `config.json`.
+    /// The text of the model's `config.json`.
     pub config: Option<String>,
-    /// Its tokenizer and the like, which are stored as tensors of bytes.
+    /// The names of the tokenizer's files, which are stored as tensors of bytes.
     pub files: Vec<String>,
-    /// Those of the files that the run put in the place of the model's own.
+    /// The names of the `files` that the run put in the place of the model's own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub replaced: Vec<String>,
     #[serde(default, skip_serializing_if = "Naming::is_usual")]
     pub(crate) naming: Naming,
-    /// Of its weights as they were stored. A run that does not say which it dithered has those as they started.
+    /// The digest of the model's weights before dithering. In a checkpoint that does not mark its
+    /// dithered weights, it is the digest after dithering.
     pub digest: Digest,
 }
 
 /// What one rank wrote.
 #[derive(Serialize, Deserialize)]
 pub struct Index {
-    /// The size of its safetensors file.
+    /// The size of the rank's safetensors file.
     pub bytes: u64,
     pub header_crc32: u32,
     pub block_bytes: usize,
-    /// With exact floats.
+    /// The rank's small values, as `to_exact` encodes them.
     pub values: BTreeMap<String, Value>,
     pub pieces: BTreeMap<String, Piece>,
 }
 
+/// The elements of one tensor that one rank wrote.
 #[derive(Serialize, Deserialize)]
 pub struct Piece {
-    /// In the file.
+    /// Where the piece starts in the rank's safetensors file.
     pub offset: u64,
     pub runs: Vec<Runs>,
-    /// One for each block.
+    /// The checksum of each block of `block_bytes`.
     pub crc32: Vec<u32>,
 }
 

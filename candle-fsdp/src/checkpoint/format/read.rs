@@ -22,7 +22,7 @@ use crate::shard::Region;
 /// A checkpoint whose manifest and indices are intact and fit each other, and whose files have their sizes.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Reader {
-    /// Each rank knows its own way there.
+    /// The folder is not sent with the rest, since each rank may have another path to it.
     #[serde(skip)]
     pub folder: PathBuf,
     pub manifest: Manifest,
@@ -31,14 +31,15 @@ pub(crate) struct Reader {
     pub bytes_read: Cell<u64>,
 }
 
+/// Why a checkpoint cannot be read. A resume passes over only a damaged one.
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
 pub(crate) enum Unreadable {
     #[error("{0}")]
     Damaged(String),
-    /// It may well be intact, so it must not be passed over.
+    /// The checkpoint has a later format, and may well be intact.
     #[error("{0}")]
     TooNew(String),
-    /// So may this one: the fault is with permissions, limits or the disk's connection.
+    /// The fault is with permissions, limits or the disk's connection, so the checkpoint may be intact.
     #[error("{0}")]
     Inaccessible(String),
 }
@@ -94,13 +95,14 @@ impl Reader {
             return Err(damaged(&path, "it does not list a part for each rank").into());
         }
         let reader = Self { folder: folder.into(), manifest, indices, bytes_read: Cell::new(0) };
-        match reader.first_unsound() {
+        match reader.first_inconsistent() {
             Some(key) => Err(damaged(&path, format!("the parts do not make up `{key}`")).into()),
             None => Ok(reader),
         }
     }
 
-    fn first_unsound(&self) -> Option<String> {
+    /// The key of the first tensor or weight on which the manifest and the indices disagree.
+    fn first_inconsistent(&self) -> Option<String> {
         let Manifest { tensors, networks, .. } = &self.manifest;
         let tensor = tensors.iter().find(|(key, info)| self.check(key, info).is_none());
         let mut weights = networks.iter().flat_map(|(network, info)| {
@@ -154,7 +156,7 @@ impl Reader {
         }
     }
 
-    /// Rank 0's copy, if they differ.
+    /// Reads a full tensor. If the ranks' copies differed, it is rank 0's.
     pub fn whole(&self, key: &str) -> Result<Tensor> {
         let (dtype, TensorInfo { shape, .. }) = self.info(key)?;
         let len = shape.iter().product();
@@ -180,7 +182,7 @@ fn checked_len(shape: &[usize]) -> Option<usize> {
     shape.iter().try_fold(1usize, |len, dim| len.checked_mul(*dim))
 }
 
-/// `Some` if it is stored in its shape or has a digest, and its file tensors lie within it.
+/// `Some` if the weight is stored in its shape or has a digest, and its file tensors lie within it.
 fn check_weight(weight: &WeightInfo, stored: Option<&TensorInfo>) -> Option<()> {
     let len = checked_len(&weight.shape)?;
     for part in &weight.file_tensors {
@@ -210,7 +212,7 @@ fn open_part(folder: &Path, rank: usize, crc32: u32) -> Result<Index> {
     }
 }
 
-/// One piece, read a block at a time. It is read in ascending order, so only the last block is kept.
+/// Reads one piece a block at a time, and checks each. Reads ascend, so only the last block is kept.
 struct Blocks<'a> {
     reader: &'a Reader,
     part: usize,

@@ -18,7 +18,7 @@ pub struct Runs {
 }
 
 impl Runs {
-    /// Describes ascending ranges in few words.
+    /// Compresses ascending ranges, by merging those of equal length and spacing.
     pub fn of(ranges: impl Iterator<Item = Range<usize>>) -> Vec<Self> {
         let mut all: Vec<Self> = Vec::new();
         for range in ranges {
@@ -34,7 +34,7 @@ impl Runs {
         all
     }
 
-    /// How many elements they hold, if they ascend and lie within `limit`.
+    /// How many elements `all` hold; `None` unless the runs ascend and lie within `limit`.
     pub fn checked_len(all: &[Self], limit: usize) -> Option<usize> {
         let (mut end, mut total) = (0, 0);
         for &Self { start, len, stride, count } in all {
@@ -58,7 +58,8 @@ impl Runs {
     }
 }
 
-/// For each stretch of elements that both hold: its offsets in the first, and where it starts in the second.
+/// For each stretch of elements that both lists of runs hold: its offsets in `first`, and where it
+/// starts in `second`.
 pub fn overlaps(
     first: impl Iterator<Item = Run>,
     second: impl Iterator<Item = Run>,

@@ -11,7 +11,8 @@ fn first_line(crc32: u32) -> String {
     format!("{{\"crc32\": {crc32},\n")
 }
 
-/// A struct's file, with a line for each field and for each entry of a field that is a map.
+/// Writes a struct as such a file, with a line for each field and for each entry of a field that is
+/// a map.
 pub(super) fn seal(fields: &impl Serialize) -> Result<Vec<u8>> {
     let fields = serde_json::to_value(fields).map_err(candle_core::Error::wrap)?;
     let rest = format!("{}\n}}\n", lines(&fields, 1));
@@ -30,7 +31,7 @@ fn lines(object: &Value, depth: usize) -> String {
     fields.map(line).collect::<Vec<_>>().join(",\n")
 }
 
-/// The checksum and the whole of a file that is intact.
+/// Reads a file and checks it. Returns its checksum and all its bytes.
 pub(super) fn read(path: &Path) -> Result<(u32, Vec<u8>)> {
     const LIMIT: u64 = 1 << 30;
     let damaged = |cause| Error::Checkpoint(format!("{} {cause}", path.display()));

@@ -18,25 +18,26 @@ use crate::error::{Error, Result};
 use crate::memory::HostCopy;
 use crate::shard::Region;
 
-/// A reader checks whole blocks, so it reads at most this much too many at each end of what it needs.
+/// The bytes under one checksum. A reader checks whole blocks, so it reads at most this much too
+/// many at each end of what it needs.
 const BLOCK_BYTES: usize = 256 << 10;
 
 /// A shard, or a whole tensor, that this rank is to write.
-pub(crate) struct Outgoing {
+pub(crate) struct OutgoingTensor {
     pub key: String,
     pub dtype: DType,
     pub region: Region,
-    pub data: Data,
+    pub data: TensorData,
 }
 
-/// What is to be written.
-pub(crate) enum Data {
-    /// Training waits, so it will not change.
+/// The values that are to be written.
+pub(crate) enum TensorData {
+    /// The tensor itself, which cannot change because training waits for the save.
     Live(Tensor),
     Copied(HostCopy),
 }
 
-impl Data {
+impl TensorData {
     pub fn with_bytes<T>(&mut self, look: impl FnOnce(&[u8]) -> T) -> Result<T> {
         match self {
             Self::Live(tensor) => with_bytes(tensor, look),
@@ -45,14 +46,15 @@ impl Data {
     }
 }
 
-/// Syncs the tensors, and then the index, whose name says that the part is whole.
+/// Writes and syncs a rank's tensors, and then its index. The index gets its name last, which says
+/// that the part is complete.
 pub(crate) fn write_part(
     folder: &Path,
     rank: usize,
-    tensors: &mut [Outgoing],
+    tensors: &mut [OutgoingTensor],
     values: BTreeMap<String, Value>,
 ) -> Result<()> {
-    let len = |tensor: &Outgoing| tensor.region.runs().map(|(_, run)| run.len()).sum();
+    let len = |tensor: &OutgoingTensor| tensor.region.runs().map(|(_, run)| run.len()).sum();
     let infos =
         tensors.iter().map(|tensor| (tensor.key.clone(), tensor.dtype.into(), vec![len(tensor)]));
     let header = safetensors_header(infos, [])?;
@@ -87,7 +89,7 @@ pub(crate) fn write_part(
     std::fs::rename(unfinished, &path).map_err(Error::io(path))
 }
 
-/// Returns the checksum of each block.
+/// Writes the `runs` of `shard` end to end, and returns the checksum of each block.
 fn write_runs(
     file: &mut impl Write,
     shard: &[u8],
@@ -113,8 +115,8 @@ fn write_runs(
     Ok(sums)
 }
 
-/// Writes the manifest if every part is whole, and no other rank has got there first. Of all the
-/// ranks that try, only one gets `true`, and the folder is then its to move.
+/// Writes the manifest if every part is complete, and no other rank has got there first. Of all the
+/// ranks that try, only one gets `true`, and that rank must then move the folder.
 pub(crate) fn claim(folder: &Path, manifest: &Manifest) -> Result<bool> {
     let names: HashSet<String> = match names_in(folder) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(false),

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-pub(super) use self::lock::{Attempt, Lock, PATIENCE};
+pub(super) use self::lock::{LOCK_TIMEOUT, Lock, LockAttempt};
 pub(super) use self::scratch::{Scratch, discard, scratch_name};
 pub(super) use self::shared::check_shared;
 use crate::error::{Error, Result};
@@ -27,7 +27,8 @@ pub(super) fn rename(from: &Path, to: &Path) -> Result<()> {
     std::fs::rename(from, to).map_err(Error::io(to))
 }
 
-/// Adds `suffix` to some names, and then a number if any of those is taken. Returns what it added.
+/// Adds `suffix` to the names of `paths`, and a number too if any of the new names is taken.
+/// Returns what it added.
 pub(super) fn rename_aside(paths: &[PathBuf], suffix: &str) -> Result<String> {
     let with = |path: &PathBuf, ending: &str| {
         let mut name = path.clone();
@@ -47,7 +48,7 @@ pub(super) fn names_in(folder: &Path) -> std::io::Result<Vec<String>> {
     folder.read_dir()?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
 }
 
-/// Makes a folder if it is not there. `holds` is for the message.
+/// Makes a folder if it is not there. `holds` names its contents in messages, as in "a model".
 pub(super) fn make_folder(folder: &Path, holds: &str) -> Result<()> {
     if folder.as_os_str().is_empty() {
         return Err(Error::Invalid(format!("{holds} needs a folder, but its name is empty")));

@@ -4,15 +4,16 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
 
-/// The start of the name of each folder that holds unfinished work, and that may go once its job has.
-pub(super) const SCRATCH: &str = ".candle-fsdp-partial-";
+/// The start of every scratch folder's name. Such a folder may be removed once its job has ended.
+pub(super) const SCRATCH_PREFIX: &str = ".candle-fsdp-partial-";
 
-/// A name for unfinished work. `nonce` is random, so that no other job or save has used it.
+/// A name for a scratch folder. `nonce` is random, so that no other job or save has used it.
 pub(crate) fn scratch_name(nonce: u64) -> String {
-    format!("{SCRATCH}{nonce:016x}")
+    format!("{SCRATCH_PREFIX}{nonce:016x}")
 }
 
-/// Removes unfinished work. What stays harms nothing, and the next job tries again.
+/// Removes a scratch folder. A failure is only a warning: the folder harms nothing, and the next
+/// job tries again.
 pub(crate) fn discard(scratch: &Path) {
     if let Err(cause) = std::fs::remove_dir_all(scratch)
         && cause.kind() != std::io::ErrorKind::NotFound
@@ -21,7 +22,7 @@ pub(crate) fn discard(scratch: &Path) {
     }
 }
 
-/// A new folder for unfinished work, which goes when this is dropped.
+/// A new scratch folder, which is removed when this is dropped.
 pub(crate) struct Scratch(pub PathBuf);
 
 impl Scratch {

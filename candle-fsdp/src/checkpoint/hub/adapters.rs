@@ -16,14 +16,14 @@ use crate::load::file_names::{ADAPTER_CONFIG, DIFFUSERS_ADAPTER, PEFT_ADAPTER};
 use crate::load::{Catalog, Drawn, ModelFiles, Renaming, Source, Strictness, read_header};
 use crate::shard::{Lora, Network};
 
-/// What may stand before a layer's dotted name. The last is DiffSynth's.
+/// The prefixes that may stand before a layer's dotted name. The last is DiffSynth's.
 const PREFIXES: [&str; 5] =
     [PEFT_PREFIX, DIFFUSERS_PREFIX, COMFYUI_PREFIX, "model.diffusion_model.", "pipe.dit."];
 
 const DOWN: &str = ".lora_A.weight";
 const UP: &str = ".lora_B.weight";
 const ALPHA: &str = ".alpha";
-/// What may follow a layer's name, and our spelling of it.
+/// Each suffix that may follow a layer's name, with our spelling of it.
 const SUFFIXES: [(&str, &str); 7] = [
     (DOWN, DOWN),
     (UP, UP),
@@ -40,7 +40,7 @@ const NO_ALPHA: &str = "it has PEFT's names, whose alpha is in the adapter_confi
 /// LoRA adapters to go on training from, as PEFT, diffusers, kohya's trainers, ComfyUI or DiffSynth
 /// spell them. Build the model with [`lora`](Self::lora), and then [`load`](Self::load) them into it.
 ///
-/// Rank 0 reads them, and every rank must make the same calls.
+/// Rank 0 reads the files, and every rank must make the same calls.
 pub struct Adapters {
     files: ModelFiles,
     /// The matrices, under the model's names.
@@ -50,17 +50,18 @@ pub struct Adapters {
 }
 
 impl Adapters {
-    /// `source` is a `.safetensors` file, or has PEFT's or diffusers'. Layers may have the names of the
-    /// model in `base`, or those that ComfyUI has for it.
+    /// Opens a `.safetensors` file, or a folder with PEFT's or diffusers' adapter. Layers may have
+    /// the names of the model in `base`, or those that ComfyUI has for it.
     ///
-    /// Layers of different ranks or scales are brought to the largest rank and its scale, and compute the
-    /// same. An alpha that is stated nowhere equals the rank, but PEFT always states one, so its spelling
-    /// without one is refused.
+    /// Layers of different ranks or scales are brought to the largest rank and its scale, without
+    /// changing what they compute. If no alpha is stated, it equals the rank. PEFT always states
+    /// one, so files with PEFT's names and no alpha are refused.
     pub fn open(source: Source, base: &ModelFiles) -> Result<Self> {
         Self::read(source, base, None)
     }
 
-    /// [`open`](Self::open), with the alpha that they were trained with in case the files state none.
+    /// [`open`](Self::open), with the alpha that the adapters were trained with, in case the files
+    /// state none.
     pub fn open_with_alpha(source: Source, base: &ModelFiles, alpha: f64) -> Result<Self> {
         Self::read(source, base, Some(alpha))
     }
@@ -76,9 +77,9 @@ impl Adapters {
         };
         let layers = base.naming.comfyui.clone().unwrap_or_default();
         let catalog = Catalog::of_first(&files, &names)?.unwrapped()?;
-        let is_of_peft = catalog.entries.keys().any(|name| name.starts_with(PEFT_PREFIX));
+        let has_peft_names = catalog.entries.keys().any(|name| name.starts_with(PEFT_PREFIX));
         let mut catalog =
-            catalog.renamed(|name| respell(name, &layers).map(Some).map_err(unfit))?;
+            catalog.renamed(|name| our_name(name, &layers).map(Some).map_err(unfit))?;
         let config = files.group.share(|| config_of(&files, &names))?;
         if let Some(cause) = peft::why_not_plain(&config) {
             return Err(unfit(cause));
@@ -90,7 +91,7 @@ impl Adapters {
             let stated = alpha_of(layer, &catalog, &files)?
                 .or(peft::alpha_of(&config, layer).map_err(unfit)?);
             let alpha = stated.or(given_alpha);
-            if alpha.is_none() && is_of_peft {
+            if alpha.is_none() && has_peft_names {
                 return Err(Error::argument("alpha", unfit(NO_ALPHA.into()).to_string()));
             }
             let alpha = alpha.map_or(rank as f64, |alpha| peft::plain_alpha(&config, alpha, rank));
@@ -101,38 +102,39 @@ impl Adapters {
         let (rank, alpha) = largest.ok_or_else(|| unfit("it has no tensors".into()))?;
         catalog.entries.retain(|name, _| !name.ends_with(ALPHA));
         if sizes.values().any(|size| *size != (rank, alpha)) {
-            let evened = || evened(&catalog, &sizes, (rank, alpha));
-            catalog = Catalog::in_memory(&catalog.name, &files.group, evened)?;
+            let with_one_rank = || with_one_rank(&catalog, &sizes, (rank, alpha));
+            catalog = Catalog::in_memory(&catalog.name, &files.group, with_one_rank)?;
         }
         Ok(Self { files, catalog, rank, alpha })
     }
 
-    /// The files that they are in.
+    /// The files that the adapters are in.
     pub fn files(&self) -> &ModelFiles {
         &self.files
     }
 
-    /// Their rank.
+    /// The adapters' rank.
     pub fn rank(&self) -> usize {
         self.rank
     }
 
-    /// Their update is scaled by this over the rank.
+    /// The adapters' alpha. Their update is scaled by `alpha / rank`.
     pub fn alpha(&self) -> f64 {
         self.alpha
     }
 
-    /// Adapters of their rank and alpha, on their layers.
+    /// The configuration that gives a model adapters of this rank and alpha, on the same layers.
     pub fn lora(&self) -> Lora {
         layers_of(&self.catalog)
             .into_iter()
             .fold(Lora::new(self.rank).alpha(self.alpha), Lora::target)
     }
 
-    /// Sets the model's adapters, which must be just these. If they are not, it changes nothing.
+    /// Loads the values into the model's adapters. If those differ from [`lora`](Self::lora), it
+    /// fails and changes nothing.
     pub fn load(self, model: &dyn Network) -> Result<()> {
         let (model, config) = (model.handle(), json!({"r": self.rank, "lora_alpha": self.alpha}));
-        if let Some(cause) = peft::why_unlike(&config, peft::lora_of(&model)?) {
+        if let Some(cause) = peft::why_incompatible(&config, peft::lora_of(&model)?) {
             return Err(Error::Load(format!("{}: {cause}", self.files.source)));
         }
         let import = Import::new(&self.files).strictness(Strictness::Strict);
@@ -147,14 +149,15 @@ impl std::fmt::Debug for Adapters {
     }
 }
 
-fn respell(name: &str, layers: &Renaming) -> std::result::Result<String, String> {
+/// Our name for a tensor that another trainer calls `name`.
+fn our_name(name: &str, layers: &Renaming) -> std::result::Result<String, String> {
     let (layer, suffix) = SUFFIXES
         .iter()
         .find_map(|(theirs, ours)| Some((name.strip_suffix(theirs)?, ours)))
         .ok_or_else(|| format!("`{name}` is neither a matrix of plain LoRA nor an alpha"))?;
     let layer = match layer.strip_prefix(KOHYA_PREFIX) {
         // Wan-Fun has one more underscore.
-        Some(underscored) => layers.of_underscored(underscored.trim_start_matches('_')),
+        Some(underscored) => layers.in_model_underscored(underscored.trim_start_matches('_')),
         None => {
             let bare = PREFIXES.iter().find_map(|prefix| layer.strip_prefix(prefix));
             layers.in_model(bare.unwrap_or(layer))
@@ -163,9 +166,10 @@ fn respell(name: &str, layers: &Renaming) -> std::result::Result<String, String>
     Ok(layer.ok_or_else(|| format!("`{name}` is of no layer of this model"))? + suffix)
 }
 
-/// On rank 0: the matrices of layers of any `sizes`, as those of one rank and alpha. A layer's own scale goes
-/// into its B. New columns of B are zeros, and new rows of A start as a new adapter's do, so that they train.
-fn evened(
+/// On rank 0: converts layers whose ranks and alphas are `sizes` to one rank and alpha. A layer's
+/// own scale goes into its B. New columns of B are zeros, and new rows of A start as a new
+/// adapter's do, so that they train.
+fn with_one_rank(
     catalog: &Catalog,
     sizes: &BTreeMap<String, (usize, f64)>,
     (rank, alpha): (usize, f64),
@@ -215,7 +219,8 @@ fn alpha_of(layer: &str, catalog: &Catalog, files: &ModelFiles) -> Result<Option
     Ok(Some(alpha.to_dtype(DType::F64)?.reshape(())?.to_scalar()?))
 }
 
-/// On rank 0: PEFT's settings for the first of `names` that is there, from its header or from beside it.
+/// On rank 0: PEFT's settings for the first of `names` that exists, from that file's header or from
+/// the config beside it.
 fn config_of(files: &ModelFiles, names: &[&str]) -> Result<Value> {
     for name in names {
         let Some(path) = files.fetch(name)? else { continue };
@@ -224,7 +229,9 @@ fn config_of(files: &ModelFiles, names: &[&str]) -> Result<Value> {
             [DIFFUSERS_METADATA, FINETRAINERS_METADATA].iter().find_map(|key| metadata.get(*key));
         let (place, text) = match in_header {
             Some(text) => ("the header", Some(text.clone().into_bytes())),
-            None if *name == PEFT_ADAPTER => (ADAPTER_CONFIG, files.read_here(ADAPTER_CONFIG)?),
+            None if *name == PEFT_ADAPTER => {
+                (ADAPTER_CONFIG, files.read_on_rank_0(ADAPTER_CONFIG)?)
+            }
             None => break,
         };
         let Some(text) = text else { break };

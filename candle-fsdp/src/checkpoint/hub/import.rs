@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::names::{PEFT_PREFIX, state_files};
 use super::peft;
 use crate::checkpoint::format::with_bytes;
-use crate::checkpoint::state::{Known, Loader, State, Stored, overwrite};
+use crate::checkpoint::state::{Loader, Provenance, SavedState, State, overwrite};
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
 use crate::load::file_names::{ADAPTER_CONFIG, PEFT_ADAPTER};
@@ -26,12 +26,12 @@ pub struct Import {
 }
 
 impl Import {
-    /// From a folder or the Hub.
+    /// An import from `files`, which may be in a folder or on the Hub.
     pub fn new(files: &ModelFiles) -> Self {
         Self { files: files.clone(), prefix: String::new(), strictness: Strictness::default() }
     }
 
-    /// Takes only the names that start with `prefix`, without it.
+    /// Takes only the names that start with `prefix`, and strips it.
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
         Self { prefix: prefix.into(), ..self }
     }
@@ -52,19 +52,20 @@ impl Import {
         let (model, files) = (model.handle(), &self.files);
         let lora = peft::lora_of(&model)?;
         let config: Value = files.parse(ADAPTER_CONFIG, &files.read(ADAPTER_CONFIG)?)?;
-        if let Some(cause) = peft::why_unlike(&config, lora) {
+        if let Some(cause) = peft::why_incompatible(&config, lora) {
             return Err(files.invalid(ADAPTER_CONFIG, cause));
         }
         let catalog = Catalog::of_first(files, &[PEFT_ADAPTER])?.unwrapped()?.under(PEFT_PREFIX)?;
         self.fill(&model, catalog, true)
     }
 
-    /// The files must have the adapters, or else all but the adapters.
+    /// Loads what `catalog` has. With `adapters_only` it must have the adapters, and otherwise all
+    /// but the adapters.
     pub(super) fn fill(
         &self,
         model: &Handle,
         catalog: Catalog,
-        of_adapters: bool,
+        adapters_only: bool,
     ) -> Result<LoadReport> {
         let catalog = catalog.under(&self.prefix)?;
         let (mut weights, mut buffers, mut missing) = (Vec::new(), Vec::new(), Vec::new());
@@ -79,17 +80,18 @@ impl Import {
         };
         for param in model.params() {
             if let Some(stored) =
-                find(&param.name, &param.layout.shape, param.is_new != of_adapters)?
+                find(&param.name, &param.layout.shape, param.is_new != adapters_only)?
             {
                 weights.push((param, stored.float().map(|_| stored)?));
             }
         }
         for (name, buffer) in model.buffers() {
-            buffers.extend(find(name, buffer.shape(), of_adapters)?.map(|stored| (buffer, stored)));
+            buffers
+                .extend(find(name, buffer.shape(), adapters_only)?.map(|stored| (buffer, stored)));
         }
         missing.sort();
         let report = LoadReport { missing, unexpected: unexpected.into_iter().collect() };
-        self.judge(&report, &catalog)?;
+        self.check_strictness(&report, &catalog)?;
 
         model.forget_gathered()?;
         for (param, stored) in weights {
@@ -104,7 +106,7 @@ impl Import {
         Ok(report)
     }
 
-    fn judge(
+    fn check_strictness(
         &self,
         LoadReport { missing, unexpected }: &LoadReport,
         catalog: &Catalog,
@@ -125,8 +127,9 @@ impl Import {
         )))
     }
 
-    /// Loads what [`crate::Export::save_state`] saved under `name`, on any mesh. What `state` asks for
-    /// must be there. What it leaves is a warning or, if the import is strict, an error.
+    /// Loads what [`crate::Export::save_state`] saved under `name`, on any mesh. What `state` asks
+    /// for must be there. What `state` leaves unread is a warning or, if the import is strict, an
+    /// error.
     pub fn load_state(&self, name: &str, state: &mut dyn State) -> Result<()> {
         let ([tensors, values], files) = (state_files(name)?, &self.files);
         let saved: BTreeMap<String, Value> = files.parse(&values, &files.read(&values)?)?;
@@ -145,7 +148,7 @@ impl Import {
         let name = format!("`{name}` of {}", files.source);
         let stored = Exported { name, catalog, values: values.collect(), group: &files.group };
         let loaded =
-            Loader::run(&stored, &mut Known::default(), &files.group, |from| state.load(from));
+            Loader::run(&stored, &mut Provenance::default(), &files.group, |from| state.load(from));
         let mut cause = loaded.failed_read.or(loaded.outcome.err()).map(|error| error.to_string());
         for warning in loaded.warnings {
             match self.strictness {
@@ -158,6 +161,7 @@ impl Import {
     }
 }
 
+/// A state that `Export::save_state` wrote.
 struct Exported<'a> {
     name: String,
     catalog: Catalog,
@@ -165,7 +169,7 @@ struct Exported<'a> {
     group: &'a Group,
 }
 
-impl Stored for Exported<'_> {
+impl SavedState for Exported<'_> {
     fn name(&self) -> String {
         self.name.clone()
     }

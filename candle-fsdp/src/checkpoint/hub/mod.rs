@@ -8,5 +8,5 @@ mod peft;
 
 pub use adapters::Adapters;
 pub use export::{Destination, Export};
-pub(super) use export::{Form, Options, Sources};
+pub(super) use export::{ExportKind, Options, Sources};
 pub use import::Import;

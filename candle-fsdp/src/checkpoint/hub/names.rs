@@ -15,7 +15,7 @@ pub const DIFFUSERS_METADATA: &str = "lora_adapter_metadata";
 /// The key under which finetrainers keeps PEFT's config. Diffusers does not read it.
 pub const FINETRAINERS_METADATA: &str = "lora_config";
 
-/// The files of a state's tensors and of its values.
+/// The names of the files for a state's tensors and for its values.
 pub fn state_files(name: &str) -> Result<[String; 2]> {
     let files = [format!("{name}.safetensors"), format!("{name}.json")];
     let is_plain = name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));

@@ -54,13 +54,14 @@ pub(super) fn alpha_of(config: &Value, layer: &str) -> Result<Option<f64>, Strin
     Ok(config["lora_alpha"].as_f64())
 }
 
-/// The alpha that gives the same scale when it is divided by the rank. rsLoRA divides by its root.
+/// The alpha that gives the same scale when it is divided by the rank. rsLoRA divides by the rank's
+/// square root.
 pub(super) fn plain_alpha(config: &Value, alpha: f64, rank: usize) -> f64 {
     if is_set(config, "use_rslora") { alpha * (rank as f64).sqrt() } else { alpha }
 }
 
 /// Why adapters of this `config` would not compute the same in a model with `lora`.
-pub(super) fn why_unlike(config: &Value, lora: &Lora) -> Option<String> {
+pub(super) fn why_incompatible(config: &Value, lora: &Lora) -> Option<String> {
     if let Some(cause) = why_not_plain(config) {
         return Some(cause);
     }

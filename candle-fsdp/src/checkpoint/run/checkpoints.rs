@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::{Job, Restored, Resumed, Writer, folder, restore};
+use super::{Restored, Resumed, SaveJob, Writer, folder, restore};
 use crate::checkpoint::format::{MANIFEST, Manifest, from_exact, to_exact};
-use crate::checkpoint::fs::{Attempt, Lock, PATIENCE, check_shared, make_folder};
-use crate::checkpoint::state::{Companions, Contents, Known, State, changes};
+use crate::checkpoint::fs::{LOCK_TIMEOUT, Lock, LockAttempt, check_shared, make_folder};
+use crate::checkpoint::state::{Contents, ModelAssets, Provenance, State, changes};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 use crate::load::ModelFiles;
@@ -46,30 +46,32 @@ pub struct Checkpoints {
     folder: PathBuf,
     group: Group,
     keep: Option<NonZeroUsize>,
-    /// Whether a resume takes that count from its checkpoint.
+    /// Whether a resume takes `keep` from its checkpoint.
     inherits_keep: bool,
     settings: Map<String, Value>,
-    known: Known,
-    /// Whether the folder has checkpoints that this run has not taken up.
+    provenance: Provenance,
+    /// Whether the folder has checkpoints that this run has not resumed from.
     must_resume: bool,
     latest: Option<u64>,
-    /// Dropped before the lock, since dropping it waits for the save in flight.
+    /// The writer must be dropped before the lock, since dropping it waits for the save in flight.
     writer: Writer,
-    /// On rank 0.
+    /// Rank 0 holds the folder's lock.
     _lock: Option<Lock>,
 }
 
 impl Checkpoints {
-    /// For a new run. A folder that has checkpoints is refused; one that is not there is made.
+    /// Opens the folder of a new run. A folder that has checkpoints is refused; one that is not
+    /// there is made.
     pub fn create(folder: impl Into<PathBuf>, group: &Group) -> Result<Self> {
         let checkpoints = Self::open(folder, group)?;
         checkpoints.check_not_of_another_run().map(|()| checkpoints)
     }
 
-    /// For a run that will [`resume`](Self::resume) if it can.
+    /// Opens the folder of a run that will [`resume`](Self::resume) if it can.
     pub fn open(folder: impl Into<PathBuf>, group: &Group) -> Result<Self> {
         let (folder, mut lock): (PathBuf, _) = (folder.into(), None);
-        // Another rank may still be waiting for a save that it dropped, whose work is no leftover.
+        // Another rank may still be finishing a save that it dropped, whose scratch folder must not
+        // be removed as a leftover.
         group.barrier()?;
         let must_resume = group.share(|| {
             make_folder(&folder, "a checkpoint")?;
@@ -79,10 +81,10 @@ impl Checkpoints {
                     folder.display()
                 )));
             }
-            match Lock::for_job(&folder, PATIENCE)? {
-                Attempt::Taken(taken) => lock = Some(taken),
-                Attempt::Unsupported(_) => {}
-                Attempt::Busy => {
+            match Lock::for_job(&folder, LOCK_TIMEOUT)? {
+                LockAttempt::Taken(taken) => lock = Some(taken),
+                LockAttempt::Unsupported(_) => {}
+                LockAttempt::Busy => {
                     return Err(Error::Checkpoint(format!(
                         "another job is saving its checkpoints in {}",
                         folder.display()
@@ -98,7 +100,7 @@ impl Checkpoints {
             keep: None,
             inherits_keep: false,
             settings: Map::new(),
-            known: Known::default(),
+            provenance: Provenance::default(),
             must_resume,
             latest: None,
             writer: Writer::new(group),
@@ -113,8 +115,8 @@ impl Checkpoints {
         Ok(Self { keep: Some(count), inherits_keep: false, ..self })
     }
 
-    /// [`keep`](Self::keep), for a new run. One that resumes keeps as many as its checkpoint's run did or,
-    /// if that does not say, at least as many as there are.
+    /// [`keep`](Self::keep), for a new run. A run that resumes keeps as many as its checkpoint's
+    /// run did or, if the checkpoint does not say, at least as many as there are.
     pub fn keep_by_default(self, count: usize) -> Result<Self> {
         Ok(Self { inherits_keep: true, ..self.keep(count)? })
     }
@@ -126,7 +128,8 @@ impl Checkpoints {
         self
     }
 
-    /// A struct or map of the settings that change the run. A resume warns of each that differs.
+    /// Records a struct or map of the settings that change the run. A resume warns of each that
+    /// differs.
     pub fn settings(self, settings: &impl Serialize) -> Result<Self> {
         match serde_json::to_value(settings) {
             Ok(Value::Object(settings)) => Ok(Self { settings, ..self }),
@@ -136,10 +139,11 @@ impl Checkpoints {
 
     /// Says which model `network` was loaded from. Call it before resuming and before training.
     ///
-    /// Checkpoints then carry that config and tokenizer, and one whose run started from another config
-    /// or other weights is refused. Without it, only names, shapes and frozen weights are compared.
+    /// Checkpoints then carry that model's config and tokenizer, and one whose run started from
+    /// another config or other weights is refused. Without an origin, only names, shapes and frozen
+    /// weights are compared.
     pub fn origin(mut self, network: &dyn Network, files: &ModelFiles) -> Result<Self> {
-        self.known.add_origin(&network.handle(), Companions::of(files)?)?;
+        self.provenance.add_origin(&network.handle(), ModelAssets::of(files)?)?;
         Ok(self)
     }
 
@@ -152,8 +156,9 @@ impl Checkpoints {
         self.resume_if(states, |_| Ok(()))
     }
 
-    /// [`resume`](Self::resume), which `accept` may refuse before anything in the folder changes. It must
-    /// answer alike on every rank. The changes that it leaves in the list become a warning.
+    /// [`resume`](Self::resume), which `accept` may refuse before anything in the folder changes.
+    /// `accept` must answer alike on every rank. What it leaves in [`Resumed::changes`] becomes a
+    /// warning.
     pub fn resume_if<E: From<Error>>(
         &mut self,
         states: &mut [(&str, &mut dyn State)],
@@ -163,12 +168,12 @@ impl Checkpoints {
         let mut damaged: Vec<(u64, String)> = Vec::new();
         for step in self.group.share(|| folder::steps(&self.folder))? {
             let path = folder::path_of(&self.folder, step);
-            match restore(&path, &self.group, &mut self.known, states)? {
+            match restore(&path, &self.group, &mut self.provenance, states)? {
                 Restored::Whole(mut resumed, manifest) if resumed.step == step => {
                     let settings = from_exact(&manifest.settings).unwrap_or_default();
                     resumed.changes = changes(&settings, &self.settings);
                     accept(&mut resumed)?;
-                    return Ok(Some(self.take_up(resumed, &manifest, &damaged)?));
+                    return Ok(Some(self.continue_from(resumed, &manifest, &damaged)?));
                 }
                 Restored::Whole(other, _) => {
                     damaged.push((step, format!("{} holds step {}", path.display(), other.step)));
@@ -187,7 +192,9 @@ impl Checkpoints {
         .into())
     }
 
-    fn take_up(
+    /// Makes the checkpoint that was loaded this run's latest: sets the damaged ones aside, prunes
+    /// and warns.
+    fn continue_from(
         &mut self,
         mut resumed: Resumed,
         manifest: &Manifest,
@@ -231,11 +238,11 @@ impl Checkpoints {
                 self.folder.display()
             )));
         }
-        let contents = Contents::of(&self.group, Some(&mut self.known), |saver| {
+        let contents = Contents::of(&self.group, Some(&mut self.provenance), |saver| {
             states.iter().try_for_each(|(name, state)| saver.state(name, *state))
         })?;
         let (run, keep) = (self.folder.clone(), self.keep);
-        let job = Job {
+        let job = SaveJob {
             what: format!("saving step {step}"),
             parent: run.clone(),
             step,

@@ -42,7 +42,7 @@ pub(super) fn set_aside(folder: &Path, step: u64) -> Result<()> {
     rename_aside(&[path_of(folder, step)], DAMAGED).map(drop)
 }
 
-/// Gives a whole checkpoint its name, and prunes.
+/// Renames a complete checkpoint to the name of its step, and prunes.
 pub(super) fn publish(
     folder: &Path,
     whole: &Path,
@@ -53,7 +53,8 @@ pub(super) fn publish(
     prune(folder, step, keep)
 }
 
-/// Makes the name of `step` durable, and then removes all but the last `keep` up to it.
+/// Makes the name of `step` durable, and then removes all but the last `keep` checkpoints up to
+/// that step.
 pub(super) fn prune(folder: &Path, step: u64, keep: Option<NonZeroUsize>) -> Result<()> {
     sync_folder(folder)?;
     let Some(keep) = keep else { return Ok(()) };
@@ -75,7 +76,8 @@ fn remove(folder: &Path, checkpoint: &Path) -> Result<()> {
             checkpoint.display()
         )));
     }
-    // It loses its name first, so that a kill cannot leave half of it under that name.
+    // The checkpoint is moved before it is removed, so that a kill cannot leave half of it under
+    // its name.
     let bin = Scratch::new(folder)?;
     rename(checkpoint, &bin.0.join("old"))
 }

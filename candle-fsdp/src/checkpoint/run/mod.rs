@@ -9,4 +9,4 @@ mod writer;
 pub use checkpoints::Checkpoints;
 pub use restore::Resumed;
 pub(super) use restore::{Restored, restore};
-pub(super) use writer::{Job, Writer};
+pub(super) use writer::{SaveJob, Writer};

@@ -6,7 +6,7 @@ use candle_core::DType;
 use serde_json::Value;
 
 use crate::checkpoint::format::{Manifest, NetworkInfo, Reader, Unreadable};
-use crate::checkpoint::state::{Change, Known, Loader, State, Stored};
+use crate::checkpoint::state::{Change, Loader, Provenance, SavedState, State};
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
 use crate::shard::{Layout, Region};
@@ -35,17 +35,17 @@ impl Resumed {
     }
 }
 
-/// The outcome is the same on every rank.
+/// How loading a checkpoint ended, which is the same on every rank.
 pub(crate) enum Restored {
     Whole(Resumed, Box<Manifest>),
-    /// The states hold some of it.
+    /// The checkpoint is damaged, for this cause. The states may be partly overwritten.
     Damaged(String),
 }
 
 pub(crate) fn restore(
     folder: &Path,
     group: &Group,
-    known: &mut Known,
+    provenance: &mut Provenance,
     states: &mut [(&str, &mut dyn State)],
 ) -> Result<Restored> {
     let reader = match group.share(|| Result::Ok(Reader::open(folder)))? {
@@ -54,7 +54,7 @@ pub(crate) fn restore(
         Err(other) => return Err(other.into()),
     };
     let view = View { reader: &reader, rank: group.rank() };
-    let mut loaded = Loader::run(&view, known, group, |loader| {
+    let mut loaded = Loader::run(&view, provenance, group, |loader| {
         states.iter_mut().try_for_each(|(name, state)| loader.state(name, *state))
     });
     let failed_read = loaded.failed_read.map(Unreadable::from);
@@ -85,6 +85,7 @@ pub(crate) fn restore(
     Ok(Restored::Whole(resumed, reader.manifest.into()))
 }
 
+/// A checkpoint as one rank loads it.
 struct View<'a> {
     reader: &'a Reader,
     rank: usize,
@@ -108,7 +109,7 @@ impl View<'_> {
     }
 }
 
-impl Stored for View<'_> {
+impl SavedState for View<'_> {
     fn name(&self) -> String {
         self.reader.folder.display().to_string()
     }

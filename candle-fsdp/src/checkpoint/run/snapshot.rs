@@ -1,31 +1,33 @@
 //! Copies of tensors, which are written while training changes the originals.
 
-use crate::checkpoint::format::{Data, Outgoing};
+use crate::checkpoint::format::{OutgoingTensor, TensorData};
 use crate::error::Result;
 use crate::memory::HostCopy;
 
-/// The buffers of the last save, in its order. The next has the same tensors, so they fit.
+/// The host buffers of the last save, in its order. The next save has the same tensors, so it
+/// reuses them.
 #[derive(Default)]
-pub(super) struct Buffers(Vec<HostCopy>);
+pub(super) struct SnapshotBuffers(Vec<HostCopy>);
 
-impl Buffers {
-    /// On a GPU the copies are only queued, ahead of whatever changes the tensors next.
-    pub fn copy(&mut self, tensors: &mut [Outgoing]) -> Result<()> {
+impl SnapshotBuffers {
+    /// Replaces each live tensor with a copy. On a GPU the copies are only queued, ahead of
+    /// whatever changes the tensors next.
+    pub fn copy(&mut self, tensors: &mut [OutgoingTensor]) -> Result<()> {
         let mut spare = std::mem::take(&mut self.0).into_iter();
-        for Outgoing { data, .. } in tensors {
-            if let Data::Live(tensor) = data {
+        for OutgoingTensor { data, .. } in tensors {
+            if let TensorData::Live(tensor) = data {
                 let mut copy = spare.next().unwrap_or_default();
                 copy.start(tensor)?;
-                *data = Data::Copied(copy);
+                *data = TensorData::Copied(copy);
             }
         }
         Ok(())
     }
 
-    pub fn take_back(&mut self, tensors: Vec<Outgoing>) {
+    pub fn take_back(&mut self, tensors: Vec<OutgoingTensor>) {
         self.0.extend(tensors.into_iter().filter_map(|tensor| match tensor.data {
-            Data::Copied(copy) => Some(copy),
-            Data::Live(_) => None,
+            TensorData::Copied(copy) => Some(copy),
+            TensorData::Live(_) => None,
         }));
     }
 }

@@ -1,7 +1,7 @@
 //! Writing a checkpoint on a thread of each rank.
 //!
 //! Those threads start no collective, which would race with the training's. Each writes its part in
-//! one hidden folder, and the one that finds all parts there finishes the checkpoint. The ranks
+//! one scratch folder, and the one that finds all parts there finishes the checkpoint. The ranks
 //! compare outcomes when they next wait.
 
 use std::cmp::Reverse;
@@ -13,8 +13,10 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::snapshot::Buffers;
-use crate::checkpoint::format::{Data, FORMAT, Manifest, Outgoing, claim, digest, write_part};
+use super::snapshot::SnapshotBuffers;
+use crate::checkpoint::format::{
+    FORMAT, Manifest, OutgoingTensor, TensorData, claim, digest, write_part,
+};
 use crate::checkpoint::fs::{discard, scratch_name};
 use crate::checkpoint::state::{Contents, Entry};
 use crate::comm::Group;
@@ -26,10 +28,10 @@ use crate::shard::Region;
 const MEETING_INTERVAL: Duration = Duration::from_millis(100);
 
 /// One save.
-pub(crate) struct Job {
-    /// For messages, as in "saving step 5".
+pub(crate) struct SaveJob {
+    /// What messages call the save, as in "saving step 5".
     pub what: String,
-    /// Where the hidden folder is made.
+    /// Where the scratch folder is made.
     pub parent: PathBuf,
     pub step: u64,
     pub settings: Value,
@@ -37,13 +39,14 @@ pub(crate) struct Job {
     pub finish: Finish,
 }
 
-/// Takes the hidden folder away once it is a whole checkpoint. It runs on one rank, whichever.
+/// Publishes or converts the scratch folder once it is a complete checkpoint. It runs on one rank,
+/// which may be any.
 pub(crate) type Finish = Box<dyn Fn(&Path) -> Result<()> + Send + Sync>;
 
 pub(crate) struct Writer {
     group: Group,
     pub asynchronous: bool,
-    buffers: Buffers,
+    buffers: SnapshotBuffers,
     in_flight: Option<(Arc<Target>, Receiver<Written>)>,
 }
 
@@ -54,8 +57,9 @@ struct Target {
     finish: Finish,
 }
 
-/// Whether this rank finished the checkpoint, and the tensors for their buffers.
-type Written = (Result<bool>, Vec<Outgoing>);
+/// What the writing thread returns: whether this rank finished the checkpoint, and the tensors,
+/// whose buffers are reused.
+type Written = (Result<bool>, Vec<OutgoingTensor>);
 
 impl Target {
     fn finish_if_last(&self) -> Result<bool> {
@@ -68,23 +72,24 @@ impl Writer {
         Self {
             group: group.clone(),
             asynchronous: false,
-            buffers: Buffers::default(),
+            buffers: SnapshotBuffers::default(),
             in_flight: None,
         }
     }
 
-    /// Waits for the last save and starts this one. Unless it is asynchronous, waits for this one too.
-    pub fn save(&mut self, job: Job, mut contents: Contents) -> Result<()> {
+    /// Waits for the last save and starts this one. A writer that is not asynchronous waits for
+    /// this one too.
+    pub fn save(&mut self, job: SaveJob, mut contents: Contents) -> Result<()> {
         self.wait()?;
         let (rank, values) = (self.group.rank(), std::mem::take(&mut contents.values));
         let name = scratch_name(
             self.group.all_gather_integers(job.what.clone(), &[rand::random()])?[0][0],
         );
-        let (manifest, mut tensors) = share_out(&self.group, &job, contents)?;
+        let (manifest, mut tensors) = assign_writers(&self.group, &job, contents)?;
         if self.asynchronous {
             self.buffers.copy(&mut tensors)?;
         }
-        let Job { what, parent, finish, .. } = job;
+        let SaveJob { what, parent, finish, .. } = job;
         let target = Arc::new(Target { what, folder: parent.join(name), manifest, finish });
         let ((sender, receiver), own, warn) = (channel(), target.clone(), self.asynchronous);
         let write = move || {
@@ -92,11 +97,12 @@ impl Writer {
                 .map_err(Error::io(&own.folder))
                 .and_then(|()| write_part(&own.folder, rank, &mut tensors, values))
                 .and_then(|()| own.finish_if_last());
-            // The error itself may not be asked for until the next save.
+            // The caller may not see the error until the next save, so it is logged now.
             if let (Err(cause), true) = (&outcome, warn) {
                 crate::warn!("{} has failed on rank {rank}: {cause}", own.what);
             }
-            // So that a lock which `finish` holds is gone once the wait is over.
+            // This comes before the send, so that a lock which `finish` holds is gone once the wait
+            // is over.
             drop(own);
             let _ = sender.send((outcome, tensors));
         };
@@ -110,7 +116,7 @@ impl Writer {
     pub fn wait(&mut self) -> Result<()> {
         let Some((target, _)) = &self.in_flight else { return Ok(()) };
         let (target, mut outcome) = (target.clone(), None);
-        let (start, mut patience) = (Instant::now(), self.group.timeout);
+        let (start, mut warn_after) = (Instant::now(), self.group.timeout);
         let is_finished = loop {
             outcome = outcome.or_else(|| self.outcome_within(MEETING_INTERVAL));
             let own: [u8; 2] = [outcome.is_some().into(), matches!(outcome, Some(Ok(true))).into()];
@@ -119,7 +125,7 @@ impl Writer {
             if all.iter().all(|rank| rank[0] != 0) {
                 break all.iter().any(|rank| rank[1] != 0);
             }
-            if self.group.rank() == 0 && start.elapsed() >= patience {
+            if self.group.rank() == 0 && start.elapsed() >= warn_after {
                 let ranks = self.group.members().ranks.iter().zip(&all);
                 let writing: Vec<_> =
                     ranks.filter(|(_, words)| words[0] == 0).map(|(rank, _)| rank).collect();
@@ -130,7 +136,7 @@ impl Writer {
                     some_of(&writing),
                     target.folder.display()
                 );
-                patience = patience.saturating_mul(2);
+                warn_after = warn_after.saturating_mul(2);
             }
         };
         let mut cause = self.group.first_failure(&target.what, outcome.and_then(Result::err))?;
@@ -150,8 +156,8 @@ impl Writer {
         Err(Error::Checkpoint(format!("{} failed: {cause}", target.what)))
     }
 
-    fn outcome_within(&mut self, patience: Duration) -> Option<Result<bool>> {
-        let outcome = match self.in_flight.as_ref()?.1.recv_timeout(patience) {
+    fn outcome_within(&mut self, timeout: Duration) -> Option<Result<bool>> {
+        let outcome = match self.in_flight.as_ref()?.1.recv_timeout(timeout) {
             Ok((outcome, tensors)) => {
                 self.buffers.take_back(tensors);
                 outcome
@@ -166,10 +172,11 @@ impl Writer {
     }
 }
 
-/// Needs no other rank, so it is safe when the job has failed.
+/// Waits for this rank's thread. That needs no other rank, so it is safe when the job has failed.
 impl Drop for Writer {
     fn drop(&mut self) {
-        // A panic is reported only once the stack has unwound, and the other ranks wait till then.
+        // A panicking rank does not wait: its panic is reported only once the stack has unwound,
+        // and the other ranks would wait till then.
         if !std::thread::panicking() {
             self.outcome_within(Duration::MAX);
         }
@@ -177,7 +184,11 @@ impl Drop for Writer {
 }
 
 /// Decides who writes what. Replicas take turns, and of equal copies the first rank's is written.
-fn share_out(group: &Group, job: &Job, contents: Contents) -> Result<(Manifest, Vec<Outgoing>)> {
+fn assign_writers(
+    group: &Group,
+    job: &SaveJob,
+    contents: Contents,
+) -> Result<(Manifest, Vec<OutgoingTensor>)> {
     let mut infos = contents.tensor_infos();
     let wholes = || contents.tensors.iter().filter(|(_, entry)| entry.layout.is_none());
     let own =
@@ -204,10 +215,15 @@ fn share_out(group: &Group, job: &Job, contents: Contents) -> Result<(Manifest, 
             ),
         };
         if is_ours && region.runs().next().is_some() {
-            tensors.push(Outgoing { key, dtype: tensor.dtype(), region, data: Data::Live(tensor) });
+            tensors.push(OutgoingTensor {
+                key,
+                dtype: tensor.dtype(),
+                region,
+                data: TensorData::Live(tensor),
+            });
         }
     }
-    // The widest first, which keeps every tensor aligned.
+    // The widest dtype comes first, which keeps every tensor aligned.
     tensors.sort_by_key(|tensor| Reverse(tensor.dtype.size_in_bytes()));
     let manifest = Manifest {
         format: FORMAT,

@@ -1,4 +1,4 @@
-//! What a model needs beside its weights.
+//! What a model needs beside its weights, which checkpoints and exports carry along.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -17,47 +17,49 @@ const USUAL_TEMPLATES: [&str; 2] = ["tool_use.jinja", "rag.jinja"];
 
 /// A model's config and tokenizer, on every rank.
 #[derive(Clone, Default)]
-pub struct Companions {
+pub struct ModelAssets {
     /// The model's Hub id or folder.
     pub source: String,
-    /// The canonical path of its folder, on rank 0's disk.
+    /// The canonical path of the model's folder, on rank 0's disk.
     pub folder: Option<PathBuf>,
-    /// Its files, on rank 0.
+    /// The paths of the model's files. Only rank 0 has them.
     pub paths: Vec<PathBuf>,
-    /// The text of a JSON object.
+    /// The text of `config.json`, which is a JSON object.
     pub config: Option<String>,
+    /// The tokenizer's files, by name.
     pub files: BTreeMap<String, Arc<[u8]>>,
-    /// Those of the files that are not the model's own.
+    /// The names of the `files` that the program put in the place of the model's own.
     pub replaced: Vec<String>,
-    pub other_models: Vec<Untouched>,
+    pub other_models: Vec<ForeignTensor>,
     pub(crate) naming: Naming,
 }
 
 /// A tensor of another model in the same file, such as a repack's VAE. An export copies it.
 #[derive(Clone)]
-pub struct Untouched {
+pub struct ForeignTensor {
     pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
-    /// It stays open, so that the export does not depend on what becomes of its path. A rank that cannot
-    /// open it has `None`.
+    /// The file stays open, so that the export does not depend on what becomes of its path. A rank
+    /// that cannot open it has `None`.
     pub file: Option<Arc<File>>,
     pub offset: u64,
 }
 
-pub(crate) fn other_models(model: &ModelFiles) -> Result<Vec<Untouched>> {
+/// The tensors in the model's files that lack its prefix.
+pub(crate) fn other_models(model: &ModelFiles) -> Result<Vec<ForeignTensor>> {
     let names = &model.naming.weights;
     if !names.has_prefix() {
         return Ok(Vec::new());
     }
-    let catalog = Catalog::of_all_models(model)?;
+    let catalog = Catalog::before_renaming(model)?;
     let (mut open, mut others) = (BTreeMap::new(), Vec::new());
     for (name, entry) in &catalog.entries {
         let is_own = names.in_model(name).is_some();
-        if let Some((path, offset)) = catalog.place_of(entry).filter(|_| !is_own) {
+        if let Some((path, offset)) = catalog.file_offset(entry).filter(|_| !is_own) {
             let file =
                 open.entry(path).or_insert_with(|| File::open(path).ok().map(Arc::new)).clone();
-            others.push(Untouched {
+            others.push(ForeignTensor {
                 name: name.clone(),
                 dtype: entry.dtype,
                 shape: entry.shape.clone(),
@@ -69,7 +71,7 @@ pub(crate) fn other_models(model: &ModelFiles) -> Result<Vec<Untouched>> {
     Ok(others)
 }
 
-impl Companions {
+impl ModelAssets {
     pub fn of(model: &ModelFiles) -> Result<Self> {
         let read_config = || {
             model.config::<Map<String, Value>>()?;
@@ -90,14 +92,14 @@ impl Companions {
             other_models: other_models(model)?,
             naming: model.naming.clone(),
         };
-        if found.config.is_none() || found.is_of_diffusers() {
+        if found.config.is_none() || found.is_diffusers_model() {
             return Ok(found);
         }
         let names: Vec<String> = model.group.share(|| -> Result<_> {
             let mut names = Vec::new();
             let mut templates = model.names_in(TEMPLATES);
             templates.extend(USUAL_TEMPLATES.map(String::from));
-            // They would be used in the place of a template that replaces the model's.
+            // transformers would prefer these to a template that replaces the model's.
             templates.retain(|_| !model.replaced.contains_key(TEMPLATE));
             let templates = templates.iter().map(|name| format!("{TEMPLATES}/{name}"));
             for name in TOKENIZER_FILES
@@ -120,12 +122,12 @@ impl Companions {
     }
 
     /// The name that the weights are exported under, if they came as one file.
-    pub fn own_file_name(&self) -> Option<&str> {
+    pub fn custom_file_name(&self) -> Option<&str> {
         self.naming.file.as_deref()?.rsplit('/').next()
     }
 
     /// Takes over the files that `run` put in the place of its model's.
-    pub fn replace_as(&mut self, run: &Self) {
+    pub fn take_replacements(&mut self, run: &Self) {
         for (name, bytes) in run.files.iter().filter(|(name, _)| run.replaced.contains(name)) {
             self.files.retain(|own, _| name != TEMPLATE || !own.starts_with(TEMPLATES));
             self.files.insert(name.clone(), bytes.clone());
@@ -137,20 +139,20 @@ impl Companions {
         serde_json::from_str(self.config.as_ref()?).ok()
     }
 
-    pub fn is_of_diffusers(&self) -> bool {
+    pub fn is_diffusers_model(&self) -> bool {
         self.naming.comfyui.is_some()
             || self.parsed_config().is_some_and(|config| config.contains_key("_class_name"))
     }
 }
 
-/// The canonical folder of a model's config or, if it has none or is one file, of its weights. One of
-/// the two must be there.
+/// The canonical folder of a model's config or, if it has none or is one file, of its weights. It
+/// is an error if that file is missing.
 fn folder_of(model: &ModelFiles) -> Result<Option<PathBuf>> {
     let names = match model.has_config() && model.naming.file.is_none() {
         true => vec![CONFIG],
         false => Catalog::file_names(model),
     };
-    // As an `OsString`, which can be sent even if it is not UTF-8.
+    // The path is sent as an `OsString`, which need not be UTF-8.
     let real = |path: &Path| path.canonicalize().ok().map(PathBuf::into_os_string);
     let place = model.group.share(|| {
         for name in names.iter().flat_map(|name| [name.to_string(), format!("{name}.index.json")]) {
@@ -163,8 +165,8 @@ fn folder_of(model: &ModelFiles) -> Result<Option<PathBuf>> {
     Ok(place.map(PathBuf::from))
 }
 
-impl std::fmt::Debug for Companions {
+impl std::fmt::Debug for ModelAssets {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Companions").field(&self.source).field(&self.files.keys()).finish()
+        f.debug_tuple("ModelAssets").field(&self.source).field(&self.files.keys()).finish()
     }
 }

@@ -6,11 +6,11 @@ use serde_json::{Map, Value};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Change {
-    /// Nested settings have dotted names.
+    /// The setting's name. Nested settings have dotted names.
     pub name: String,
-    /// `None` if the checkpoint's run had no such setting.
+    /// The value in the checkpoint, or `None` if its run had no such setting.
     pub was: Option<Value>,
-    /// `None` if this run has none.
+    /// The value in this run, or `None` if it has no such setting.
     pub is: Option<Value>,
 }
 
@@ -42,9 +42,9 @@ pub(crate) fn changes(old: &Map<String, Value>, new: &Map<String, Value>) -> Vec
     found
 }
 
-/// Between two texts of `config.json`, in what the model computes.
+/// How two texts of `config.json` differ in what the model computes.
 pub(crate) fn config_changes(old: &str, new: &str) -> Vec<Change> {
-    // These say how the files were written.
+    // These keys only say how the files were written.
     let of_files =
         ["_name_or_path", "_diffusers_version", "transformers_version", "dtype", "torch_dtype"];
     let [old, new] = [old, new].map(|json| {

@@ -6,26 +6,27 @@ use candle_core::{DType, Device, Tensor};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Known, Scope, State};
+use super::{Provenance, Scope, State};
 use crate::checkpoint::format::{NetworkInfo, from_exact};
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
 use crate::shard::Layout;
 
 /// Saved state, as one rank sees it.
-pub(crate) trait Stored {
-    /// For messages.
+pub(crate) trait SavedState {
+    /// What messages call the checkpoint or export.
     fn name(&self) -> String;
 
-    /// Those of its tensors and values.
+    /// The keys of all saved tensors and values.
     fn keys(&self) -> Vec<&String>;
 
-    /// The dtype and the whole shape.
+    /// The dtype and the unsharded shape of a saved tensor.
     fn tensor(&self, key: &str) -> Option<(DType, Vec<usize>)>;
 
     fn value(&self, key: &str) -> Option<&Value>;
 
-    /// This rank's shard of a tensor, or all of it. What is padding in `out` is left as it is.
+    /// Reads this rank's shard of a tensor or, without a `layout`, all of it. Padding in `out` is
+    /// left as it is.
     fn read(&self, key: &str, layout: Option<&Layout>, out: &mut [u8]) -> Result<()>;
 
     fn network(&self, _name: &str) -> Option<&NetworkInfo> {
@@ -36,11 +37,12 @@ pub(crate) trait Stored {
 /// Gives a [`State`] back what it saved. Each method is the counterpart of the [`super::Saver`]'s of
 /// that name.
 ///
-/// Of what differed by rank, rank r gets the copy of rank r modulo the number of ranks that saved.
+/// Where the ranks saved different copies, rank r gets the copy of rank r modulo the number of
+/// ranks that saved.
 pub struct Loader<'a> {
     pub(super) scope: Scope,
-    pub(super) stored: &'a dyn Stored,
-    pub(super) known: &'a mut Known,
+    pub(super) stored: &'a dyn SavedState,
+    pub(super) provenance: &'a mut Provenance,
     pub(super) group: &'a Group,
     used: BTreeSet<String>,
     pub(super) warnings: Vec<String>,
@@ -56,14 +58,15 @@ pub struct Loaded {
 }
 
 impl<'a> Loader<'a> {
-    pub(in crate::checkpoint) fn run(
-        stored: &'a dyn Stored,
-        known: &'a mut Known,
+    pub(crate) fn run(
+        stored: &'a dyn SavedState,
+        provenance: &'a mut Provenance,
         group: &'a Group,
         load: impl FnOnce(&mut Loader) -> Result<()>,
     ) -> Loaded {
         let (scope, used, warnings) = Default::default();
-        let mut loader = Self { scope, stored, known, group, used, warnings, failed_read: None };
+        let mut loader =
+            Self { scope, stored, provenance, group, used, warnings, failed_read: None };
         let outcome = load(&mut loader);
         let Self { used, mut warnings, failed_read, .. } = loader;
         let unused: Vec<_> = stored.keys().into_iter().filter(|key| !used.contains(*key)).collect();
@@ -124,12 +127,13 @@ impl<'a> Loader<'a> {
         self.stored.tensor(&key).is_some() || self.stored.value(&key).is_some()
     }
 
-    /// Says that something need not be loaded.
-    pub(super) fn pass_over(&mut self, key: String) {
+    /// Marks `key` as used, so that leaving it unread is no warning.
+    pub(super) fn mark_used(&mut self, key: String) {
         self.used.insert(key);
     }
 
-    /// On the CPU. `whole` is the shape that it must have been saved with.
+    /// Reads a tensor, or this rank's shard of it, to the CPU. `whole` is the shape that it must
+    /// have been saved with.
     pub(super) fn read(
         &mut self,
         key: String,

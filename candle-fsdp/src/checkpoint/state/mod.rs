@@ -1,4 +1,4 @@
-//! How anything joins a checkpoint.
+//! The `State` trait, through which a model, an optimizer or anything else joins a checkpoint.
 
 mod assets;
 mod changes;
@@ -11,12 +11,12 @@ use std::sync::Arc;
 
 use candle_core::{Tensor, TensorId};
 
-pub(super) use assets::{Companions, Untouched, other_models};
+pub(super) use assets::{ForeignTensor, ModelAssets, other_models};
 pub use changes::Change;
 pub(super) use changes::{changes, config_changes};
 pub use loader::Loader;
-pub(super) use loader::Stored;
-pub(super) use network::{Known, overwrite};
+pub(super) use loader::SavedState;
+pub(super) use network::{Provenance, overwrite};
 pub use saver::Saver;
 pub(super) use saver::{Contents, Entry};
 
@@ -56,18 +56,18 @@ use crate::shard::Layout;
 /// }
 /// ```
 pub trait State {
-    /// Names all that is to be saved. It copies nothing.
+    /// Names all that is to be saved. No tensor is copied yet.
     fn save(&self, to: &mut Saver) -> Result<()>;
 
-    /// Replaces all that `save` names. If the checkpoint turns out to be damaged, it is called again
-    /// with an older one.
+    /// Replaces all that `save` names. If the checkpoint turns out to be damaged, `load` is called
+    /// again with an older one.
     fn load(&mut self, from: &mut Loader) -> Result<()>;
 }
 
 /// Makes the keys of one state, which are the names of the states around it and then its own.
 #[derive(Default)]
 struct Scope {
-    /// Empty, or ending in a slash.
+    /// The start of every key, which is empty or ends in a slash.
     prefix: String,
     /// Variables of no sharded model, in the order in which they came up.
     nameless: Vec<TensorId>,

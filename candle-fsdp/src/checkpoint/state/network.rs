@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use candle_core::{Device, Tensor, TensorId};
 
-use super::{Companions, Loader, Saver, State, config_changes};
+use super::{Loader, ModelAssets, Saver, State, config_changes};
 use crate::checkpoint::format::digest::{Digest, of_weights};
 use crate::checkpoint::format::{NetworkInfo, Origin, WeightInfo, file_key};
 use crate::error::{Error, Result, some_of};
@@ -13,26 +13,27 @@ use crate::hash::stable_hash;
 use crate::memory::dtype_of;
 use crate::shard::{Handle, Network, Param, Sharded};
 
-/// What has been worked out about a run's networks, and holds for the whole run.
+/// Where a run's networks came from, and the digests of their frozen weights. Each is worked out
+/// once for the run.
 #[derive(Default)]
-pub struct Known {
-    /// Of the weights that have not changed, by their shards.
+pub struct Provenance {
+    /// The digests of the weights that have not changed, by the ids of their shards.
     digests: HashMap<TensorId, Digest>,
-    /// By the shard of a network's first weight.
-    origins: HashMap<Option<TensorId>, Start>,
+    /// Each network's origin, by the id of its first weight's shard.
+    origins: HashMap<Option<TensorId>, RunStart>,
 }
 
 /// What a network's run started from.
-struct Start {
+struct RunStart {
     origin: Origin,
-    companions: Companions,
-    /// The digest of its weights after dithering, if there was any.
+    assets: ModelAssets,
+    /// The digest of the network's weights after dithering, if any was dithered.
     dithered: Option<Digest>,
 }
 
-impl Known {
+impl Provenance {
     /// Takes the weights as they are now for those that the run started from.
-    pub(crate) fn add_origin(&mut self, network: &Handle, companions: Companions) -> Result<()> {
+    pub(crate) fn add_origin(&mut self, network: &Handle, assets: ModelAssets) -> Result<()> {
         let is_base = |param: &&Param| !param.is_new;
         let base: Vec<&Param> = network.params().iter().filter(is_base).collect();
         let of_all = |digests: &BTreeMap<String, Digest>| {
@@ -47,15 +48,15 @@ impl Known {
         let names = moved.iter().map(|param| param.name.clone());
         digests.extend(names.zip(of_weights(network.mesh().all(), &moved, true)?));
         let origin = Origin {
-            name: companions.source.clone(),
-            folder: companions.folder.as_ref().map(|folder| folder.to_string_lossy().into()),
-            config: companions.config.clone(),
-            files: companions.files.keys().cloned().collect(),
-            replaced: companions.replaced.clone(),
-            naming: companions.naming.clone(),
+            name: assets.source.clone(),
+            folder: assets.folder.as_ref().map(|folder| folder.to_string_lossy().into()),
+            config: assets.config.clone(),
+            files: assets.files.keys().cloned().collect(),
+            replaced: assets.replaced.clone(),
+            naming: assets.naming.clone(),
             digest: of_all(&digests),
         };
-        self.origins.insert(identity(network), Start { origin, companions, dithered });
+        self.origins.insert(identity(network), RunStart { origin, assets, dithered });
         Ok(())
     }
 
@@ -99,11 +100,11 @@ impl<N: Network + ?Sized> State for &N {
 impl Saver<'_> {
     pub(crate) fn network(&mut self, network: &Handle) -> Result<()> {
         let (mut digests, mut origin) = (BTreeMap::new(), None);
-        if let Some(known) = &mut self.known {
+        if let Some(provenance) = &mut self.provenance {
             let unchanged: Vec<_> = network.params().iter().filter(|p| !p.is_state()).collect();
-            digests = known.digests(network, &unchanged)?;
-            let start = known.origins.get(&identity(network));
-            origin = start.map(|start| (start.origin.clone(), start.companions.clone()));
+            digests = provenance.digests(network, &unchanged)?;
+            let start = provenance.origins.get(&identity(network));
+            origin = start.map(|start| (start.origin.clone(), start.assets.clone()));
         }
         let mut weights = BTreeMap::new();
         for param in network.params() {
@@ -116,7 +117,7 @@ impl Saver<'_> {
         for (name, buffer) in network.buffers() {
             self.tensor(name, buffer)?;
         }
-        for (name, bytes) in origin.iter().flat_map(|(_, companions)| &companions.files) {
+        for (name, bytes) in origin.iter().flat_map(|(_, assets)| &assets.files) {
             self.tensor(&file_key(name), &Tensor::new(&bytes[..], &Device::Cpu)?)?;
         }
         let info = NetworkInfo {
@@ -168,7 +169,7 @@ impl Loader<'_> {
             self.warnings.push(format!("the LoRA alpha of `{name}` was {was} and is {is}"));
         }
         // A checkpoint that does not say which weights were dithered shows it by the digest of its origin.
-        let own = self.known.origins.get(&identity(network)).and_then(|start| start.dithered);
+        let own = self.provenance.origins.get(&identity(network)).and_then(|start| start.dithered);
         let is_dithered_alike =
             own.is_some() && own == saved.origin.as_ref().map(|origin| origin.digest);
         network.forget_gathered()?;
@@ -187,7 +188,7 @@ impl Loader<'_> {
             overwrite(buffer, &self.read(self.scope.key(name), None, Some(buffer.dims()))?)?;
         }
         for name in saved.origin.iter().flat_map(|origin| &origin.files) {
-            self.pass_over(self.scope.key(&file_key(name)));
+            self.mark_used(self.scope.key(&file_key(name)));
         }
         Ok(())
     }
@@ -196,13 +197,13 @@ impl Loader<'_> {
         if let Some(reason) = compare_tensors(saved, ours) {
             return Ok(Some(reason));
         }
-        let origins = saved.origin.as_ref().zip(self.known.origins.get(&identity(ours)));
+        let origins = saved.origin.as_ref().zip(self.provenance.origins.get(&identity(ours)));
         if let Some(reason) = origins.and_then(|(saved, ours)| compare_origins(saved, ours)) {
             return Ok(Some(reason));
         }
         let is_left_out = |param: &&Param| saved.weights[&param.name].digest.is_some();
         let left_out: Vec<&Param> = ours.params().iter().filter(is_left_out).collect();
-        let mut digests = self.known.digests(ours, &left_out)?;
+        let mut digests = self.provenance.digests(ours, &left_out)?;
         digests.retain(|name, digest| saved.weights[name].digest != Some(*digest));
         let others: Vec<&String> = digests.keys().collect();
         Ok((!others.is_empty())
@@ -230,7 +231,10 @@ fn compare_tensors(saved: &NetworkInfo, ours: &Handle) -> Option<String> {
     Some(format!("its `{name}` is {:?}, not {shape:?}", saved.weights[*name].shape))
 }
 
-fn compare_origins(saved: &Origin, Start { origin: ours, dithered, .. }: &Start) -> Option<String> {
+fn compare_origins(
+    saved: &Origin,
+    RunStart { origin: ours, dithered, .. }: &RunStart,
+) -> Option<String> {
     let configs = saved.config.as_ref().zip(ours.config.as_ref());
     let changes = configs.map(|(saved, ours)| config_changes(saved, ours));
     if let Some(changes) = changes.filter(|changes| !changes.is_empty()) {

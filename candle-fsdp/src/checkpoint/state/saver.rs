@@ -8,18 +8,18 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Known, Scope, State};
+use super::{Provenance, Scope, State};
 use crate::checkpoint::format::{NetworkInfo, TensorInfo, from_exact, to_exact};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 use crate::shard::Layout;
 
-/// Takes down what a [`State`] consists of.
+/// Collects the tensors and values that a [`State`] consists of.
 pub struct Saver<'a> {
     pub(super) scope: Scope,
     pub(super) contents: Contents,
-    /// `None` if frozen weights are to be stored like the others.
-    pub(super) known: Option<&'a mut Known>,
+    /// With this, frozen weights are saved only as digests. Without it they are stored like the others.
+    pub(super) provenance: Option<&'a mut Provenance>,
     group: &'a Group,
 }
 
@@ -33,19 +33,20 @@ pub struct Contents {
 
 pub struct Entry {
     pub tensor: Tensor,
-    /// `None` if each rank has a whole tensor of its own.
+    /// How the tensor is sharded; `None` if each rank has a full tensor of its own.
     pub(crate) layout: Option<Arc<Layout>>,
 }
 
 impl Contents {
     pub fn of(
         group: &Group,
-        known: Option<&mut Known>,
+        provenance: Option<&mut Provenance>,
         save: impl FnOnce(&mut Saver) -> Result<()>,
     ) -> Result<Self> {
         // A collective that is aborted later leaves garbage in what it fed, and that must not be saved.
         group.flush()?;
-        let mut saver = Saver { scope: Scope::default(), contents: Self::default(), known, group };
+        let mut saver =
+            Saver { scope: Scope::default(), contents: Self::default(), provenance, group };
         save(&mut saver).map(|()| saver.contents)
     }
 
@@ -63,7 +64,7 @@ impl Saver<'_> {
     /// A tensor with an element for each of `var`'s, such as an optimizer's moment. It is saved as
     /// `<weight>.<slot>`, or under the weight's own name if `slot` is empty, and loads on any mesh.
     ///
-    /// A variable that is no model's shard has no name. It is known by the order in which such
+    /// A variable that is no model's shard has no name. It is identified by the order in which such
     /// variables come up, and saved as by [`tensor`](Self::tensor).
     pub fn shard(&mut self, var: &Tensor, slot: &str, tensor: &Tensor) -> Result<()> {
         let (key, layout) = self.scope.key_for(var, slot);

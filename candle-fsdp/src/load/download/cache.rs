@@ -29,7 +29,7 @@ impl Cache {
     pub fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
         if revision != commit && self.commit_of(revision).as_deref() != Some(commit) {
             let path = self.folder.join("refs").join(revision);
-            let mut file = beside(&path)?;
+            let mut file = temporary_beside(&path)?;
             file.write_all(commit.as_bytes())?;
             file.persist(path)?;
         }
@@ -46,15 +46,16 @@ impl Cache {
 
     pub fn set_absent(&self, commit: &str, name: &str) -> io::Result<()> {
         let path = self.absence(commit, name);
-        Ok(beside(&path)?.persist(path).map(drop)?)
+        Ok(temporary_beside(&path)?.persist(path).map(drop)?)
     }
 
     fn absence(&self, commit: &str, name: &str) -> PathBuf {
         self.folder.join(".no_exist").join(commit).join(name)
     }
 
-    /// The path of a file that is to have `size` bytes. `download` writes them unless the cache has them. A
-    /// blob of another size is what a failed download left, such as an error page, and is replaced.
+    /// Returns the path of a file of `size` bytes, which `download` writes unless the cache has it.
+    /// A blob of another size is what a failed download left, such as an error page, and is
+    /// replaced.
     pub fn get_or_download(
         &self,
         (commit, name): (&str, &str),
@@ -68,10 +69,10 @@ impl Cache {
         }
         let _lock = self.lock(etag, name)?;
         if !is_whole(&blob) {
-            // So that it is not used offline if this download fails too.
+            // The bad blob goes first, so that it is not used offline if this download fails too.
             let _ = std::fs::remove_file(&blob);
-            // Its name is this process's own, since locks may do nothing on a network's file system.
-            let mut file = beside(&blob)?;
+            // The temporary name is unique, since locks may do nothing on a network file system.
+            let mut file = temporary_beside(&blob)?;
             download(file.as_file_mut())?;
             file.as_file().sync_all()?;
             file.persist(&blob)?;
@@ -88,7 +89,7 @@ impl Cache {
         Ok(link)
     }
 
-    /// Waits for any other job that is downloading this blob.
+    /// Locks a blob, after waiting for any other job that is downloading it.
     fn lock(&self, etag: &str, name: &str) -> io::Result<File> {
         std::fs::create_dir_all(&self.locks)?;
         let path = self.locks.join(format!("{etag}.lock"));
@@ -106,7 +107,7 @@ pub(super) fn is_commit(text: &str) -> bool {
 }
 
 /// A new file that can be renamed to `path`. Its mode follows the umask, as a cache may be shared.
-fn beside(path: &Path) -> io::Result<NamedTempFile> {
+fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
     let folder = path.parent().unwrap_or(path);
     std::fs::create_dir_all(folder)?;
     let mode = Permissions::from_mode(0o666);

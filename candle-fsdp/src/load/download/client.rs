@@ -15,10 +15,10 @@ use super::settings::Settings;
 const MAX_REDIRECTS: usize = 10;
 /// A transfer is tried this many times in a row without getting any further.
 const TRIES: u32 = 5;
-/// Before the second try. Each later pause is twice as long.
+/// The pause before the second try. Each later pause is twice as long.
 const PAUSE: Duration = Duration::from_millis(250);
 /// The Hub's content network serves no more than 50 GB at once.
-const MOST_AT_ONCE: u64 = 32 << 30;
+const MAX_REQUEST_BYTES: u64 = 32 << 30;
 
 pub(super) struct Client {
     pub settings: Settings,
@@ -31,8 +31,8 @@ pub(super) enum Found {
         etag: String,
         size: u64,
     },
-    /// With the commit that lacks it, if the revision exists.
-    Nothing {
+    /// There is no such file. `commit` is the one that lacks it, if the revision exists.
+    Absent {
         commit: Option<String>,
     },
 }
@@ -41,26 +41,26 @@ pub(super) enum Found {
 pub(super) struct Failure {
     pub cause: String,
     /// Whether asking again may help.
-    pub is_passing: bool,
+    pub is_transient: bool,
 }
 
 impl Failure {
-    fn passing(cause: impl ToString) -> Self {
-        Self { cause: cause.to_string(), is_passing: true }
+    fn transient(cause: impl ToString) -> Self {
+        Self { cause: cause.to_string(), is_transient: true }
     }
 
-    fn lasting(cause: impl ToString) -> Self {
-        Self { cause: cause.to_string(), is_passing: false }
+    fn permanent(cause: impl ToString) -> Self {
+        Self { cause: cause.to_string(), is_transient: false }
     }
 
     fn of(status: StatusCode) -> Self {
         let cause = format!("it answered {status}");
         match status.as_u16() {
-            401 | 403 | 404 => Self::lasting(format!(
+            401 | 403 | 404 => Self::permanent(format!(
                 "{cause}. The model is gated, private or unknown: check the id, and set HF_TOKEN"
             )),
-            408 | 429 | 500.. => Self::passing(cause),
-            _ => Self::lasting(cause),
+            408 | 429 | 500.. => Self::transient(cause),
+            _ => Self::permanent(cause),
         }
     }
 }
@@ -81,12 +81,12 @@ impl Client {
         let (status, header) = (response.status(), |name| header_of(&response, name));
         let commit = header("x-repo-commit").filter(|commit| is_commit(commit)).map(String::from);
         if status == StatusCode::NOT_FOUND && header("x-error-code") != Some("RepoNotFound") {
-            return Ok(Found::Nothing { commit });
+            return Ok(Found::Absent { commit });
         }
         if !status.is_success() && !status.is_redirection() {
             return Err(Failure::of(status));
         }
-        // It becomes the name of a file.
+        // The ETag becomes the name of a file, so it must not be able to leave the cache's folder.
         let is_plain = |etag: &&str| {
             !etag.is_empty()
                 && etag.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
@@ -100,7 +100,7 @@ impl Client {
             (Some(commit), Some(etag), Some(size)) => {
                 Ok(Found::File { commit, etag: etag.into(), size })
             }
-            _ => Err(Failure::lasting(
+            _ => Err(Failure::permanent(
                 "its answer lacks the file's commit, ETag or size; check HF_ENDPOINT and any proxy",
             )),
         }
@@ -122,7 +122,7 @@ impl Client {
             furthest = furthest.max(reached);
             match outcome {
                 _ if reached == size => {}
-                Err(failure) if tries == TRIES || !failure.is_passing => {
+                Err(failure) if tries == TRIES || !failure.is_transient => {
                     return Err(io::Error::other(failure.cause));
                 }
                 Err(_) => pause(tries),
@@ -132,7 +132,8 @@ impl Client {
         Ok(())
     }
 
-    /// One request. The outer error is the disk's.
+    /// Makes one request, from the position of `to` on. The outer error is the disk's, and the
+    /// inner the Hub's.
     fn transfer(
         &self,
         url: &str,
@@ -141,7 +142,7 @@ impl Client {
         bar: &ProgressBar,
     ) -> io::Result<Result<(), Failure>> {
         let from = to.stream_position()?;
-        let end = size.min(from + MOST_AT_ONCE);
+        let end = size.min(from + MAX_REQUEST_BYTES);
         let range = (end - from < size).then(|| format!("{from}-{}", end - 1));
         let response = match self.send(Method::GET, url, range.as_deref()) {
             Ok(response) => response,
@@ -161,7 +162,7 @@ impl Client {
             status => return Ok(Err(Failure::of(status))),
         };
         let wrong_size =
-            || Failure::passing(format!("it sent something other than the file's {size} bytes"));
+            || Failure::transient(format!("it sent something other than the file's {size} bytes"));
         if response.body().content_length().is_some_and(|len| len != end - at) {
             return Ok(Err(wrong_size()));
         }
@@ -178,13 +179,13 @@ impl Client {
                 }
                 // An answer that ends cleanly at another length is no part of the file.
                 Ok(_) => return to.seek(io::SeekFrom::Start(start)).map(|_| Err(wrong_size())),
-                Err(cause) => return Ok(Err(Failure::passing(cause))),
+                Err(cause) => return Ok(Err(Failure::transient(cause))),
             }
         }
     }
 
-    /// Follows redirects, and gives the token to the Hub alone. A `HEAD` stops at one that describes the
-    /// file, as the Hub's to its content network does.
+    /// Follows redirects, and gives the token to the Hub alone. A `HEAD` stops at a redirect that
+    /// describes the file, as the Hub's redirect to its content network does.
     fn send(
         &self,
         method: Method,
@@ -204,10 +205,11 @@ impl Client {
             if let Some(range) = range {
                 request = request.header("range", format!("bytes={range}"));
             }
-            let request = self.agent.configure_request(request.body(()).map_err(Failure::lasting)?);
+            let request =
+                self.agent.configure_request(request.body(()).map_err(Failure::permanent)?);
             let request =
                 request.timeout_resolve(limit).timeout_connect(limit).timeout_per_read(limit);
-            let response = self.agent.run(request.build()).map_err(Failure::passing)?;
+            let response = self.agent.run(request.build()).map_err(Failure::transient)?;
             let describes = is_head && header_of(&response, "x-linked-size").is_some();
             url = match header_of(&response, "location") {
                 _ if !response.status().is_redirection() || describes => return Ok(response),
@@ -216,7 +218,7 @@ impl Client {
                 None => return Err(Failure::of(response.status())),
             };
         }
-        Err(Failure::lasting("it redirects without end"))
+        Err(Failure::permanent("it redirects without end"))
     }
 }
 

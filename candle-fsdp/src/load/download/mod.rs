@@ -15,19 +15,22 @@ use self::client::{Client, Failure, Found};
 use self::settings::Settings;
 use crate::error::{Error, Result};
 
-/// How often the Hub is asked about a file that the cache knows nothing of.
+/// How many times the Hub is asked about a file that the cache knows nothing of.
 const TRIES: u32 = 3;
-const IN_A_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'_').remove(b'-');
-const IN_A_NAME: &AsciiSet = &IN_A_REVISION.remove(b'/');
+/// The characters that a URL must escape in a revision, and in a file's name.
+const ESCAPED_IN_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'_').remove(b'-');
+const ESCAPED_IN_NAME: &AsciiSet = &ESCAPED_IN_REVISION.remove(b'/');
 
+/// One revision of a model on the Hub.
 pub(super) struct Repository {
     id: String,
     revision: String,
     client: Client,
     cache: Cache,
-    /// The commit of the Hub's first answer. A branch may move between one download and the next.
+    /// The commit of the Hub's first answer. Every file comes from it, since a branch may move
+    /// between one download and the next.
     commit: OnceLock<String>,
-    /// Why only the cache is looked in, once that is so.
+    /// Set, to the reason, once the Hub is no longer asked and only the cache is used.
     offline: OnceLock<String>,
 }
 
@@ -50,7 +53,7 @@ impl Repository {
         })
     }
 
-    /// Why only the cache is looked in, if it is.
+    /// The reason that only the cache is used, or `None` if the Hub is still asked.
     pub fn offline(&self) -> Option<&str> {
         self.offline.get().map(String::as_str)
     }
@@ -64,6 +67,7 @@ impl Repository {
         self.commit.get().cloned().or_else(|| self.cache.commit_of(&self.revision))
     }
 
+    /// The path of a file in the cache, downloaded if need be; `None` if the model has no such file.
     pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
         let cached = || Some(self.snapshot()?.join(name)).filter(|path| path.is_file());
         let is_absent = |commit: &String| self.cache.is_absent(commit, name);
@@ -83,7 +87,7 @@ impl Repository {
                 let path = self.cache.get_or_download((commit, name), (&etag, size), download);
                 path.map(Some).map_err(|cause| failed(&cause))
             }
-            Ok(Found::Nothing { commit }) => {
+            Ok(Found::Absent { commit }) => {
                 // A cache that cannot be written still serves.
                 let _ = commit.map(|commit| self.cache.set_absent(self.pin(commit), name));
                 Ok(None)
@@ -105,14 +109,14 @@ impl Repository {
     fn look_up(&self, name: &str, tries: u32) -> std::result::Result<Found, Failure> {
         for tried in 1..tries {
             match self.client.head(&self.url(name)) {
-                Err(failure) if failure.is_passing => client::pause(tried),
+                Err(failure) if failure.is_transient => client::pause(tried),
                 outcome => return outcome,
             }
         }
         self.client.head(&self.url(name))
     }
 
-    /// The first commit that is pinned stays, and becomes the revision's in the cache.
+    /// Fixes the commit for all later downloads, and notes it in the cache. Only the first call counts.
     fn pin(&self, commit: String) -> &str {
         self.commit.get_or_init(|| {
             if let Err(cause) = self.cache.set_commit(&self.revision, &commit) {
@@ -124,9 +128,9 @@ impl Repository {
 
     fn url(&self, name: &str) -> String {
         let revision =
-            utf8_percent_encode(self.commit.get().unwrap_or(&self.revision), IN_A_REVISION);
+            utf8_percent_encode(self.commit.get().unwrap_or(&self.revision), ESCAPED_IN_REVISION);
         let (endpoint, name) =
-            (&self.client.settings.endpoint, utf8_percent_encode(name, IN_A_NAME));
+            (&self.client.settings.endpoint, utf8_percent_encode(name, ESCAPED_IN_NAME));
         format!("{endpoint}/{}/resolve/{revision}/{name}", self.id)
     }
 

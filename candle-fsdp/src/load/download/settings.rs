@@ -1,4 +1,4 @@
-//! The variables of Python's `huggingface_hub`, read as it reads them.
+//! The environment variables of Python's `huggingface_hub`, read as it reads them.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -51,7 +51,7 @@ fn is_on(variable: &str) -> bool {
     text(variable).is_some_and(|value| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_uppercase()))
 }
 
-/// With `~` and `$NAME` expanded.
+/// The path in a variable, with `~` and `$NAME` expanded.
 fn path(variable: &str) -> Option<PathBuf> {
     let value = std::env::var_os(variable).filter(|value| !value.is_empty())?;
     let Some(typed) = value.to_str() else { return Some(value.into()) };

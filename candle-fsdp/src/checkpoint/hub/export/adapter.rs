@@ -16,9 +16,9 @@ use crate::load::file_names::{
     ADAPTER_CONFIG, COMFYUI_ADAPTER, DIFFUSERS_ADAPTER, MUSUBI_ADAPTER, PEFT_ADAPTER, is_model_file,
 };
 
-/// It adds `alpha / rank · B·A` to a weight.
+/// One layer's adapter, which adds `alpha / rank · B·A` to the layer's weight.
 pub(super) struct Adapter {
-    /// Of A and B.
+    /// The keys of A and B.
     pub keys: [String; 2],
     rank: usize,
     alpha: f64,
@@ -27,7 +27,7 @@ pub(super) struct Adapter {
 }
 
 impl Adapter {
-    /// By the names of their modules.
+    /// The network's adapters, by the names of their modules.
     pub fn all<'a>(sources: &'a Sources) -> Result<BTreeMap<&'a str, Self>> {
         let network = sources.network()?;
         let of_matrix = |(name, shape): (&'a String, &[usize])| {
@@ -77,10 +77,10 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
         FileSet::new(file_name, items.into_iter().map(prefixed).collect(), options, u64::MAX)
     };
 
-    let (companions, drawn) = (&options.companions, sources.network()?.drawn);
+    let (assets, drawn) = (&options.assets, sources.network()?.drawn);
     // Weights that were drawn are in no file, whatever gave their config.
-    let base = Some(&companions.source).filter(|base| !base.is_empty() && !drawn);
-    let config = companions.parsed_config();
+    let base = Some(&assets.source).filter(|base| !base.is_empty() && !drawn);
+    let config = assets.parsed_config();
     let class = config.as_ref().and_then(|config| config.get("architectures")?[0].as_str());
     let modules: Vec<_> =
         adapters.keys().map(|module| format!("{}{module}", options.prefix)).collect();
@@ -102,7 +102,7 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
         fields.iter().map(|(key, value)| (format!("{prefix}{key}"), value.clone())).collect()
     };
     let mut sets = vec![set(PEFT_ADAPTER, PEFT_PREFIX, items()?)];
-    if companions.is_of_diffusers() {
+    if assets.is_diffusers_model() {
         let mut set = set(DIFFUSERS_ADAPTER, DIFFUSERS_PREFIX, items()?);
         set.metadata.push((
             DIFFUSERS_METADATA.into(),
@@ -110,7 +110,7 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
         ));
         sets.push(set);
     }
-    if let Some(names) = &companions.naming.comfyui {
+    if let Some(names) = &assets.naming.comfyui {
         // Not every reader of these names looks for an alpha, so the scale goes into B.
         let respell = |mut item: Item| {
             if let Content::Tensor { key, scale } = &mut item.content
@@ -122,7 +122,8 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
         };
         let mut set =
             set(COMFYUI_ADAPTER, COMFYUI_PREFIX, items()?.into_iter().map(respell).collect());
-        // So that a run from this file cannot be given the scale a second time.
+        // The header states a scale of 1, so that a run from this file cannot apply the scale a
+        // second time.
         set.metadata.push((
             FINETRAINERS_METADATA.into(),
             json!({"r": rank, "lora_alpha": rank}).to_string(),
@@ -141,14 +142,15 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
         let items = items()?.into_iter().chain(alphas).map(respell).collect();
         sets.extend([set, FileSet::new(MUSUBI_ADAPTER, items, options, u64::MAX)]);
     }
-    let replaced = companions.files.iter().filter(|(name, _)| companions.replaced.contains(name));
+    let replaced = assets.files.iter().filter(|(name, _)| assets.replaced.contains(name));
     let replaced = replaced.map(|(name, bytes)| (name.clone(), bytes.to_vec()));
     Ok(Plan {
         sets,
         small_files: replaced.chain([json_file(ADAPTER_CONFIG, with_prefix(""))]).collect(),
         notes: Vec::new(),
-        // transformers would put the adapter on a model in its folder, not on its base.
-        is_rival: |name| is_model_file(name, None),
+        // If the folder had a model, transformers would put the adapter on that one and not on its
+        // base.
+        conflicts: |name| is_model_file(name, None),
     })
 }
 

@@ -7,12 +7,12 @@ use soft_canonicalize::soft_canonicalize;
 
 use crate::checkpoint::format::{MANIFEST, Reader};
 use crate::checkpoint::fs::names_in;
-use crate::checkpoint::state::Companions;
+use crate::checkpoint::state::ModelAssets;
 use crate::error::{Error, Result};
 use crate::load::file_names::{PIPELINE, is_model_file, is_weights_file};
 use crate::load::{Variant, read_header};
 
-/// In the header of every file of tensors that is exported.
+/// The entry, in the header of every exported file of tensors, by which an earlier export is known.
 pub(super) const MARK: (&str, &str) = ("exported_by", "candle-fsdp");
 
 /// A folder to export in, and what becomes of what it holds. Any path converts into one.
@@ -34,7 +34,7 @@ impl<P: Into<PathBuf>> From<P> for Destination {
 }
 
 impl Destination {
-    /// Takes weights that no export wrote for an earlier export. The original model is still refused.
+    /// Treats weights that no export wrote as an earlier export. The original model is still refused.
     pub fn overwrite(self, overwrite: bool) -> Self {
         Self { overwrite, ..self }
     }
@@ -50,7 +50,8 @@ impl Destination {
         self
     }
 
-    /// Whether a save could write at `path`, if its model is not one file of a name of its own.
+    /// Whether a save could write at `path`. The answer does not cover the index of weights that
+    /// have a name of their own.
     pub fn may_write(&self, path: &Path) -> bool {
         let real = soft_canonicalize(path).unwrap_or_default();
         let name = real.file_name().unwrap_or_default().to_string_lossy();
@@ -58,7 +59,7 @@ impl Destination {
             && (is_model_file(&name, None) || name.ends_with(".safetensors"))
     }
 
-    /// The folder need not exist yet.
+    /// Whether this is `folder`, by whatever path. The folder need not exist yet.
     pub(super) fn is(&self, folder: &Path) -> bool {
         matches!([&*self.folder, folder].map(soft_canonicalize), [Ok(own), Ok(other)] if own == other)
     }
@@ -73,8 +74,9 @@ impl Destination {
         }
     }
 
-    /// On rank 0.
-    pub(super) fn check(&self, original: &Companions) -> Result<()> {
+    /// On rank 0: refuses a folder in which a save would harm the original model, an input or
+    /// another model.
+    pub(super) fn check(&self, original: &ModelAssets) -> Result<()> {
         self.check_is_not(original.folder.as_deref())?;
         let folder = &soft_canonicalize(&self.folder).unwrap_or(self.folder.clone());
         let refuse =
@@ -88,17 +90,17 @@ impl Destination {
             return refuse("a checkpoint; a model needs a folder of its own");
         }
         Variant::check_folder(original.naming.variant.as_ref(), &self.folder)?;
-        let (own, mut names) = (original.own_file_name(), names_in(folder).unwrap_or_default());
+        let (own, mut names) = (original.custom_file_name(), names_in(folder).unwrap_or_default());
         names.retain(|name| is_model_file(name, own) && !folder.join(name).is_dir());
         names.sort();
-        // Every input comes first, so that nobody is advised to overwrite one.
+        // All inputs are checked first, so that no message advises overwriting one.
         names.iter().try_for_each(|name| self.check_is_no_input(&folder.join(name), original))?;
         names.retain(|name| is_weights_file(name, own) && !name.ends_with(".json"));
         names.iter().try_for_each(|name| self.check_is_an_export(&folder.join(name), original))
     }
 
-    /// Links of any kind, and chains of them, all end at one inode.
-    fn check_is_no_input(&self, path: &Path, original: &Companions) -> Result<()> {
+    /// Compares inodes, since links of any kind, and chains of them, all end at one.
+    fn check_is_no_input(&self, path: &Path, original: &ModelAssets) -> Result<()> {
         let inode = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
         let is_it = |input: &&PathBuf| inode(input).is_some_and(|input| Some(input) == inode(path));
         let what = match (original.paths.iter().find(is_it), self.inputs.iter().find(is_it)) {
@@ -112,7 +114,7 @@ impl Destination {
         )))
     }
 
-    fn check_is_an_export(&self, path: &Path, original: &Companions) -> Result<()> {
+    fn check_is_an_export(&self, path: &Path, original: &ModelAssets) -> Result<()> {
         let header = read_header(path).ok().and_then(|(_, header)| header.metadata().clone());
         let (marks, path) = (header.unwrap_or_default(), path.display());
         if let Some(Variant { name, marks: own, .. }) = &original.naming.variant

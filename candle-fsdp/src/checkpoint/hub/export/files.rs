@@ -1,4 +1,4 @@
-//! Writing the files of an export out of sight.
+//! Writing the files of an export in a scratch folder.
 
 use std::fs::File;
 use std::io::Write;
@@ -14,7 +14,7 @@ use super::plan::{Content, FileSet, Item, Plan, json_file};
 use super::publish::Staged;
 use crate::checkpoint::format::{FileTensor, safetensors_header, with_bytes};
 use crate::checkpoint::fs::{Lock, Scratch, make_folder, write_synced};
-use crate::checkpoint::state::Untouched;
+use crate::checkpoint::state::ForeignTensor;
 use crate::error::{Error, Result};
 use crate::load::file_names::EXTENSION;
 
@@ -30,7 +30,7 @@ fn bytes_of((dtype, tensor): &(Dtype, &FileTensor)) -> u64 {
 }
 
 impl<'a> Part<'a> {
-    /// Those that a set is split into.
+    /// The files that `set` is split into.
     pub fn all(set: &'a FileSet) -> Vec<Self> {
         let (mut groups, mut filled): (Vec<Vec<_>>, u64) = (Vec::new(), 0);
         for item in &set.items {
@@ -56,7 +56,7 @@ impl<'a> Part<'a> {
             .collect()
     }
 
-    /// Without its header.
+    /// The size of the file's tensors, without its header.
     pub fn bytes(&self) -> u64 {
         self.tensors.iter().map(bytes_of).sum()
     }
@@ -70,13 +70,15 @@ impl<'a> Part<'a> {
     }
 }
 
+/// An export that is being written, item by item.
 pub(super) struct Output<'a> {
     to: &'a Destination,
     plan: &'a Plan,
     scratch: Scratch,
-    /// Dropped after the scratch folder.
+    /// This lock must be dropped after the scratch folder that it protects.
     _in_use: Option<Lock>,
     parts: Vec<Part<'a>>,
+    /// How many of the `parts` have been created.
     started: usize,
     /// The last file that was started, and how many tensors it still lacks.
     open: Option<(File, PathBuf, usize)>,
@@ -84,7 +86,7 @@ pub(super) struct Output<'a> {
 
 impl<'a> Output<'a> {
     pub fn new(to: &'a Destination, plan: &'a Plan) -> Result<Self> {
-        // It may have been removed during the run.
+        // The folder may have been removed during the run.
         make_folder(&to.folder, "a model")?;
         let (_in_use, parts) =
             (Lock::for_export(&to.folder), plan.sets.iter().flat_map(Part::all).collect());
@@ -99,7 +101,7 @@ impl<'a> Output<'a> {
         })
     }
 
-    /// Items must come in the plan's order.
+    /// Computes and writes `item`. Items must come in the plan's order.
     pub fn write(mut self, item: &Item, inputs: &[Tensor]) -> Result<Self> {
         let whole = item.compute(inputs)?;
         for tensor in &item.outputs {
@@ -147,7 +149,7 @@ impl<'a> Output<'a> {
     }
 }
 
-fn copy(from: &Untouched, len: u64, to: &mut File) -> std::io::Result<()> {
+fn copy(from: &ForeignTensor, len: u64, to: &mut File) -> std::io::Result<()> {
     const PIECE: u64 = 4 << 20;
     let unseen = || {
         std::io::Error::other(format!("this rank cannot open the file that has `{}`", from.name))
@@ -161,17 +163,17 @@ fn copy(from: &Untouched, len: u64, to: &mut File) -> std::io::Result<()> {
     Ok(())
 }
 
-/// Only a set that is split has one.
+/// The name and bytes of a set's index. Only a set that is split has one.
 fn index(set: &FileSet) -> Option<(String, Vec<u8>)> {
     let parts = Some(Part::all(set)).filter(|parts| parts.len() > 1)?;
     let total: u64 = parts.iter().map(Part::bytes).sum();
-    let mut homes: Map<_, _> = (parts.iter())
+    let mut weight_map: Map<_, _> = (parts.iter())
         .flat_map(|part| {
             part.tensors.iter().map(|(_, tensor)| (tensor.name.clone(), json!(part.name)))
         })
         .collect();
-    homes.sort_keys();
-    let fields = [("metadata", json!({"total_size": total})), ("weight_map", homes.into())];
+    weight_map.sort_keys();
+    let fields = [("metadata", json!({"total_size": total})), ("weight_map", weight_map.into())];
     let fields = fields.into_iter().map(|(key, value)| (key.into(), value)).collect();
     Some(json_file(&format!("{}.index.json", set.file_name), fields))
 }

@@ -20,12 +20,12 @@ use serde_json::Value;
 pub use self::destination::Destination;
 use self::files::Output;
 use self::plan::Plan;
-pub(crate) use self::plan::{Form, Options, Sources};
+pub(crate) use self::plan::{ExportKind, Options, Sources};
 use super::names::state_files;
 use crate::checkpoint::format::Reader;
 use crate::checkpoint::fs::{Lock, Scratch, check_shared, discard, make_folder, write_synced};
-use crate::checkpoint::run::{Job, Writer};
-use crate::checkpoint::state::{Companions, Contents, Entry, Saver, State};
+use crate::checkpoint::run::{SaveJob, Writer};
+use crate::checkpoint::state::{Contents, Entry, ModelAssets, Saver, State};
 use crate::comm::Group;
 use crate::error::Result;
 use crate::load::ModelFiles;
@@ -34,37 +34,38 @@ use crate::shard::Network;
 
 /// A folder on rank 0's disk that a model, an adapter or an optimizer's state is going to be saved in.
 ///
-/// Make it before training: whatever can be checked or fetched is, then, and other jobs are kept out of the
-/// folder from then on. Every rank must make the same calls. A save replaces an older one as its
-/// [`Destination`] says, and never leaves a mixture of the two. If it fails, every rank returns the error,
-/// and the job can try another folder.
+/// Make it before training: it checks and fetches all that it can at once, and from then on keeps
+/// other jobs out of the folder. Every rank must make the same calls. A save replaces an older one
+/// as its [`Destination`] says, and never leaves a mixture of the two. If a save fails, every rank
+/// returns the error, and the job can try another folder.
 pub struct Export {
     to: Destination,
     pub(crate) group: Group,
     pub(crate) options: Options,
-    /// `None` unless it is asynchronous.
+    /// Only an asynchronous export has a writer.
     writer: Option<Mutex<Writer>>,
-    /// These two are on rank 0. The lock is dropped after the writer, which waits for its save.
+    /// On rank 0: the files that hold disk space for the next save.
     room: Mutex<Vec<File>>,
+    /// On rank 0. The lock must be dropped after the writer, which waits for its save.
     _lock: Option<Arc<Lock>>,
 }
 
 impl Export {
-    /// For the weights alone, as `model.safetensors`. The folder is made if it is not there.
+    /// An export of the weights alone, as `model.safetensors`. The folder is made if it is not there.
     pub fn new(folder: impl Into<Destination>, group: &Group) -> Result<Self> {
-        Self::with(group, Companions::default()).in_folder(folder)
+        Self::with(group, ModelAssets::default()).in_folder(folder)
     }
 
-    /// For the weights under the name that the library of `original` looks for, with its config and
-    /// tokenizer, and with the file's name and the tensors' names that it came with. The original's own
-    /// folder is refused, as is the top folder of any diffusers pipeline.
+    /// An export in the layout of `original`: with its config and tokenizer, its tensors' names,
+    /// and its file's name or else the one that its library looks for. The original's own folder is
+    /// refused, as is the top folder of any diffusers pipeline.
     pub fn like(original: &ModelFiles, folder: impl Into<Destination>) -> Result<Self> {
-        Self::with(&original.group, Companions::of(original)?).in_folder(folder)
+        Self::with(&original.group, ModelAssets::of(original)?).in_folder(folder)
     }
 
-    fn with(group: &Group, companions: Companions) -> Self {
+    fn with(group: &Group, assets: ModelAssets) -> Self {
         let (prefix, notes, room) = Default::default();
-        let options = Options { companions, dtype: None, max_file_size: None, prefix, notes };
+        let options = Options { assets, dtype: None, max_file_size: None, prefix, notes };
         Self { to: "".into(), group: group.clone(), options, writer: None, room, _lock: None }
     }
 
@@ -72,14 +73,15 @@ impl Export {
     pub fn in_folder(mut self, folder: impl Into<Destination>) -> Result<Self> {
         self.wait()?;
         (self.to, self.room, self._lock) = (folder.into(), Mutex::default(), None);
-        // Another rank may still be waiting for an export that it dropped, whose work is no leftover.
+        // Another rank may still be finishing an export that it dropped, whose scratch folder must
+        // not be removed as a leftover.
         self.group.barrier()?;
         let folder = &self.to.folder;
         self.group.share(|| {
-            self.to.check(&self.options.companions)?;
+            self.to.check(&self.options.assets)?;
             make_folder(folder, "a model")?;
-            self._lock = Lock::for_result(folder)?;
-            // Only for its removal of leftovers.
+            self._lock = Lock::for_output(folder)?;
+            // Taking the job's lock removes what killed jobs left unfinished.
             drop(Lock::for_job(folder, Duration::ZERO)?);
             let _in_use = Lock::for_export(folder);
             write_synced(&Scratch::new(folder)?.0.join("probe"), b"probe")
@@ -99,24 +101,24 @@ impl Export {
         self.to.check_is_not(original)
     }
 
-    /// A small file of the program's own, such as its settings. It is saved with each model or adapter, and
-    /// set aside with it.
+    /// Adds a small file of the program's own, such as its settings. The file is saved with each
+    /// model or adapter, and set aside with it.
     pub fn note(mut self, name: &str, bytes: &[u8]) -> Self {
         self.options.notes.insert(name.into(), bytes.into());
         self
     }
 
     /// Saves weights and optimizer state as `dtype`. By default a weight has the dtype that it was
-    /// loaded from, and the rest the one that it has. Buffers always keep theirs. A value that overflows
-    /// f16 fails the save.
+    /// loaded from, and any other tensor keeps its own. SnapshotBuffers always keep theirs. A value that
+    /// overflows f16 fails the save.
     pub fn dtype(mut self, dtype: DType) -> Self {
         self.options.dtype = Some(dtype);
         self
     }
 
-    /// Splits what has more than `bytes` of tensors over several files, with an index. A larger tensor
-    /// gets a file to itself. `u64::MAX` means one file. The default is 1,024,000,000, or one file for
-    /// a model that came as one of its own name.
+    /// Splits a save of more than `bytes` of tensors over several files, with an index. A larger
+    /// tensor gets a file to itself. `u64::MAX` means one file. The default is 1,024,000,000, but a
+    /// model that came as one file with a name of its own stays one file.
     pub fn max_file_size(mut self, bytes: u64) -> Self {
         self.options.max_file_size = Some(bytes);
         self
@@ -141,16 +143,16 @@ impl Export {
     /// Fails now if [`save`](Self::save) would refuse this model or the disk has no room for it, and holds
     /// that room until the next save.
     pub fn reserve(&self, model: &dyn Network) -> Result<()> {
-        self.reserve_for(Form::Model, model)
+        self.reserve_for(ExportKind::Model, model)
     }
 
-    /// The same for [`save_adapter`](Self::save_adapter).
+    /// [`reserve`](Self::reserve), for [`save_adapter`](Self::save_adapter).
     pub fn reserve_adapter(&self, model: &dyn Network) -> Result<()> {
-        self.reserve_for(Form::Adapter, model)
+        self.reserve_for(ExportKind::Adapter, model)
     }
 
-    fn reserve_for(&self, form: Form, model: &dyn Network) -> Result<()> {
-        let (_, plan) = self.plan(form, |saver| saver.state(SUBJECT, &model))?;
+    fn reserve_for(&self, kind: ExportKind, model: &dyn Network) -> Result<()> {
+        let (_, plan) = self.plan(kind, |saver| saver.state(STATE_NAME, &model))?;
         self.room.lock().clear();
         self.group.share(|| {
             reserve::hold_space(&self.to.folder, &plan).map(|room| *self.room.lock() = room)
@@ -159,23 +161,24 @@ impl Export {
 
     /// Saves a whole model, one tensor at a time and a tied one once. LoRA adapters are merged in.
     pub fn save(&self, model: &dyn Network) -> Result<()> {
-        self.run(Form::Model, |saver| saver.state(SUBJECT, &model))
+        self.run(ExportKind::Model, |saver| saver.state(STATE_NAME, &model))
     }
 
-    /// Saves a model's LoRA adapters alone, for PEFT and, if the original is theirs, for diffusers,
-    /// ComfyUI and musubi-tuner.
+    /// Saves a model's LoRA adapters alone, for PEFT. A diffusion model's are saved for diffusers
+    /// too and, if ComfyUI's names for it are known, for ComfyUI and musubi-tuner.
     ///
     /// A model with other trained weights, as from [`crate::Lora::also_train`], is refused, here or
     /// by [`reserve_adapter`](Self::reserve_adapter). Use [`save`](Self::save) for it.
     pub fn save_adapter(&self, model: &dyn Network) -> Result<()> {
-        self.run(Form::Adapter, |saver| saver.state(SUBJECT, &model))
+        self.run(ExportKind::Adapter, |saver| saver.state(STATE_NAME, &model))
     }
 
-    /// Saves a state such as an optimizer or a schedule, for [`super::Import`]: its tensors whole
-    /// and by their weights' names in `<name>.safetensors`, and its values in `<name>.json`.
+    /// Saves a state such as an optimizer or a schedule, for [`super::Import`]. Its tensors go
+    /// unsharded, by their weights' names, in `<name>.safetensors`, and its values in
+    /// `<name>.json`.
     pub fn save_state(&self, name: &str, state: &dyn State) -> Result<()> {
         state_files(name)?;
-        self.run(Form::State(name.into()), |saver| saver.state(SUBJECT, state))
+        self.run(ExportKind::State(name.into()), |saver| saver.state(STATE_NAME, state))
     }
 
     /// Returns once the last save is in its folder. If it failed, every rank returns the error.
@@ -187,23 +190,29 @@ impl Export {
 
     fn plan(
         &self,
-        form: Form,
+        kind: ExportKind,
         collect: impl FnOnce(&mut Saver) -> Result<()>,
     ) -> Result<(Contents, Plan)> {
         let contents = Contents::of(&self.group, None, collect)?;
         let (networks, tensors) = (&contents.networks, &contents.tensor_infos());
-        let sources =
-            Sources { name: SUBJECT, overlay: None, networks, tensors, values: &contents.values };
-        let plan = form.plan(&sources, &self.options)?;
+        let sources = Sources {
+            name: STATE_NAME,
+            overlay: None,
+            networks,
+            tensors,
+            values: &contents.values,
+        };
+        let plan = kind.plan(&sources, &self.options)?;
         Ok((contents, plan))
     }
 
-    fn run(&self, form: Form, collect: impl FnOnce(&mut Saver) -> Result<()>) -> Result<()> {
-        let (mut contents, plan) = self.plan(form, collect)?;
+    fn run(&self, kind: ExportKind, collect: impl FnOnce(&mut Saver) -> Result<()>) -> Result<()> {
+        let (mut contents, plan) = self.plan(kind, collect)?;
         self.room.lock().clear();
         let Some(writer) = &self.writer else { return self.gather_and_write(&plan, &contents) };
 
-        // A thread cannot gather, so the ranks save a checkpoint, and the last to finish converts it.
+        // A background thread may start no collective, so the ranks save a checkpoint, and the last
+        // to finish converts it.
         let keys = std::collections::BTreeSet::from_iter(plan.items().flat_map(|item| item.keys()));
         contents.tensors.retain(|key, _| keys.contains(key.as_str()));
         contents.networks.clear();
@@ -214,7 +223,7 @@ impl Export {
             let reader = Reader::open(shards)?;
             write_plan(&to, &plan, |key| reader.whole(key)).inspect(|()| discard(shards))
         };
-        let job = Job {
+        let job = SaveJob {
             what: "an export".into(),
             parent: self.to.folder.clone(),
             keep: None,
@@ -241,21 +250,21 @@ impl Export {
         self.group.share(|| output.map_or(Ok(()), |output| output?.publish()))
     }
 
-    /// On rank 0, from tensors that need no other rank.
+    /// On rank 0: writes an export from tensors that need no other rank, as a checkpoint's do.
     pub(crate) fn write_from(
         &self,
-        form: Form,
+        kind: ExportKind,
         sources: &Sources,
         options: &Options,
         whole: impl Fn(&str) -> Result<Tensor>,
     ) -> Result<()> {
-        self.to.check(&options.companions)?;
-        write_plan(&self.to, &form.plan(sources, options)?, whole)
+        self.to.check(&options.assets)?;
+        write_plan(&self.to, &kind.plan(sources, options)?, whole)
     }
 }
 
 /// The name of the one state that an export collects.
-const SUBJECT: &str = "export";
+const STATE_NAME: &str = "export";
 
 fn write_plan(to: &Destination, plan: &Plan, whole: impl Fn(&str) -> Result<Tensor>) -> Result<()> {
     let mut output = Output::new(to, plan)?;

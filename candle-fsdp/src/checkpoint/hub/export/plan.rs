@@ -12,7 +12,7 @@ use super::destination::MARK;
 use super::rounding::rounded;
 use crate::checkpoint::format::{FileTensor, NetworkInfo, TensorInfo, adapted_module};
 use crate::checkpoint::hub::names::state_files;
-use crate::checkpoint::state::{Companions, Untouched};
+use crate::checkpoint::state::{ForeignTensor, ModelAssets};
 use crate::error::{Error, Result};
 use crate::load::file_names::{
     ADAPTER_CONFIG, CONFIG, WEIGHTS, is_model_file, is_tokenizer_file, is_weights_file,
@@ -23,7 +23,7 @@ const MAX_FILE_SIZE: u64 = 1_024_000_000;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Options {
-    pub companions: Companions,
+    pub assets: ModelAssets,
     pub dtype: Option<DType>,
     pub max_file_size: Option<u64>,
     pub prefix: String,
@@ -31,7 +31,7 @@ pub(crate) struct Options {
     pub notes: BTreeMap<String, Vec<u8>>,
 }
 
-pub(crate) enum Form {
+pub(crate) enum ExportKind {
     Model,
     Adapter,
     State(String),
@@ -39,7 +39,7 @@ pub(crate) enum Form {
 
 /// What there is to export, in a run or in a checkpoint.
 pub(crate) struct Sources<'a> {
-    /// The state to export.
+    /// The name of the state to export.
     pub name: &'a str,
     /// A state whose tensors stand in for the weights of their names, as an average's do.
     pub overlay: Option<&'a str>,
@@ -54,39 +54,42 @@ pub(super) struct Plan {
     pub small_files: Vec<(String, Vec<u8>)>,
     /// The small files that are the program's own.
     pub notes: Vec<String>,
-    /// Whether a loader would take an old file of this name with the new ones, or in their place.
-    pub is_rival: fn(&str) -> bool,
+    /// Whether an old file of this name must be set aside, because a loader would take it with the
+    /// new ones or in their place.
+    pub conflicts: fn(&str) -> bool,
 }
 
-/// One set of safetensors, whole or split.
+/// Tensors that go in one safetensors file, or in several with an index.
 pub(super) struct FileSet {
-    /// The name of the whole.
+    /// The file's name, if the set is not split.
     pub file_name: String,
     pub max_file_size: u64,
     pub metadata: Vec<(String, String)>,
     pub items: Vec<Item>,
 }
 
-/// Some values, and the tensors of the files that they become.
+/// One computed tensor, and the tensors of the files that it is cut into.
 pub(super) struct Item {
     pub content: Content,
     pub dtype: Dtype,
     pub outputs: Vec<FileTensor>,
 }
 
+/// What an item is computed from.
 pub(super) enum Content {
     /// A tensor of the source, times a factor.
     Tensor {
         key: String,
         scale: f64,
     },
+    /// A weight, with its adapter merged in if it has one.
     Weight {
         key: String,
         adapter: Option<Adapter>,
         rounds_stochastically: bool,
     },
     Number(f64),
-    Copied(Untouched),
+    Copied(ForeignTensor),
 }
 
 impl Plan {
@@ -96,7 +99,7 @@ impl Plan {
 }
 
 impl Item {
-    /// The keys of its inputs.
+    /// The keys of the tensors that `compute` needs, in its order.
     pub fn keys(&self) -> Vec<&str> {
         match &self.content {
             Content::Tensor { key, .. } => vec![key],
@@ -115,7 +118,7 @@ impl Item {
         self
     }
 
-    /// Flat, and on the CPU. `None` if it is copied from a file.
+    /// The item's values, flat and on the CPU; `None` if it is copied from a file.
     pub fn compute(&self, inputs: &[Tensor]) -> Result<Option<Tensor>> {
         let whole = match (&self.content, inputs) {
             (Content::Copied(_), _) => return Ok(None),
@@ -142,10 +145,10 @@ impl FileSet {
         options: &Options,
         max_file_size: u64,
     ) -> Self {
-        // The widest first, which keeps every tensor aligned.
+        // The widest dtype comes first, which keeps every tensor aligned.
         items.sort_by_key(|item| Reverse(item.dtype.bitsize()));
         let variant =
-            options.companions.naming.variant.iter().flat_map(|variant| variant.marks.clone());
+            options.assets.naming.variant.iter().flat_map(|variant| variant.marks.clone());
         let metadata = variant.chain([(MARK.0.into(), MARK.1.into())]).collect();
         Self { file_name: file_name.into(), max_file_size, metadata, items }
     }
@@ -180,7 +183,7 @@ impl Sources<'_> {
     }
 }
 
-impl Form {
+impl ExportKind {
     pub(super) fn plan(&self, sources: &Sources, options: &Options) -> Result<Plan> {
         options.dtype.map(float_of).transpose()?;
         let mut plan = match self {
@@ -189,7 +192,7 @@ impl Form {
             Self::State(name) => return state(name, sources, options),
         };
         for (name, bytes) in &options.notes {
-            if name.contains('/') || is_model_file(name, options.companions.own_file_name()) {
+            if name.contains('/') || is_model_file(name, options.assets.custom_file_name()) {
                 return Err(Error::Invalid(format!("`{name}` cannot name a note beside a model")));
             }
             plan.small_files.push((name.clone(), bytes.clone()));
@@ -200,13 +203,14 @@ impl Form {
 }
 
 fn model(sources: &Sources, options: &Options) -> Result<Plan> {
-    let (network, companions) = (sources.network()?, &options.companions);
+    let (network, assets) = (sources.network()?, &options.assets);
     let (mut adapters, mut items) = (Adapter::all(sources)?, Vec::new());
     for (name, weight) in &network.weights {
         if network.lora_alpha.is_none() || adapted_module(name).is_none() {
             let adapter = name.strip_suffix(".weight").and_then(|module| adapters.remove(module));
             let dtype = options.dtype.map_or(weight.dtype, Dtype::from);
-            // Only a weight that started on the new grid loses its updates to the nearest point of it.
+            // Rounding to the nearest loses small updates only if the weight started at a value
+            // that `dtype` holds exactly.
             let was_on_the_grid = !weight.dithered
                 && matches!(
                     (weight.dtype, dtype),
@@ -224,14 +228,12 @@ fn model(sources: &Sources, options: &Options) -> Result<Plan> {
         )));
     }
     let len = |item: &&Item| item.outputs.iter().map(FileTensor::len).sum::<usize>();
-    let config =
-        config_for(companions, network, items.iter().max_by_key(len).map(|item| item.dtype));
+    let config = config_for(assets, network, items.iter().max_by_key(len).map(|item| item.dtype));
     items
         .extend(network.buffers.iter().map(|name| sources.item(name)).collect::<Result<Vec<_>>>()?);
-    let in_files = |item: Item| {
-        options.prefixed(item.renamed(|name| companions.naming.weights.in_files(name)))
-    };
-    let copied = companions.other_models.iter().map(|tensor| Item {
+    let in_files =
+        |item: Item| options.prefixed(item.renamed(|name| assets.naming.weights.in_files(name)));
+    let copied = assets.other_models.iter().map(|tensor| Item {
         content: Content::Copied(tensor.clone()),
         dtype: tensor.dtype,
         outputs: vec![FileTensor {
@@ -242,33 +244,34 @@ fn model(sources: &Sources, options: &Options) -> Result<Plan> {
     });
     let items = items.into_iter().map(in_files).chain(copied).collect();
 
-    let usual = WEIGHTS[usize::from(companions.is_of_diffusers())];
-    // Whatever reads a file of a name of its own looks for no index.
+    let usual = WEIGHTS[usize::from(assets.is_diffusers_model())];
+    // Programs that read a single named file look for no index, so it is not split.
     let (name, usual_size) =
-        companions.own_file_name().map_or((usual, MAX_FILE_SIZE), |own| (own, u64::MAX));
-    let is_rival = match (companions.own_file_name(), &config) {
+        assets.custom_file_name().map_or((usual, MAX_FILE_SIZE), |own| (own, u64::MAX));
+    let conflicts = match (assets.custom_file_name(), &config) {
         (Some(_), None) => |name: &str| name == CONFIG,
         (Some(_), Some(_)) => is_tokenizer_file,
         // With no config of ours, a config and a tokenizer there may be the user's own for these weights.
         (None, None) => |name: &str| is_weights_file(name, None) || name == ADAPTER_CONFIG,
         (None, Some(_)) => |name: &str| is_model_file(name, None),
     };
-    let files = companions.files.iter().map(|(name, bytes)| (name.clone(), bytes.to_vec()));
+    let files = assets.files.iter().map(|(name, bytes)| (name.clone(), bytes.to_vec()));
     Ok(Plan {
         sets: vec![FileSet::new(name, items, options, options.max_file_size.unwrap_or(usual_size))],
         small_files: files.chain(config.map(|config| json_file(CONFIG, config))).collect(),
         notes: Vec::new(),
-        is_rival,
+        conflicts,
     })
 }
 
-/// transformers loads in the dtype that the config names, and some of its versions tie whatever it ties.
+/// The config to export. Its dtype and its tying must fit the files: transformers loads in the
+/// dtype that the config names, and some versions tie whatever the config ties.
 fn config_for(
-    companions: &Companions,
+    assets: &ModelAssets,
     network: &NetworkInfo,
     dtype: Option<Dtype>,
 ) -> Option<Map<String, Value>> {
-    let mut config = companions.parsed_config()?;
+    let mut config = assets.parsed_config()?;
     let has = |end: &str| network.weights.keys().any(|name| name.ends_with(end));
     if has("lm_head.weight") && has("embed_tokens.weight") {
         config.entry("tie_word_embeddings").and_modify(|tied| *tied = false.into());
@@ -305,7 +308,7 @@ fn state(name: &str, sources: &Sources, options: &Options) -> Result<Plan> {
             options.max_file_size.unwrap_or(MAX_FILE_SIZE),
         )],
         notes: Vec::new(),
-        is_rival: |_| false,
+        conflicts: |_| false,
     })
 }
 

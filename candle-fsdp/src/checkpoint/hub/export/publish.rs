@@ -12,7 +12,7 @@ use crate::error::{Error, Result, some_of};
 use crate::load::decode_text;
 use crate::load::file_names::{CONFIG, TEMPLATES, belongs_to_set, is_weights_file, unsplit_name};
 
-/// An export whose files are all whole, in a scratch folder.
+/// An export whose files are all complete, in a scratch folder.
 pub(super) struct Staged<'a> {
     pub to: &'a Destination,
     pub plan: &'a Plan,
@@ -22,15 +22,16 @@ pub(super) struct Staged<'a> {
 }
 
 impl Staged<'_> {
-    /// Loaders start from the whole file or the index. The old one goes before any file that it leads
-    /// to changes, and the new one comes last, so a kill leaves the old model, the new one or none.
+    /// Moves the files into the destination. Loaders start from the unsplit file or the index. The
+    /// old one goes before any file that it leads to changes, and the new one comes last, so a kill
+    /// leaves the old model, the new one or none.
     pub fn publish(self) -> Result<()> {
         let (folder, old) = (&self.to.folder, self.old_names()?);
         let new = Vec::from_iter(self.small_names().chain(self.weights.iter().copied()));
-        let (mut aside, replaced) = self.sort_out(&old);
+        let (mut aside, replaced) = self.classify_old(&old);
         self.keep_modes(&new, &old)?;
 
-        // If nothing else changes, one rename replaces the model, and there is never none.
+        // If nothing else changes, one rename replaces the model, so the folder is never without one.
         let is_one_rename = self.weights.len() == 1
             && aside.is_empty()
             && self.small_names().all(|name| self.is_there(name));
@@ -76,7 +77,7 @@ impl Staged<'_> {
     }
 
     /// The `old` files that are set aside, and the old weights that are replaced.
-    fn sort_out<'n>(&self, old: &'n [String]) -> (Vec<&'n String>, Vec<&'n String>) {
+    fn classify_old<'n>(&self, old: &'n [String]) -> (Vec<&'n String>, Vec<&'n String>) {
         let is_small = |name: &String| self.small_names().any(|small| small == name);
         let is_of_a_set =
             |name: &String| self.plan.sets.iter().any(|set| belongs_to_set(name, &set.file_name));
@@ -88,7 +89,7 @@ impl Staged<'_> {
             true if keeps_weights && has_result => true,
             // The program's own notes on the same weights are not worth keeping twice.
             true => keeps && !self.is_there(name) && !self.plan.notes.contains(name),
-            false => (self.plan.is_rival)(name),
+            false => (self.plan.conflicts)(name),
         };
         let mut aside = Vec::from_iter(others.into_iter().filter(goes_aside));
         if !keeps_weights {
@@ -126,7 +127,8 @@ impl Staged<'_> {
         compare().unwrap_or(false)
     }
 
-    /// A private model stays private, also if it is now split in another way.
+    /// Gives the new files the old ones' permissions, so that a private model stays private, even
+    /// if it is now split in another way.
     fn keep_modes(&self, new: &[&String], old: &[String]) -> Result<()> {
         let is_weights = |name: &&String| {
             name.ends_with(".safetensors") && (is_weights_file(name, None) || new.contains(name))

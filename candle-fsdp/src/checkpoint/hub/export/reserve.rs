@@ -1,4 +1,4 @@
-//! Room on the disk for a save that is still to come.
+//! Holding disk space for a save that is still to come.
 
 use std::fs::File;
 use std::path::Path;
@@ -10,7 +10,8 @@ use super::files::Part;
 use super::plan::Plan;
 use crate::error::{Error, Result};
 
-/// Files with no name that take the room of `plan` in `folder`. Closing them gives it back, as a kill does.
+/// Makes nameless files in `folder` that take the space that `plan` needs. Closing them gives it
+/// back, as a kill does.
 pub(super) fn hold_space(folder: &Path, plan: &Plan) -> Result<Vec<File>> {
     let parts = plan.sets.iter().flat_map(Part::all);
     let sizes = parts.map(|part| Ok(part.header()?.len() as u64 + part.bytes()));
@@ -25,7 +26,7 @@ pub(super) fn hold_space(folder: &Path, plan: &Plan) -> Result<Vec<File>> {
     };
     let disk = statvfs(folder).map_err(|cause| Error::io(folder)(cause.into()))?;
     let free = disk.f_bavail.saturating_mul(disk.f_frsize);
-    // A file system that knows no size gives 0 for all.
+    // A file system that does not know its size reports 0 blocks.
     if disk.f_blocks > 0 && free < needed {
         return Err(too_small(format!("{} are free", readable(free))));
     }
@@ -36,7 +37,7 @@ pub(super) fn hold_space(folder: &Path, plan: &Plan) -> Result<Vec<File>> {
             readable(limit)
         )));
     }
-    // One file, unless that limit needs several.
+    // One file holds all the space, unless the limit on a file's size needs several.
     let most = limit.unwrap_or(u64::MAX).max(1);
     let hold = |start: u64| {
         let file = tempfile::tempfile_in(folder).map_err(Error::io(folder))?;

@@ -1,7 +1,8 @@
 //! From f32 to the 16 bits of a file.
 //!
-//! A weight that came in 16 bits starts on their grid, and a short run moves most by less than half a step.
-//! Rounding to the nearest would take those back. Stochastic rounding keeps every update, on average.
+//! A weight that came in 16 bits starts at values that they hold exactly, and a short run moves
+//! most elements by less than half a step. Rounding to the nearest would undo those moves.
+//! Stochastic rounding keeps every update, on average.
 
 use candle_core::{DType, Device, Tensor};
 use candle_fsdp_kernels::cpu::digest_term;
