@@ -95,6 +95,9 @@ impl Adapters {
                 return Err(Error::argument("alpha", unfit(NO_ALPHA.into()).to_string()));
             }
             let alpha = alpha.map_or(rank as f64, |alpha| peft::plain_alpha(&config, alpha, rank));
+            if !alpha.is_finite() {
+                return Err(unfit(format!("the alpha of `{layer}` is {alpha}")));
+            }
             sizes.insert(layer.to_owned(), (rank, alpha));
         }
         let largest =
