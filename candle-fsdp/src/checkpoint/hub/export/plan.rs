@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
 use safetensors::Dtype;
@@ -192,7 +193,9 @@ impl ExportKind {
             Self::State(name) => return state(name, sources, options),
         };
         for (name, bytes) in &options.notes {
-            if name.contains('/') || is_model_file(name, options.assets.custom_file_name()) {
+            let is_file_name =
+                Path::new(name).file_name().is_some_and(|file| file == name.as_str());
+            if !is_file_name || is_model_file(name, options.assets.custom_file_name()) {
                 return Err(Error::Invalid(format!("`{name}` cannot name a note beside a model")));
             }
             plan.small_files.push((name.clone(), bytes.clone()));
