@@ -68,7 +68,8 @@ impl Cache {
             return Ok(link);
         }
         let _lock = self.lock(etag, name)?;
-        if !is_whole(&blob) {
+        // The job that held the lock may have moved its blob to the link's place, as below.
+        if !is_whole(&blob) && !is_whole(&link) {
             // The bad blob goes first, so that it is not used offline if this download fails too.
             let _ = std::fs::remove_file(&blob);
             // The temporary name is unique, since locks may do nothing on a network file system.
