@@ -7,14 +7,13 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::file_names::{CONFIG, PIPELINE, is_model_file};
 use super::source::Store;
-use super::{Catalog, Naming, Renaming, Source, Variant};
+use super::{Catalog, Naming, Renaming, Source, Variant, decode_text};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 
-pub(crate) const CONFIG: &str = "config.json";
-const PIPELINE: &str = "model_index.json";
-/// Configs and tokenizers are read whole, on every rank.
+/// The most bytes in a config or a tokenizer's file, which every rank holds in memory.
 const SMALL_FILE_LIMIT: u64 = 256 << 20;
 
 /// The files of a model. Rank 0 alone fetches and reads them; the other ranks get what they need
@@ -29,9 +28,9 @@ pub struct ModelFiles {
     /// Small files that stand in for the model's own.
     pub(crate) replaced: BTreeMap<String, Arc<[u8]>>,
     is_on_hub: bool,
-    /// On rank 0.
+    /// Only rank 0 opens the source.
     store: Option<Arc<Store>>,
-    /// Its text, or the message for whoever asks for a config that is not there.
+    /// The text of `config.json` or, if there is none, the error message for whoever asks for it.
     config: std::result::Result<String, String>,
 }
 
@@ -51,18 +50,16 @@ impl ModelFiles {
             let (store, file) = files.source.open()?;
             let is_on_hub = matches!(store, Store::Hub(_));
             files.store = Some(Arc::new(store));
-            let mut config = files.read_here(CONFIG)?;
+            let mut config = files.read_on_rank_0(CONFIG)?;
             if config.is_none()
                 && file.is_none()
                 && files.source.subfolder.is_none()
                 && files.fetch(PIPELINE)?.is_some()
             {
                 files.source.subfolder = Some("transformer".into());
-                config = files.read_here(CONFIG)?;
+                config = files.read_on_rank_0(CONFIG)?;
             }
-            let text = config.map(|bytes| {
-                String::from_utf8(bytes).map_err(|cause| files.invalid(CONFIG, cause))
-            });
+            let text = config.map(|bytes| files.decode(CONFIG, &bytes).map(String::from));
             Ok((
                 files.source.subfolder.clone(),
                 file,
@@ -74,8 +71,9 @@ impl ModelFiles {
         Ok(files)
     }
 
-    /// Says that the weights have other names in these files. Whatever loads them translates those, and
-    /// whatever is exported like them, or converted from a checkpoint with this origin, gets them back.
+    /// Says that the weights have other names in these files than in the model. Loading translates
+    /// them. An export like these files, or a converted checkpoint with this origin, gets the
+    /// files' names back.
     pub fn renamed(mut self, names: Renaming) -> Self {
         self.naming.weights = names;
         self
@@ -83,6 +81,7 @@ impl ModelFiles {
 
     /// Says that this is a diffusion model, and what ComfyUI calls its layers. Adapters are then saved
     /// under those names too, and [`crate::checkpoint::Adapters`] reads them.
+    #[doc(hidden)]
     pub fn comfyui_names(mut self, names: Renaming) -> Self {
         self.naming.comfyui = Some(names);
         self
@@ -95,23 +94,25 @@ impl ModelFiles {
         self
     }
 
+    /// Says which of several look-alike models these files hold.
     #[doc(hidden)]
     pub fn variant(mut self, variant: Option<Variant>) -> Self {
         self.naming.variant = variant;
         self
     }
 
-    /// What the headers of the weights' files say besides their tensors. The files are downloaded whole.
+    /// The `__metadata__` in the headers of the weights' files. To read it, the files are
+    /// downloaded in full.
     #[doc(hidden)]
     pub fn metadata(&self) -> Result<BTreeMap<String, String>> {
         Ok(Catalog::find_first(self, &Catalog::file_names(self))?.unwrap_or_default().metadata)
     }
 
-    /// On rank 0, the paths of the model's weights, config, tokenizer and adapters, so that a program can
-    /// keep from writing over them. Of a model on the Hub, those that are in the cache.
+    /// On rank 0, the paths of the model's weights, config, tokenizer and adapters, so that a
+    /// program can avoid overwriting them. For a model on the Hub, only the files in the cache are
+    /// listed.
     pub fn paths(&self) -> Vec<PathBuf> {
-        let is_own =
-            |name: &String| crate::checkpoint::is_of_a_model(name, self.naming.file.as_deref());
+        let is_own = |name: &String| is_model_file(name, self.naming.file.as_deref());
         let names = self.names_in("").into_iter().filter(is_own);
         let names = names.chain([format!("../{PIPELINE}")]);
         names
@@ -135,6 +136,7 @@ impl ModelFiles {
     }
 
     /// Whether reading a file may mean downloading it.
+    #[doc(hidden)]
     pub fn is_on_hub(&self) -> bool {
         self.is_on_hub
     }
@@ -145,6 +147,7 @@ impl ModelFiles {
     }
 
     /// The `model_index.json` of the diffusers pipeline that lists the model's folder, if one does.
+    #[doc(hidden)]
     pub fn pipeline_config(&self) -> Result<Option<Map<String, Value>>> {
         self.group.share(|| -> Result<_> {
             let beside =
@@ -158,8 +161,9 @@ impl ModelFiles {
         })
     }
 
-    /// The shape of each tensor, by its name in the files, less any wrapper's part; `None` if there are no weights. Rank 0 reads
-    /// only the files' headers, but must download them whole.
+    /// The shape of each tensor, by its name in the files without any wrapper's part; `None` if
+    /// there are no weights. Rank 0 reads only the files' headers, but must download the files in
+    /// full.
     pub fn shapes(&self) -> Result<Option<BTreeMap<String, Vec<usize>>>> {
         let catalog = Catalog::find_first(self, &Catalog::file_names(self))?;
         let catalog = catalog.map(Catalog::unwrapped).transpose()?;
@@ -171,16 +175,23 @@ impl ModelFiles {
 
     /// The model's `config.json`.
     pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
-        let text = self.config.as_ref().map_err(|missing| Error::Load(missing.clone()))?;
-        self.parse(CONFIG, text.as_bytes())
+        serde_json::from_str(self.config_text()?).map_err(|cause| self.invalid(CONFIG, cause))
     }
 
+    pub(crate) fn config_text(&self) -> Result<&str> {
+        self.config.as_deref().map_err(|missing| Error::Load(missing.clone()))
+    }
+
+    /// Parses `json`, which is the contents of the file `name`.
     pub(crate) fn parse<T: DeserializeOwned>(&self, name: &str, json: &[u8]) -> Result<T> {
-        serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
-            .map_err(|cause| self.invalid(name, cause))
+        serde_json::from_str(self.decode(name, json)?).map_err(|cause| self.invalid(name, cause))
     }
 
-    /// Another small file beside the config, such as `tokenizer.json`.
+    fn decode<'a>(&self, name: &str, bytes: &'a [u8]) -> Result<&'a str> {
+        decode_text(bytes).map_err(|cause| self.invalid(name, cause))
+    }
+
+    /// Reads a small file beside the config, such as `tokenizer.json`.
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
         match self.read_if_present(name)? {
             Some(bytes) => Ok(bytes),
@@ -189,14 +200,14 @@ impl ModelFiles {
         }
     }
 
-    /// The same, for a file that a model may lack.
+    /// [`read`](Self::read), for a file that a model may lack.
     pub fn read_if_present(&self, name: &str) -> Result<Option<Vec<u8>>> {
         if let Some(bytes) = self.replaced.get(name) {
             return Ok(Some(bytes.to_vec()));
         }
         let mut bytes = None;
         let is_present = self.group.share(|| {
-            bytes = self.read_here(name)?;
+            bytes = self.read_on_rank_0(name)?;
             Result::Ok(bytes.is_some())
         })?;
         let send = || self.group.broadcast_unsized(name, 0, false, bytes.unwrap_or_default());
@@ -209,7 +220,9 @@ impl ModelFiles {
         store.fetch(&self.source.within(name))
     }
 
-    pub(crate) fn read_here(&self, name: &str) -> Result<Option<Vec<u8>>> {
+    /// On rank 0: the bytes of a small file beside the config, if the model has it. No other rank
+    /// takes part.
+    pub(crate) fn read_on_rank_0(&self, name: &str) -> Result<Option<Vec<u8>>> {
         self.fetch(name)?.map(|path| self.read_small(name, &path)).transpose()
     }
 
@@ -227,6 +240,7 @@ impl ModelFiles {
         self.store.as_ref().is_some_and(|store| store.is_offline())
     }
 
+    /// The error for a missing file. Only rank 0 can add where it looked.
     pub(crate) fn lacks(&self, what: &str) -> Error {
         let hint = self.store.as_ref().map(|store| store.missing_file_hint()).unwrap_or_default();
         Error::Load(format!("{} has no {what}{hint}", self.source))

@@ -1,11 +1,14 @@
-//! From a Hugging Face checkpoint to shards, and back.
+//! From a model's files to its shards. `source` and `files` find the files, `catalog` lists their
+//! tensors, `loader` picks each weight's values, and `builder` runs it all.
 
 mod builder;
 mod catalog;
 mod dither;
+#[cfg_attr(not(feature = "hub"), path = "download/disabled.rs")]
+mod download;
+pub(crate) mod file_names;
 mod files;
 mod fill;
-mod hub;
 mod loader;
 mod options;
 mod pickle;
@@ -13,18 +16,18 @@ mod renaming;
 mod seeded;
 mod source;
 mod stored;
+mod text;
 mod variant;
 mod wrappers;
 
 pub use builder::ShardedVarBuilder;
+pub(crate) use catalog::Catalog;
 pub use catalog::read_header;
-pub(crate) use catalog::{Catalog, WEIGHTS, is_of_weights};
-pub(crate) use files::CONFIG;
 pub use files::ModelFiles;
 pub use options::{Initial, Strictness};
 pub(crate) use renaming::Naming;
 pub use renaming::Renaming;
 pub(crate) use seeded::Drawn;
 pub use source::Source;
-pub(crate) use source::{EXTENSION, whole_of};
+pub(crate) use text::decode_text;
 pub use variant::Variant;

@@ -10,11 +10,12 @@ use super::{Variant, wrappers};
 /// first rule that fits is used, and a name that none fits stays as it is.
 ///
 /// ```
+/// // The files' `net.h.12.fc.bias` is the model's `layers.12.up.bias`. Their `vae.bias` is left alone.
 /// let names = candle_fsdp::Renaming::new([("h.*.fc", "layers.*.up")]).prefix("net.");
-/// assert_eq!(names.in_model("net.h.12.fc.bias").unwrap(), "layers.12.up.bias");
-/// assert_eq!(names.in_files("layers.12.up.bias"), "net.h.12.fc.bias");
-/// assert_eq!(names.in_files("layers.12.upper"), "net.layers.12.upper");
-/// assert_eq!(names.in_model("vae.bias"), None);
+/// # assert_eq!(names.in_model("net.h.12.fc.bias").unwrap(), "layers.12.up.bias");
+/// # assert_eq!(names.in_files("layers.12.up.bias"), "net.h.12.fc.bias");
+/// # assert_eq!(names.in_files("layers.12.upper"), "net.layers.12.upper");
+/// # assert_eq!(names.in_model("vae.bias"), None);
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Renaming {
@@ -29,12 +30,13 @@ impl Renaming {
         Self { prefix: String::new(), rules: rules.collect() }
     }
 
-    /// In the files, this comes before every name. Tensors without it are another model's.
+    /// Says that the files have `prefix` before every name. Tensors without it are another model's.
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
         Self { prefix: prefix.into(), ..self }
     }
 
     /// The model's name for a tensor of the files; `None` if it lacks the prefix.
+    #[doc(hidden)]
     pub fn in_model(&self, name: &str) -> Option<String> {
         let name = name.strip_prefix(&self.prefix)?;
         let renamed = self.rules.iter().find_map(|(files, model)| replace(name, files, model));
@@ -42,6 +44,7 @@ impl Renaming {
     }
 
     /// The files' name for a tensor of the model.
+    #[doc(hidden)]
     pub fn in_files(&self, name: &str) -> String {
         let renamed = self.rules.iter().find_map(|(files, model)| replace(name, model, files));
         format!("{}{}", self.prefix, renamed.as_deref().unwrap_or(name))
@@ -52,16 +55,19 @@ impl Renaming {
         !self.prefix.is_empty()
     }
 
-    pub(super) fn names_wrappers(&self) -> bool {
+    /// Whether a rule or the prefix has a PyTorch wrapper's name in it, which must then not be
+    /// stripped.
+    pub(super) fn mentions_wrappers(&self) -> bool {
         self.rules
             .iter()
             .map(|(files, _)| files)
             .chain([&self.prefix])
-            .any(|text| wrappers::are_in(text))
+            .any(|text| wrappers::appear_in(text))
     }
 
-    /// The model's name for a layer that a rule names, on either side, with `_` in place of each dot.
-    pub(crate) fn of_underscored(&self, name: &str) -> Option<String> {
+    /// The model's name for a layer that is spelled with `_` in place of each dot, as kohya does.
+    /// The layer must be one that a rule names, on either side.
+    pub(crate) fn in_model_underscored(&self, name: &str) -> Option<String> {
         let mut sides =
             self.rules.iter().flat_map(|(files, model)| [(files, model), (model, model)]);
         sides.find_map(|(side, model)| replace(name, &side.replace('.', "_"), model))
@@ -83,10 +89,10 @@ fn replace(name: &str, from: &str, to: &str) -> Option<String> {
 /// How a model's files are named where that is not the Hub's usual way. Checkpoints store it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Naming {
-    /// The one file that has the weights.
+    /// The name of the weights' file, if it is none of the usual ones.
     pub file: Option<String>,
     pub weights: Renaming,
-    /// Of the layers, for a diffusion model that ComfyUI knows.
+    /// ComfyUI's names for the layers, if this is a diffusion model that it knows.
     pub comfyui: Option<Renaming>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub variant: Option<Variant>,

@@ -2,15 +2,15 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use super::hub::Repository;
+use super::download::Repository;
+use super::file_names::{EXTENSION, unsplit_name};
 use crate::error::{Error, Result};
-
-pub(crate) const EXTENSION: &str = ".safetensors";
 
 /// A model on the Hugging Face Hub, in a folder or in one file. Only rank 0 ever looks there.
 ///
-/// The Hub is reached with the variables of Python's `huggingface_hub`, such as `HF_TOKEN`, `HF_HOME` and
-/// `HF_HUB_OFFLINE`, and the cache is shared with it.
+/// The Hub is reached with the variables of Python's `huggingface_hub`, such as `HF_TOKEN`,
+/// `HF_HOME` and `HF_HUB_OFFLINE`, and the cache is shared with it. That needs the default feature
+/// `hub`.
 #[derive(Clone)]
 pub struct Source {
     kind: Kind,
@@ -43,12 +43,12 @@ impl Source {
     }
 
     /// A Hub id such as `HuggingFaceTB/SmolLM2-135M`.
-    pub fn hub(id: &str) -> Self {
+    pub(super) fn hub(id: &str) -> Self {
         Self { kind: Kind::Hub, ..Self::new(id) }
     }
 
     /// A folder on rank 0's disk.
-    pub fn folder(path: impl Into<PathBuf>) -> Self {
+    pub(super) fn folder(path: impl Into<PathBuf>) -> Self {
         Self { kind: Kind::Folder, ..Self::new(path) }
     }
 
@@ -63,14 +63,14 @@ impl Source {
         Self { subfolder: Some(subfolder.into()), ..self }
     }
 
-    /// The folder `name` within what this is so far.
+    /// Adds the folder `name` to the subfolder.
     pub fn join(self, name: &str) -> Self {
         let joined = self.within(name);
         self.subfolder(joined)
     }
 
-    /// The `.safetensors` file that has the weights, where it has none of the usual names. Exports get
-    /// that name too. A `config.json` beside it is still read if there is one.
+    /// The `.safetensors` file that has the weights, if its name is none of the usual ones. Exports
+    /// get that name too. A `config.json` beside it is still read if there is one.
     pub fn file(self, name: impl Into<String>) -> Self {
         Self { file: Some(name.into()), ..self }
     }
@@ -80,7 +80,7 @@ impl Source {
         Self { token: Some(token.into()), ..self }
     }
 
-    /// The same, with the folders in the file's name moved into the subfolder.
+    /// Moves any folders in the file's name into the subfolder.
     pub(super) fn in_folder_of_file(self) -> Self {
         let file = self.file.clone().unwrap_or_default();
         match file.rsplit_once('/') {
@@ -95,7 +95,7 @@ impl Source {
         self.subfolder.as_ref().map_or(name.into(), joined)
     }
 
-    /// Returns the file of the weights too, if one is named.
+    /// Finds the model. Returns the name of the weights' file too, if the user gave one.
     pub(super) fn open(&self) -> Result<(Store, Option<String>)> {
         let name = self.name.display();
         let (store, file) = match self.kind != Kind::Hub && self.name.is_file() {
@@ -114,7 +114,7 @@ impl Source {
         };
         let why_not = |file: &String| match file.ends_with(EXTENSION) {
             false => Some("weights in one file must be .safetensors"),
-            true => whole_of(file).map(|_| "it is one of several: give their folder"),
+            true => unsplit_name(file).map(|_| "it is one of several: give their folder"),
         };
         match file.as_ref().and_then(why_not) {
             Some(cause) => Err(Error::Load(format!("{self} is a file, and {cause}"))),
@@ -168,14 +168,6 @@ impl std::fmt::Display for Source {
     }
 }
 
-/// The name of the whole file, if `name` is that of a part, as `model-00001-of-00006.safetensors` is.
-pub(crate) fn whole_of(name: &str) -> Option<String> {
-    let (rest, count) = name.strip_suffix(EXTENSION)?.rsplit_once("-of-")?;
-    let (stem, number) = rest.rsplit_once('-')?;
-    let is_number = |text: &str| text.len() >= 5 && text.bytes().all(|byte| byte.is_ascii_digit());
-    (is_number(number) && is_number(count)).then(|| format!("{stem}{EXTENSION}"))
-}
-
 fn is_hub_id(name: &str) -> bool {
     let is_part = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
@@ -202,7 +194,8 @@ impl Store {
         }
     }
 
-    /// The file `name` beside the model's `subfolder` or else beside its top, and that folder's own name.
+    /// Looks for `name` in the folder above `subfolder` or, without one, above the model's folder.
+    /// Returns its path, and the name of the folder that it is beside.
     pub fn fetch_beside(
         &self,
         subfolder: Option<&str>,
@@ -238,7 +231,7 @@ impl Store {
         }
     }
 
-    /// The model's top on this disk. For the Hub, it has only what has been fetched.
+    /// The model's top folder on this disk. For the Hub, that folder has only what has been fetched.
     pub fn folder(&self) -> Option<PathBuf> {
         match self {
             Self::Folder(folder) => Some(folder.clone()),

@@ -5,17 +5,19 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::file_names::CONFIG;
 use crate::error::{Error, Result};
 use crate::pattern::covers;
 
-/// Which of Wan 2.2 A14B's experts some files are, say. Exports and checkpoints carry it.
+/// Says which model some files hold, such as which of Wan 2.2 A14B's two experts. Exports and
+/// checkpoints carry it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Variant {
-    /// For messages, as in "the high-noise model".
+    /// What messages call this variant, as in "the high-noise model".
     pub name: String,
-    /// For the header of every file that is exported.
+    /// Entries for the header of every file that is exported.
     pub marks: BTreeMap<String, String>,
-    /// The same for the other variant.
+    /// What messages call the other variant.
     pub rival: String,
     /// Patterns for the folders that are named after the other variant. They see a name in lower case,
     /// with `_` before and after each word.
@@ -23,11 +25,11 @@ pub struct Variant {
 }
 
 impl Variant {
-    /// Refuses a folder that is meant for both of A14B's experts, or for the rival of `variant`.
+    /// Refuses a folder that is meant for both of A14B's experts, or is named after the other variant.
     pub fn check_folder(variant: Option<&Self>, folder: &Path) -> Result<()> {
         let refuse =
             |cause| Err(Error::Invalid(format!("cannot save in {}: {cause}", folder.display())));
-        let has = |name: &&str| folder.join(name).join(super::CONFIG).is_file();
+        let has = |name: &&str| folder.join(name).join(CONFIG).is_file();
         if let Some(name) = ["high_noise_model", "low_noise_model"].into_iter().find(has) {
             return refuse(format!("it has A14B's {name}/, and each expert needs its own folder"));
         }

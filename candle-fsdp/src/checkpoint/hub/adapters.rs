@@ -1,0 +1,246 @@
+//! LoRA files of other trainers, in their several spellings.
+
+use std::collections::{BTreeMap, HashMap};
+
+use candle_core::{DType, Shape, Tensor};
+use candle_nn::Init;
+use serde_json::{Value, json};
+
+use super::names::{
+    COMFYUI_PREFIX, DIFFUSERS_METADATA, DIFFUSERS_PREFIX, FINETRAINERS_METADATA, KOHYA_PREFIX,
+    PEFT_PREFIX,
+};
+use super::{Import, peft};
+use crate::error::{Error, Result};
+use crate::load::file_names::{ADAPTER_CONFIG, DIFFUSERS_ADAPTER, PEFT_ADAPTER};
+use crate::load::{Catalog, Drawn, ModelFiles, Renaming, Source, Strictness, read_header};
+use crate::shard::{Lora, Network};
+
+/// The prefixes that may stand before a layer's dotted name. The last is DiffSynth's.
+const PREFIXES: [&str; 5] =
+    [PEFT_PREFIX, DIFFUSERS_PREFIX, COMFYUI_PREFIX, "model.diffusion_model.", "pipe.dit."];
+
+const DOWN: &str = ".lora_A.weight";
+const UP: &str = ".lora_B.weight";
+const ALPHA: &str = ".alpha";
+/// Each suffix that may follow a layer's name, with our spelling of it.
+const SUFFIXES: [(&str, &str); 7] = [
+    (DOWN, DOWN),
+    (UP, UP),
+    (ALPHA, ALPHA),
+    (".lora_A.default.weight", DOWN),
+    (".lora_B.default.weight", UP),
+    (".lora_down.weight", DOWN),
+    (".lora_up.weight", UP),
+];
+
+const NO_ALPHA: &str = "it has PEFT's names, whose alpha is in the adapter_config.json beside an \
+    adapter_model.safetensors, and there is none: put that back, or give `alpha`";
+
+/// LoRA adapters to go on training from, as PEFT, diffusers, kohya's trainers, ComfyUI or DiffSynth
+/// spell them. Build the model with [`lora`](Self::lora), and then [`load`](Self::load) them into it.
+///
+/// Rank 0 reads the files, and every rank must make the same calls.
+pub struct Adapters {
+    files: ModelFiles,
+    /// The matrices, under the model's names.
+    catalog: Catalog,
+    rank: usize,
+    alpha: f64,
+}
+
+impl Adapters {
+    /// Opens a `.safetensors` file, or a folder with PEFT's or diffusers' adapter. Layers may have
+    /// the names of the model in `base`, or those that ComfyUI has for it.
+    ///
+    /// Layers of different ranks or scales are brought to the largest rank and its scale, without
+    /// changing what they compute. If no alpha is stated, it equals the rank. PEFT always states
+    /// one, so files with PEFT's names and no alpha are refused.
+    pub fn open(source: Source, base: &ModelFiles) -> Result<Self> {
+        Self::read(source, base, None)
+    }
+
+    /// [`open`](Self::open), with the alpha that the adapters were trained with, in case the files
+    /// state none.
+    pub fn open_with_alpha(source: Source, base: &ModelFiles, alpha: f64) -> Result<Self> {
+        Self::read(source, base, Some(alpha))
+    }
+
+    fn read(source: Source, base: &ModelFiles, given_alpha: Option<f64>) -> Result<Self> {
+        let files = ModelFiles::open(source, &base.group)?;
+        let names = match &files.naming.file {
+            Some(file) => vec![file.as_str()],
+            None => vec![PEFT_ADAPTER, DIFFUSERS_ADAPTER],
+        };
+        let unfit = |cause: String| {
+            Error::Load(format!("{} is not a LoRA that can be trained: {cause}", files.source))
+        };
+        let layers = base.naming.comfyui.clone().unwrap_or_default();
+        let catalog = Catalog::of_first(&files, &names)?.unwrapped()?;
+        let has_peft_names = catalog.entries.keys().any(|name| name.starts_with(PEFT_PREFIX));
+        let mut catalog =
+            catalog.renamed(|name| our_name(name, &layers).map(Some).map_err(unfit))?;
+        let config = files.group.share(|| config_of(&files, &names))?;
+        if let Some(cause) = peft::why_not_plain(&config) {
+            return Err(unfit(cause));
+        }
+
+        let mut sizes = BTreeMap::new();
+        for layer in layers_of(&catalog) {
+            let rank = rank_of(layer, &catalog).map_err(unfit)?;
+            let stated = alpha_of(layer, &catalog, &files)?
+                .or(peft::alpha_of(&config, layer).map_err(unfit)?);
+            let alpha = stated.or(given_alpha);
+            if alpha.is_none() && has_peft_names {
+                return Err(Error::argument("alpha", unfit(NO_ALPHA.into()).to_string()));
+            }
+            let alpha = alpha.map_or(rank as f64, |alpha| peft::plain_alpha(&config, alpha, rank));
+            if !alpha.is_finite() {
+                return Err(unfit(format!("the alpha of `{layer}` is {alpha}")));
+            }
+            sizes.insert(layer.to_owned(), (rank, alpha));
+        }
+        let largest =
+            sizes.values().copied().max_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        let (rank, alpha) = largest.ok_or_else(|| unfit("it has no tensors".into()))?;
+        catalog.entries.retain(|name, _| !name.ends_with(ALPHA));
+        if sizes.values().any(|size| *size != (rank, alpha)) {
+            let with_one_rank = || with_one_rank(&catalog, &sizes, (rank, alpha));
+            catalog = Catalog::in_memory(&catalog.name, &files.group, with_one_rank)?;
+        }
+        Ok(Self { files, catalog, rank, alpha })
+    }
+
+    /// The files that the adapters are in.
+    pub fn files(&self) -> &ModelFiles {
+        &self.files
+    }
+
+    /// The adapters' rank.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The adapters' alpha. Their update is scaled by `alpha / rank`.
+    pub fn alpha(&self) -> f64 {
+        self.alpha
+    }
+
+    /// The configuration that gives a model adapters of this rank and alpha, on the same layers.
+    pub fn lora(&self) -> Lora {
+        layers_of(&self.catalog)
+            .into_iter()
+            .fold(Lora::new(self.rank).alpha(self.alpha), Lora::target)
+    }
+
+    /// Loads the values into the model's adapters. If those differ from [`lora`](Self::lora), it
+    /// fails and changes nothing.
+    pub fn load(self, model: &dyn Network) -> Result<()> {
+        let (model, config) = (model.handle(), json!({"r": self.rank, "lora_alpha": self.alpha}));
+        if let Some(cause) = peft::why_incompatible(&config, peft::lora_of(&model)?) {
+            return Err(Error::Load(format!("{}: {cause}", self.files.source)));
+        }
+        let import = Import::new(&self.files).strictness(Strictness::Strict);
+        import.fill(&model, self.catalog, true).map(drop)
+    }
+}
+
+impl std::fmt::Debug for Adapters {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { files, rank, alpha, .. } = self;
+        f.debug_tuple("Adapters").field(files).field(rank).field(alpha).finish()
+    }
+}
+
+/// Our name for a tensor that another trainer calls `name`.
+fn our_name(name: &str, layers: &Renaming) -> std::result::Result<String, String> {
+    let (layer, suffix) = SUFFIXES
+        .iter()
+        .find_map(|(theirs, ours)| Some((name.strip_suffix(theirs)?, ours)))
+        .ok_or_else(|| format!("`{name}` is neither a matrix of plain LoRA nor an alpha"))?;
+    let layer = match layer.strip_prefix(KOHYA_PREFIX) {
+        // Wan-Fun has one more underscore.
+        Some(underscored) => layers.in_model_underscored(underscored.trim_start_matches('_')),
+        None => {
+            let bare = PREFIXES.iter().find_map(|prefix| layer.strip_prefix(prefix));
+            layers.in_model(bare.unwrap_or(layer))
+        }
+    };
+    Ok(layer.ok_or_else(|| format!("`{name}` is of no layer of this model"))? + suffix)
+}
+
+/// On rank 0: converts layers whose ranks and alphas are `sizes` to one rank and alpha. A layer's
+/// own scale goes into its B. New columns of B are zeros, and new rows of A start as a new
+/// adapter's do, so that they train.
+fn with_one_rank(
+    catalog: &Catalog,
+    sizes: &BTreeMap<String, (usize, f64)>,
+    (rank, alpha): (usize, f64),
+) -> Result<HashMap<String, Tensor>> {
+    let read = |name: &String| {
+        let shape = Shape::from_dims(&catalog.entries[name].shape);
+        let values = catalog.get(name, &shape)?.part(0..shape.elem_count())?;
+        Result::Ok(values.to_dtype(DType::F32)?.reshape(shape)?)
+    };
+    let mut matrices = HashMap::new();
+    for (layer, (own_rank, own_alpha)) in sizes {
+        let [down, up] = [DOWN, UP].map(|end| format!("{layer}{end}"));
+        let (a, b, more) = (read(&down)?, read(&up)?, rank - own_rank);
+        let (shape, bound) = (Shape::from((more, a.dim(1)?)), (a.dim(1)? as f64).powf(-0.5));
+        let rows =
+            || Drawn::new(0, &down, &shape, Init::Uniform { lo: -bound, up: bound })?.whole(&shape);
+        let a = if more > 0 { Tensor::cat(&[a, rows()?], 0)? } else { a };
+        let factor = (own_alpha / *own_rank as f64) / (alpha / rank as f64);
+        matrices.extend([(down, a), (up, (b * factor)?.pad_with_zeros(1, 0, more)?.contiguous()?)]);
+    }
+    Ok(matrices)
+}
+
+fn layers_of(catalog: &Catalog) -> std::collections::BTreeSet<&str> {
+    let names = catalog.entries.keys();
+    names
+        .filter_map(|name| [DOWN, UP, ALPHA].iter().find_map(|end| name.strip_suffix(end)))
+        .collect()
+}
+
+fn rank_of(layer: &str, catalog: &Catalog) -> std::result::Result<usize, String> {
+    let shape = |end| catalog.entries.get(&format!("{layer}{end}")).map(|entry| &entry.shape[..]);
+    match (shape(DOWN), shape(UP)) {
+        (Some(&[rank, _]), Some(&[_, columns])) if rank == columns && rank > 0 => Ok(rank),
+        (Some(down), Some(up)) => Err(format!(
+            "the matrices of `{layer}` are {down:?} and {up:?}, not [rank, inputs] and [outputs, rank]"
+        )),
+        _ => Err(format!("`{layer}` lacks one of its two matrices")),
+    }
+}
+
+fn alpha_of(layer: &str, catalog: &Catalog, files: &ModelFiles) -> Result<Option<f64>> {
+    let name = format!("{layer}{ALPHA}");
+    let Some(entry) = catalog.entries.get(&name) else { return Ok(None) };
+    let one_number = Shape::from(vec![1; entry.shape.len()]);
+    let alpha = catalog.get(&name, &one_number)?.broadcast(&one_number, &files.group)?;
+    Ok(Some(alpha.to_dtype(DType::F64)?.reshape(())?.to_scalar()?))
+}
+
+/// On rank 0: PEFT's settings for the first of `names` that exists, from that file's header or from
+/// the config beside it.
+fn config_of(files: &ModelFiles, names: &[&str]) -> Result<Value> {
+    for name in names {
+        let Some(path) = files.fetch(name)? else { continue };
+        let metadata = read_header(&path)?.1.metadata().clone().unwrap_or_default();
+        let in_header =
+            [DIFFUSERS_METADATA, FINETRAINERS_METADATA].iter().find_map(|key| metadata.get(*key));
+        let (place, text) = match in_header {
+            Some(text) => ("the header", Some(text.clone().into_bytes())),
+            None if *name == PEFT_ADAPTER => {
+                (ADAPTER_CONFIG, files.read_on_rank_0(ADAPTER_CONFIG)?)
+            }
+            None => break,
+        };
+        let Some(text) = text else { break };
+        let config: BTreeMap<String, Value> = files.parse(place, &text)?;
+        let bare = |key: String| key.trim_start_matches(DIFFUSERS_PREFIX).to_owned();
+        return Ok(config.into_iter().map(|(key, value)| (bare(key), value)).collect());
+    }
+    Ok(Value::Null)
+}
