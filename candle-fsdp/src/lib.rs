@@ -20,7 +20,7 @@ mod check;
 mod comm;
 mod error;
 mod hash;
-
+mod launch;
 mod load;
 mod memory;
 mod mesh;
@@ -36,10 +36,12 @@ pub use candle_fsdp_kernels::{console::say, warn};
 pub use check::{Agreement, check_against_unsharded};
 pub use checkpoint::Export;
 pub use comm::{
-    Collective, CpuOffload, Fp8, Group, Hardware, Job, Launcher, Sent, Span, StopSignal, Timeline,
-    Traffic, World, run,
+    Collective, CpuOffload, Fp8, Group, Hardware, Sent, Span, Timeline, Traffic, World,
 };
 pub use error::{Error, Result};
+#[doc(hidden)]
+pub use launch::Launcher;
+pub use launch::{Job, StopSignal, run};
 pub use load::{Initial, ModelFiles, Renaming, ShardedVarBuilder, Source, Strictness};
 #[doc(hidden)]
 pub use load::{Variant, read_header};

@@ -78,7 +78,7 @@ fn adapters_are_saved_alone_or_merged_and_a_checkpoint_holds_no_base() -> Result
             );
             assert_eq!(distance(&logits(&model)?.detach(), &want) == 0., alpha == 6.);
         }
-        let import = Import::new(&ModelFiles::open(Source::folder(at("adapter")), mesh.all())?);
+        let import = Import::new(&ModelFiles::open(Source::new(at("adapter")), mesh.all())?);
         let into = |config| anyhow::Ok(llama(&base, mesh, config)?.1);
         assert_fails(import.load_adapter(&into(adapted(2.))?), &["alpha 6", "are 3 and 2"]);
         let everywhere = ShardConfig::new().lora(Lora::new(3).alpha(6.));
@@ -96,7 +96,7 @@ fn adapters_are_saved_alone_or_merged_and_a_checkpoint_holds_no_base() -> Result
     let (world, checkpoint) = (World::single()?, Checkpoint::open(at("run"))?);
     checkpoint.convert_adapter(&Export::new(at("converted"), &world)?)?;
     assert_same_files(&at("converted"), &at("adapter"));
-    let files = ModelFiles::open(Source::folder(&base), &world)?;
+    let files = ModelFiles::open(Source::new(&base), &world)?;
     checkpoint.base(&files).convert(&Export::new(at("whole"), &world)?.dtype(DType::F32))?;
     assert_same_files(&at("whole"), &at("merged"));
     Ok(())

@@ -62,7 +62,7 @@ fn an_epochs_order_depends_on_the_seed_and_its_number_alone() -> Result<()> {
     assert!(epochs.iter().all(|epoch| sorted(epoch.clone()) == Vec::from_iter(0..23)));
     assert!(epochs[0] != epochs[1] && unbroken.epoch() == 3);
     assert_ne!(batches(&mut sampler(2, LastBatch::Uneven), 6).concat(), epochs[0]);
-    unbroken.set_epoch(1);
+    unbroken.seek(23);
     assert_eq!(batches(&mut unbroken, 6).concat(), epochs[1]);
 
     for last in [LastBatch::Uneven, LastBatch::Drop, LastBatch::Fill] {

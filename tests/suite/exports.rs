@@ -15,7 +15,7 @@ use crate::support::*;
 use crate::toy::*;
 
 fn import(folder: &Path, mesh: &Mesh) -> Result<Import> {
-    Ok(Import::new(&ModelFiles::open(Source::folder(folder), mesh.all())?))
+    Ok(Import::new(&ModelFiles::open(Source::new(folder), mesh.all())?))
 }
 
 #[test]
@@ -45,6 +45,20 @@ fn a_split_export_has_an_index_a_prefix_and_tied_weights_once() -> Result<()> {
     );
     assert!(sizes.contains_key(&*format!("model-00001-of-{:05}.safetensors", sizes.len())));
     assert_eq!(read_json(&folder.path().join("config.json"))["torch_dtype"], "float16");
+    Ok(())
+}
+
+#[test]
+fn a_note_that_cannot_be_a_file_is_refused_before_training() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    on_mesh(1, 1, |mesh| {
+        let (files, model) = llama(&fixture("llama-tied/model"), mesh, ShardConfig::new())?;
+        for name in ["", ".", "..", "a/b", "a/", "config.json"] {
+            let export = Export::like(&files, folder.path())?.note(name, b"text");
+            assert_fails(export.reserve(&model), &["cannot name a note"]);
+        }
+        Ok(())
+    })?;
     Ok(())
 }
 

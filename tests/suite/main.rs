@@ -18,6 +18,7 @@ mod examples;
 mod expert_parallel;
 mod experts;
 mod exports;
+mod extensions;
 mod failures;
 mod faults;
 mod flags;

@@ -224,7 +224,7 @@ pub fn llama(
     mesh: &Mesh,
     config: ShardConfig,
 ) -> Result<(ModelFiles, Sharded<Llama>)> {
-    let files = ModelFiles::open(Source::folder(folder), mesh.all())?;
+    let files = ModelFiles::open(Source::new(folder), mesh.all())?;
     let sizes = files.config()?;
     let model =
         ShardedVarBuilder::from_files(&files, mesh, config).build(|vb| Llama::new(&sizes, vb))?;

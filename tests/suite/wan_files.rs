@@ -311,6 +311,10 @@ fn a_lora_that_would_not_compute_the_same_is_refused() -> Result<()> {
         });
         assert_fails(Adapters::open(Source::new(&file), &base), &["lora.safetensors", cause]);
     }
+    save_changed(&variant("i2v/lora/kohya.safetensors"), &file, |tensors| {
+        tensors.insert(format!("{layer}.alpha"), Tensor::new(f32::NAN, &Device::Cpu).unwrap());
+    });
+    assert_fails(Adapters::open(Source::new(&file), &base), &["the alpha of", "is NaN"]);
     Ok(())
 }
 

@@ -36,6 +36,10 @@ impl Handle {
         &self.0.store.buffers
     }
 
+    pub(crate) fn ties(&self) -> &[[String; 2]] {
+        &self.0.plan.ties
+    }
+
     pub(crate) fn lora(&self) -> Option<&Lora> {
         self.0.plan.lora.as_ref()
     }

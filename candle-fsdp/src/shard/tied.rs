@@ -13,7 +13,10 @@ use super::build::ModelSpec;
 pub fn tied_name<'a>(vb: &VarBuilder, first: &'a str, second: &'a str) -> Result<Option<&'a str>> {
     if let Some(weight_source) = ModelSpec::with_current(|spec| spec.weight_source.clone()) {
         let path = |name: &str| vb.pp(name).prefix();
-        return Ok(weight_source.tie(&path(first), &path(second))?.then_some(first));
+        let names = [path(first), path(second)];
+        let is_tied = weight_source.tie(&names[0], &names[1])?;
+        ModelSpec::with_current(|spec| spec.ties.extend(is_tied.then_some(names)));
+        return Ok(is_tied.then_some(first));
     }
     let values = |name| vb.get_unchecked_dtype(name, DType::F32)?.flatten_all()?.to_vec1::<f32>();
     Ok(match [first, second].map(|name| vb.contains_tensor(name)) {

@@ -70,6 +70,17 @@ impl Import {
         let catalog = catalog.under(&self.prefix)?;
         let (mut weights, mut buffers, mut missing) = (Vec::new(), Vec::new(), Vec::new());
         let mut unexpected: BTreeSet<String> = catalog.entries.keys().cloned().collect();
+        for [first, second] in model.ties() {
+            if !catalog.tie(first, second, &self.files.group)? {
+                return Err(Error::Load(format!(
+                    "{} has `{first}` and `{second}` with different values, but the model ties them",
+                    catalog.name
+                )));
+            }
+        }
+        for name in catalog.tied_duplicates() {
+            unexpected.remove(&name);
+        }
         let mut find = |name: &String, shape: &Shape, is_optional: bool| {
             for part in catalog.parts_of(name, shape) {
                 unexpected.remove(&part.name);

@@ -7,6 +7,7 @@ use std::fs::{File, Permissions, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use tempfile::NamedTempFile;
 
@@ -64,6 +65,7 @@ impl Cache {
     ) -> io::Result<PathBuf> {
         let (link, blob) = (self.snapshot(commit).join(name), self.folder.join("blobs").join(etag));
         let is_whole = |path: &Path| path.metadata().is_ok_and(|file| file.len() == size);
+        self.remove_abandoned();
         if is_whole(&link) {
             return Ok(link);
         }
@@ -88,6 +90,18 @@ impl Cache {
             }
         }
         Ok(link)
+    }
+
+    /// Removes what killed downloads have left, which can be gigabytes. A live one is written to far more often.
+    fn remove_abandoned(&self) {
+        const HOUR: Duration = Duration::from_secs(3600);
+        for entry in self.folder.join("blobs").read_dir().into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+            if name.starts_with(".tmp") && name.ends_with(".incomplete") && age() > Some(HOUR) {
+                let _ = std::fs::remove_file(entry.path());
+            }
+        }
     }
 
     /// Locks a blob, after waiting for any other job that is downloading it.

@@ -23,7 +23,7 @@ use crate::error::Result;
 /// Every rank must call this. The shards are still zeros; `origin` says what will fill them, for the ranks to compare.
 pub(crate) fn build_engine(spec: ModelSpec, roles: &[Role], origin: &str) -> Result<Arc<Engine>> {
     let (units, slots) = units::plan_units(&spec, roles)?;
-    let ModelSpec { config, mesh, params, buffers, variables, .. } = spec;
+    let ModelSpec { config, mesh, params, buffers, variables, ties, .. } = spec;
     let gradients_wanted = Switch::default();
     let params = shards::place_weights(params, &units, &config, &mesh, &gradients_wanted)?;
     let fingerprint = agreement::agree_on_plan(&mesh, &config, &params, &units, origin)?;
@@ -35,6 +35,7 @@ pub(crate) fn build_engine(spec: ModelSpec, roles: &[Role], origin: &str) -> Res
         unfused: config.unfused,
         mesh,
         units,
+        ties,
         fingerprint,
     };
     let engine = Arc::new(Engine::new(plan, store, &config, gradients_wanted));

@@ -48,6 +48,8 @@ pub(crate) struct ModelSpec {
     pub(crate) linears: Vec<(String, bool)>,
     /// Whether anything that was asked for so far may train.
     pub(crate) trains_so_far: bool,
+    /// For each weight that a config ties, its name and the other name that files may hold it under.
+    pub(crate) ties: Vec<[String; 2]>,
     by_name: HashMap<String, usize>,
     by_storage: HashMap<usize, usize>,
 }
@@ -108,6 +110,7 @@ impl ModelSpec {
             modules: Modules::new(),
             linears: Vec::new(),
             trains_so_far: false,
+            ties: Vec::new(),
             by_name: HashMap::new(),
             by_storage: HashMap::new(),
         }

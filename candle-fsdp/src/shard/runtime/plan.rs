@@ -24,6 +24,8 @@ pub(crate) struct ModelPlan {
     /// The units' names, in a form that the thread of the collectives can hold.
     pub unit_names: Arc<[String]>,
     pub lora: Option<Lora>,
+    /// For each weight that a config ties, its name and the other name that files may hold it under.
+    pub ties: Vec<[String; 2]>,
     /// Whether each weight travels in a collective of its own, which is waited for at once.
     pub unfused: bool,
     /// A hash of the sharding plan. Ranks compare it to check that they run the same model.

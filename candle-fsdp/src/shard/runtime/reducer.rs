@@ -144,7 +144,7 @@ fn term(param: &Param, sums: &Gradients, sync: GradSync) -> Result<Gradient> {
     let mut whole = whole.map(|whole| param.layout.local().joined_from(whole)).transpose()?;
     let transfer_options = param.policy.transfer_options();
     if sync != GradSync::Full {
-        return Ok(Gradient { whole, shard: sums.partial.clone(), transfer_options });
+        return Ok(Gradient { unsharded: whole, shard: sums.partial.clone(), transfer_options });
     }
     // What the shard group has summed so far rides along in this rank's own part of its term.
     if let Some(partial) = sums.partial.take()? {
@@ -156,5 +156,5 @@ fn term(param: &Param, sums: &Gradients, sync: GradSync) -> Result<Gradient> {
         kernels::copy(partial.input().slice(0..own.len()), joined.output(true).narrow(own))?;
         whole = Some(joined);
     }
-    Ok(Gradient { whole, shard: sums.shard.clone(), transfer_options })
+    Ok(Gradient { unsharded: whole, shard: sums.shard.clone(), transfer_options })
 }
