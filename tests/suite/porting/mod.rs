@@ -36,7 +36,7 @@ fn the_guide_shows_the_code_that_is_tested() {
             "without {other_side}"
         );
     }
-    assert!(block_of("rust,ignore").all(|line| include_str!("mod.rs").contains(line)));
+    assert!(block_of("rust").all(|line| include_str!("mod.rs").contains(line)));
 }
 
 #[test]

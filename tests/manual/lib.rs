@@ -1,0 +1,19 @@
+//! Compiles every Rust block of README.md and docs/*.md.
+//!
+//! `build.rs` extracts the blocks. Each has a function here, whose arguments are the variables that the
+//! page takes for granted. A block that has no such place is a compile error.
+#![allow(dead_code, unused_variables, reason = "blocks show a call, and leave out what follows it")]
+
+macro_rules! block {
+    ($name:literal) => {
+        include!(concat!(env!("OUT_DIR"), "/manual/", $name, ".rs"))
+    };
+}
+
+include!(concat!(env!("OUT_DIR"), "/manual/unplaced.rs"));
+
+mod files;
+mod models;
+mod ranks;
+mod sharding;
+mod training;

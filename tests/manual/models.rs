@@ -1,0 +1,61 @@
+//! The blocks that build and call models and layers.
+
+use candle_core::{Result, Tensor};
+use candle_fsdp::nn::{Linear, Routing, ops};
+use candle_fsdp::{
+    Experts, Mesh, ParallelPlan, ShardConfig, Sharded, ShardedVarBuilder, Source, Unit, World,
+    check_against_unsharded, stack,
+};
+use candle_fsdp_models::qwen3_moe::{Qwen3Moe, Qwen3MoeConfig};
+use candle_fsdp_models::wan::{self, Wan};
+use candle_nn::{Init, VarBuilder};
+
+use self::ported::Decoder;
+
+#[path = "../suite/porting/after.rs"]
+mod ported;
+
+fn readme() {
+    block!("readme/your-own-model");
+}
+
+fn allocator() {
+    block!("layers/the-allocator");
+}
+
+fn porting(mesh: &Mesh, ids: Tensor, mask: Tensor) -> Result<()> {
+    block!("porting/checking-it");
+    Ok(())
+}
+
+fn expert_parallelism(world: World, id: &str, config: Qwen3MoeConfig) -> Result<()> {
+    block!("experts/experts");
+    Ok(())
+}
+
+fn layer_of_experts(
+    vb: VarBuilder,
+    (width, init): (usize, Init),
+    (router, k, normalize): (Linear, usize, bool),
+    x: Tensor,
+) -> Result<()> {
+    block!("experts/writing-a-layer");
+    Ok(())
+}
+
+fn kinds_of_wan(
+    mesh: Mesh,
+    sharding: ShardConfig,
+    [latents, timestep, text, clip_tokens]: [Tensor; 4],
+) -> Result<()> {
+    block!("models/kinds-of-wan");
+    Ok(())
+}
+
+fn branches(
+    model: Sharded<Wan>,
+    [latents, timestep, text, next_latents, next_timestep]: [Tensor; 5],
+) -> Result<()> {
+    block!("models/wan-with-branches");
+    Ok(())
+}
