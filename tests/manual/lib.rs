@@ -3,6 +3,7 @@
 //! `build.rs` extracts the blocks. Each has a function here, whose arguments are the variables that the
 //! page takes for granted. A block that has no such place is a compile error.
 #![allow(dead_code, unused_variables, reason = "blocks show a call, and leave out what follows it")]
+#![allow(clippy::all, reason = "blocks are written for the page")]
 
 macro_rules! block {
     ($name:literal) => {
