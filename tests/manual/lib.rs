@@ -2,7 +2,7 @@
 //!
 //! `build.rs` extracts the blocks. Each has a function here, whose arguments are the variables that the
 //! page takes for granted. A block that has no such place is a compile error.
-#![allow(dead_code, unused_variables, reason = "blocks show a call, and leave out what follows it")]
+#![allow(dead_code, unused_mut, unused_variables, reason = "blocks leave out what follows them")]
 #![allow(clippy::all, reason = "blocks are written for the page")]
 
 macro_rules! block {
@@ -13,6 +13,7 @@ macro_rules! block {
 
 include!(concat!(env!("OUT_DIR"), "/manual/unplaced.rs"));
 
+mod extensions;
 mod files;
 mod models;
 mod ranks;
