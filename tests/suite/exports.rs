@@ -19,6 +19,21 @@ fn import(folder: &Path, mesh: &Mesh) -> Result<Import> {
 }
 
 #[test]
+fn an_import_finds_a_tied_weight_under_either_name_and_refuses_two_that_differ() -> Result<()> {
+    const EMBEDDING: &str = "model.embed_tokens.weight";
+    let (folder, mesh) = (Folder::with("llama-tied"), Mesh::sharded(&World::single()?)?);
+    let (_, model) = llama(&folder.path("model"), &mesh, ShardConfig::new())?;
+    let table = read_weights(&folder.path("model"))[EMBEDDING].clone();
+    let load = || import(&folder.path("model"), &mesh)?.strictness(Strictness::Strict).load(&model).map_err(anyhow::Error::from);
+    folder.change_tensors("model/model.safetensors", |all| drop(all.insert("lm_head.weight".into(), table.ones_like().unwrap())));
+    assert_says(&load().unwrap_err().to_string(), &["`lm_head.weight` with different values"]);
+    folder.change_tensors("model/model.safetensors", |all| drop(all.remove(EMBEDDING)));
+    load()?;
+    assert_eq!(model.full_tensor(EMBEDDING)?.min_all()?.to_scalar::<f32>()?, 1.);
+    Ok(())
+}
+
+#[test]
 fn a_split_export_has_an_index_a_prefix_and_tied_weights_once() -> Result<()> {
     let (original, folder) = (fixture("llama-tied/model"), tempfile::tempdir()?);
     on_mesh(4, 2, |mesh| {

@@ -51,6 +51,14 @@ fn rank_0_alone_downloads_once_and_the_cache_serves_offline() {
         "{downloads:?}"
     );
 
+    // One is what a killed download left, and the other may be another job's.
+    let blobs = home.path().join("hub/models--owner--model/blobs");
+    let [old, new] = [".tmpA.incomplete", ".tmpB.incomplete"].map(|name| blobs.join(name));
+    std::fs::File::create(&old).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    std::fs::File::create(&new).unwrap();
+    succeeds(&mut load());
+    assert!(!old.exists() && new.exists());
+
     std::fs::write(served.path().join("down"), "503 Service Unavailable").unwrap();
     assert_says(&succeeds(&mut load()), &["only the cache is used", "a cat"]);
     assert_eq!(succeeds(load().env("HF_HUB_OFFLINE", "1")).lines().last(), online.lines().last());
