@@ -1,6 +1,6 @@
 //! Checks on a config, made before anything is allocated for it.
 
-/// Past these a config is wrong, not large.
+/// Past these limits a config is wrong, not large.
 const MAX_SIZE: usize = 1 << 24;
 const MAX_LAYERS: usize = 1 << 12;
 

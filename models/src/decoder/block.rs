@@ -50,7 +50,7 @@ impl Block {
         })
     }
 
-    /// Also returns the load of its experts, if there is a loss on it.
+    /// Returns the layer's output, and the load of its experts if the config has a load-balancing loss.
     pub fn forward(
         &self,
         (x, (cos, sin)): (Tensor, (Tensor, Tensor)),

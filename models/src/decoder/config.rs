@@ -1,3 +1,5 @@
+//! A decoder's `config.json`, and the checks on it.
+
 use candle_fsdp::ParallelPlan;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -75,7 +77,7 @@ impl DecoderConfig {
         ids.get(0).unwrap_or(ids).as_u64()?.try_into().ok()
     }
 
-    /// The experts in each layer that has any; 0 if none has.
+    /// The number of experts in each layer that has any; 0 for a dense model.
     pub fn experts(&self) -> usize {
         self.mixture.as_ref().map_or(0, |mixture| mixture.experts)
     }

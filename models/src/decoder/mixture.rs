@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 use crate::limits::check_sizes;
 
-/// What it leaves out has transformers' default.
+/// The settings of the experts. A key that the config leaves out has transformers' default.
 #[derive(Clone, Debug)]
 pub(super) struct MixtureConfig {
     pub experts: usize,
@@ -22,7 +22,7 @@ pub(super) struct MixtureConfig {
 impl MixtureConfig {
     /// `None` if none of the `layers` has experts.
     pub fn from_json(json: &Map<String, Value>, layers: usize) -> Result<Option<Self>, String> {
-        // transformers 4 writes the first, and transformers 5 the second.
+        // transformers 4 writes `num_experts`, and transformers 5 writes `num_local_experts`.
         let experts = match (get(json, "num_experts")?, get(json, "num_local_experts")?) {
             (Some(a), Some(b)) if a != b => {
                 return Err(format!("`num_experts` is {a}, but `num_local_experts` is {b}"));

@@ -42,7 +42,7 @@ impl Mlp {
         })
     }
 
-    /// Also returns the experts' load from the tokens that are `counted`, if there is a loss on it.
+    /// Returns the output, and the experts' load from the `counted` tokens if the config has a load-balancing loss.
     pub fn forward(&self, x: &Tensor, counted: &[bool]) -> Result<(Tensor, Option<Tensor>)> {
         match self {
             Self::Dense { gate_proj, up_proj, down_proj } => {

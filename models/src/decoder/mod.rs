@@ -92,7 +92,7 @@ impl Decoder {
                 labels.shape()
             ));
         }
-        // The loss reads them on the host, and candle has no GPU kernel that casts i32.
+        // The loss reads the labels on the host, and candle has no GPU kernel that casts i32.
         let labels = labels.to_device(&candle_core::Device::Cpu)?;
         let padded = Tensor::cat(
             &[
@@ -119,7 +119,8 @@ impl Decoder {
             * (self.balancing_factor * counted as f64))?
     }
 
-    /// Also returns the loads of the layers' experts, over the tokens that are `counted`, if there is a loss on them.
+    /// The hidden states after the last norm. If the config has a load-balancing loss, it also returns the load
+    /// of each layer's experts, over the `counted` tokens.
     fn hidden(&self, ids: &Tensor, counted: Arc<[bool]>) -> Result<(Tensor, Vec<Tensor>)> {
         let tables = rope::tables(&self.frequencies, ids.dims2()?.1)?;
         let (mut x, mut loads) = (self.embed_tokens.forward(ids)?, Vec::new());

@@ -70,7 +70,7 @@ impl RopeConfig {
         Ok(Self { theta: positive("rope_theta", Some(10_000.))?, llama3 })
     }
 
-    /// Radians a position, for each pair of channels.
+    /// The angle by which each pair of channels turns from one position to the next, in radians.
     pub fn frequencies(&self, head_dim: usize, device: &Device) -> Result<Tensor> {
         let frequency = |pair: usize| {
             // Rounded where transformers rounds, since late positions multiply any difference.

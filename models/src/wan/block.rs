@@ -11,7 +11,7 @@ use super::condition::{Condition, Context};
 use super::layers::{Mlp, Modulation, linear};
 use super::positions::in_runs;
 
-/// Cosines and sines.
+/// The cosines and sines of the rotary embedding.
 pub(super) type Rotary = (Tensor, Tensor);
 
 /// Blocks that run one after the other: the backbone, or one group beside it.
@@ -125,7 +125,7 @@ struct ImageProjections {
 impl Attention {
     fn new(config: &WanConfig, sees_image: bool, vb: VarBuilder) -> Result<Self> {
         let projection = |name| linear(config.dim(), config.dim(), vb.pp(name));
-        // Over all heads at once.
+        // The norms of queries and keys are over all heads at once.
         let norm = |name| nn::rms_norm(config.dim(), config.0.eps, vb.pp(name));
         let image = || {
             Result::Ok(ImageProjections {

@@ -8,7 +8,7 @@ use super::WanConfig;
 use super::layers::{Mlp, linear};
 
 const MAX_PERIOD: f64 = 10_000.;
-/// PyTorch's default: the config's `eps` does not reach the image's norms.
+/// PyTorch's default epsilon, since the config's `eps` does not reach the image's norms.
 const IMAGE_EPS: f64 = 1e-5;
 
 pub(super) struct ConditionEmbedder {
@@ -28,11 +28,11 @@ struct ImageEmbedder {
 /// What cross-attention attends to: the embedded text and, if the model takes one, image.
 pub(super) type Context = (Tensor, Option<Tensor>);
 
-/// A sample has one timestep, or one for each of several runs of its tokens.
+/// The embedded timesteps and context. A sample has one timestep, or one for each of several runs of its tokens.
 pub(super) struct Condition {
-    /// `[timesteps, 1, dim]` in f32, for the head.
+    /// The embedded timesteps, `[timesteps, 1, dim]` in f32, for the head.
     pub time: Tensor,
-    /// `[timesteps, 6, dim]` in f32, for the blocks.
+    /// The projection of `time`, `[timesteps, 6, dim]` in f32, for the blocks.
     pub projected_time: Tensor,
     pub context: Context,
 }
@@ -105,7 +105,7 @@ impl ImageEmbedder {
 impl Module for ImageEmbedder {
     fn forward(&self, image: &Tensor) -> Result<Tensor> {
         let hidden = image.apply(&self.norm1)?.apply(&self.ff[0])?;
-        // The exact GELU, unlike the model's others.
+        // This GELU is the exact one. The model's others use the tanh approximation.
         let hidden = hidden.to_dtype(DType::F32)?.gelu_erf()?.to_dtype(hidden.dtype())?;
         hidden.apply(&self.ff[1])?.apply(&self.norm2)
     }

@@ -8,11 +8,11 @@ use crate::limits::{check_sizes, not_implemented};
 
 pub(super) const CLASS: &str = "WanTransformer3DModel";
 pub(super) const QK_NORM: &str = "rms_norm_across_heads";
-/// Those of the VAE that only TI2V-5B uses.
+/// The latent channels of the VAE that only TI2V-5B uses.
 const TI2V_CHANNELS: usize = 48;
 
 /// The `config.json` of diffusers' `WanTransformer3DModel`. What it leaves out has diffusers' default.
-/// That of Wan-AI's `WanModel` is read too; [`super::open`] completes it from the weights.
+/// The config of Wan-AI's `WanModel` is read too; [`super::open`] completes it from the weights.
 ///
 /// `enable_mcp` adds `num_mcp_modules` (3) groups of `mcp_blocks_per_group` (3) blocks, fed by the layers
 /// `mcp_hidden_collect_layers` (3, 11, 19 and 29); see [`super::Wan::forward_with_branches`].
@@ -42,7 +42,7 @@ pub(super) struct Json {
     added_kv_proj_dim: Option<usize>,
     text_len: usize,
     pub expand_timesteps: bool,
-    /// With the noise level at which the other takes over.
+    /// Which of A14B's experts this is, and the noise level at which the other takes over.
     #[serde(skip)]
     pub expert: Option<(Expert, f64)>,
     enable_mcp: bool,
@@ -104,7 +104,7 @@ impl WanConfig {
         self.0.image_dim
     }
 
-    /// Whether it was trained with a timestep for each token, as TI2V-5B was.
+    /// Whether the model was trained with a timestep for each token, as TI2V-5B was.
     pub fn has_timestep_per_token(&self) -> bool {
         self.0.expand_timesteps || [self.in_channels(), self.out_channels()] == [TI2V_CHANNELS; 2]
     }

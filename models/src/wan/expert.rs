@@ -10,19 +10,19 @@ use super::WanConfig;
 /// The noise levels at which the released models hand over.
 const TEXT_TO_VIDEO_BOUNDARY: f64 = 0.875;
 const IMAGE_TO_VIDEO_BOUNDARY: f64 = 0.9;
-/// Four of a mask, and sixteen of the encoded image.
+/// The conditioning channels of image-to-video: four of a mask, and sixteen of the encoded image.
 const IMAGE_CHANNELS: usize = 20;
 
-/// The keys under which an export's header has its expert and that one's boundary.
+/// The keys under which an export's header has its expert and the expert's boundary.
 const MARK: &str = "wan_expert";
 const BOUNDARY_MARK: &str = "wan_boundary";
 
 /// One of the two dense models of Wan 2.2 A14B.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Expert {
-    /// For the noisiest timesteps, which sampling starts with.
+    /// The model for the noisiest timesteps, which sampling starts with.
     High,
-    /// For the rest.
+    /// The model for the other timesteps.
     Low,
 }
 
@@ -47,7 +47,7 @@ impl Expert {
         }
     }
 
-    /// The one that a file or folder is called after, as `wan2.2_t2v_low_noise_14B` or `Wan2_2-A14B-LOW` is.
+    /// The expert that a file or folder is called after, as `wan2.2_t2v_low_noise_14B` or `Wan2_2-A14B-LOW` is.
     pub(super) fn named_in(name: &str) -> Option<Self> {
         let name = name.to_lowercase();
         let words: Vec<_> = name.split(|c: char| !c.is_alphanumeric()).collect();
@@ -59,7 +59,7 @@ impl Expert {
         })
     }
 
-    /// The one that an export's `header` is marked with, and its boundary.
+    /// The expert that an export's `header` is marked with, and its boundary.
     pub(super) fn marked_in(header: &BTreeMap<String, String>) -> Option<(Self, Option<f64>)> {
         let expert =
             Self::BOTH.into_iter().find(|expert| header.get(MARK) == Some(&expert.to_string()))?;
@@ -71,7 +71,7 @@ impl Expert {
         let (own, boundary) = config.0.expert?;
         let other = if own == Self::High { Self::Low } else { Self::High };
         let in_pipeline = format!("_{}_", other.pipeline_folder());
-        // The names that `named_in` takes for the other's.
+        // The names that `named_in` takes for the other expert's.
         let named = ["*_?_noise_*", "*_?noise_*", "*_a14b*_?_*", "*_?_*a14b_*"];
         Some(Variant {
             name: format!("the {own}-noise one"),
@@ -86,7 +86,7 @@ impl Expert {
         })
     }
 
-    /// Limits `config` to this one's timesteps. The boundary is the `pipeline`'s, if that has one.
+    /// Limits `config` to this expert's timesteps. The boundary is the `pipeline`'s, if that has one.
     pub(super) fn apply(
         self,
         config: &mut WanConfig,

@@ -46,7 +46,7 @@ struct Found {
     source: Source,
     place: Place,
     files: ModelFiles,
-    /// Empty if it is in no diffusers pipeline.
+    /// The `model_index.json` of the diffusers pipeline that holds the transformer; empty if none does.
     pipeline: Map<String, Value>,
     expert: Option<Expert>,
 }
@@ -108,7 +108,8 @@ impl Found {
         Ok(found)
     }
 
-    /// An expert that is trained on the other's timesteps, or on all, is spoilt without a sign.
+    /// Refuses a choice of expert that the files' names contradict. An expert that is trained on the other's
+    /// timesteps, or on all, is spoilt without a sign.
     fn check_expert(&self, group: &Group) -> std::result::Result<(), String> {
         let Place { folder, file } = &self.place;
         let named = file.as_deref().and_then(Expert::named_in).or_else(|| {

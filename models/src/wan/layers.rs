@@ -35,7 +35,8 @@ impl<const N: usize> Modulation<N> {
         vb.get_with_hints_dtype((1, N, dim), "scale_shift_table", init, DType::F32).map(Self)
     }
 
-    /// From `[timesteps, N or 1, dim]` to `N` tensors of `[timesteps, 1, dim]`.
+    /// Adds the learned rows to a `time` of `[timesteps, N or 1, dim]`, and returns `N` tensors of
+    /// `[timesteps, 1, dim]`.
     pub fn rows(&self, time: &Tensor) -> Result<[Tensor; N]> {
         let rows = self.0.broadcast_add(time)?.chunk(N, 1)?;
         rows.try_into().map_err(|_| candle_core::Error::UnwrapNone)

@@ -4,6 +4,8 @@
 //! Under mixed precision the time embedder, the modulation tables and the blocks' layer norms stay in
 //! f32, as they do in diffusers.
 
+pub mod flow;
+
 mod block;
 mod branches;
 mod condition;

@@ -7,15 +7,15 @@ use super::config::{self, QK_NORM};
 use crate::limits::not_implemented;
 
 pub(super) const CLASS: &str = "WanModel";
-/// These two are the same in every release.
+/// The widths of a head and of CLIP's tokens are the same in every release.
 const HEAD_DIM: u64 = 128;
 const IMAGE_DIM: u64 = 1280;
 
-/// Theirs and diffusers'.
+/// The config keys that differ: Wan-AI's name, then diffusers'.
 const KEYS: [(&str, &str); 3] =
     [("in_dim", "in_channels"), ("out_dim", "out_channels"), ("num_heads", "num_attention_heads")];
 
-/// Theirs and diffusers', for every layer but `patch_embedding`, which both call that.
+/// Wan-AI's name and then diffusers', for every layer but `patch_embedding`, whose name is the same in both.
 const LAYERS: [(&str, &str); 30] = [
     ("time_embedding.0", "condition_embedder.time_embedder.linear_1"),
     ("time_embedding.2", "condition_embedder.time_embedder.linear_2"),

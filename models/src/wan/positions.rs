@@ -16,7 +16,7 @@ pub(super) fn patchify(
     split.permute([0, 2, 4, 6, 1, 3, 5, 7])?.reshape((batch, f * h * w, channels * pf * ph * pw))
 }
 
-/// The way back, from features that have the channel last.
+/// The inverse of [`patchify`], but for features that have the channel last.
 pub(super) fn unpatchify(
     tokens: &Tensor,
     [f, h, w]: [usize; 3],
@@ -35,7 +35,7 @@ pub(super) fn in_runs(tokens: Tensor, runs: usize) -> Result<Tensor> {
     if now == runs { Ok(tokens) } else { tokens.reshape((runs, (), features)) }
 }
 
-/// Cosines and sines, `[tokens, head_dim / 2]`. Height and width each turn a third of a head's pairs,
+/// The rotary cosines and sines, `[tokens, head_dim / 2]`. Height and width each turn a third of a head's pairs,
 /// and the frame turns the rest.
 pub(super) fn rotary_tables(
     grid: [usize; 3],

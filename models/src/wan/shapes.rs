@@ -16,7 +16,7 @@ const SCALES: [&str; 4] = ["scaled_fp8", ".scale_weight", ".weight_scale", ".com
 
 pub(super) struct Shapes {
     pub names: Renaming,
-    /// By diffusers' names.
+    /// The shape of each tensor, by diffusers' name for it.
     shapes: BTreeMap<String, Vec<usize>>,
 }
 
@@ -48,7 +48,8 @@ impl Shapes {
         Ok(Self { names, shapes })
     }
 
-    /// Only its tensors may show that it is VACE, FLF2V or the like. Only a config can describe branches.
+    /// Refuses unknown tensors, which may be the only sign that the model is VACE, FLF2V or the like. The
+    /// tensors of branches are known only if there is a config, which alone can describe them.
     pub fn check_all_are_known(&self, has_config: bool) -> Result<(), String> {
         let table = original::names();
         // Older conversions for diffusers have a `norm_added_q`, which diffusers ignores.

@@ -44,7 +44,7 @@ impl Timesteps {
         Ok(Self { base: Base::LogitNormal { mean, std }, ..Self::uniform() })
     }
 
-    /// A shift above 1 means more noise.
+    /// Shifts the distribution. A shift above 1 means more noise.
     pub fn shift(self, shift: f64) -> Result<Self> {
         if !(shift.is_finite() && shift > 0.) {
             return invalid(format!("the shift of the timesteps must be positive, not {shift}"));
@@ -104,7 +104,7 @@ impl Timesteps {
     }
 }
 
-/// In this form 0 and 1 stay exact.
+/// Applies the shift, in a form that leaves 0 and 1 exact.
 fn shifted(level: f64, shift: f64) -> f64 {
     shift * level / (shift * level + (1. - level))
 }

@@ -2,22 +2,28 @@
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 use candle_fsdp::Sharded;
-use candle_fsdp_models::wan::Wan;
 use rand::Rng;
+
+use super::Wan;
 
 /// The model's timestep at a noise level of 1.
 pub const TIMESTEPS: f64 = 1000.;
 
 /// One use of a clip. Its tensors are f32, on the CPU, and have no batch dimension.
 pub struct Example {
+    /// The clean latents, `[channels, frames, height, width]`.
     pub latents: Tensor,
+    /// Noise of the same shape, as [`noise`] draws it.
     pub noise: Tensor,
+    /// The noise level, from 0 (clean) to 1 (pure noise).
     pub sigma: f32,
-    /// The first frame gets no noise and the timestep 0, and is not scored.
+    /// Whether the first frame gets no noise and the timestep 0, and is not scored.
     pub clean_first_frame: bool,
+    /// The embedded caption, `[tokens, text_dim]`.
     pub text: Tensor,
-    /// Channels that go in after the noisy ones.
+    /// For image-to-video, the channels that go in after the noisy ones.
     pub image_latents: Option<Tensor>,
+    /// CLIP's `[tokens, image_dim]` of the first frame, if the model takes them.
     pub image_embeds: Option<Tensor>,
 }
 
@@ -27,13 +33,14 @@ pub struct Noised {
     timesteps: Tensor,
     text: Tensor,
     image_embeds: Option<Tensor>,
-    /// From the clean latents to the noise: what the model should predict.
+    /// The noise minus the clean latents, which the model should predict.
     flow: Tensor,
-    /// For each frame of each clip, if some do not count. A clip's have a mean of 1.
+    /// The weight of each frame in the loss, if some frames do not count. Within a clip their mean is 1.
     weights: Option<Tensor>,
 }
 
 impl Noised {
+    /// Mixes each example with its noise, and stacks them. They must be of one size.
     pub fn new(examples: &[Example]) -> Result<Self> {
         let stacked = |part: fn(&Example) -> &Tensor| {
             Tensor::stack(&Vec::from_iter(examples.iter().map(part)), 0)
