@@ -8,7 +8,7 @@ use candle_core::{DType, Device, IndexOp, Module, Tensor};
 use candle_fsdp::{
     MixedPrecision, ModelFiles, ReusingAllocator, ShardConfig, Sharded, ShardedVarBuilder, no_grad,
 };
-use candle_fsdp_examples::{
+use candle_fsdp_finetune::{
     Architecture, ModelArgs, RankArgs, peak_memory, show_warnings, tokenizer,
 };
 use candle_fsdp_models::llama::Llama;

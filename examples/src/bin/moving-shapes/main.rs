@@ -17,7 +17,7 @@ use candle_fsdp::train::Booster;
 use candle_fsdp::{
     Job, Mesh, ReusingAllocator, ShardConfig, Sharded, ShardedVarBuilder, World, no_grad,
 };
-use candle_fsdp_examples::flow::{self, TIMESTEPS};
+use candle_fsdp_models::wan::flow::{self, TIMESTEPS};
 use candle_fsdp_models::wan::{Timesteps, Wan, WanConfig};
 use candle_nn::ParamsAdamW;
 use clap::Parser;

@@ -2,8 +2,8 @@
 
 use candle_core::{Device, Result, Tensor};
 use candle_fsdp::data::{Dataset, Draw};
-use candle_fsdp_examples::flow::{self, Example, Noised};
 use candle_fsdp_models::wan::Timesteps;
+use candle_fsdp_models::wan::flow::{self, Example, Noised};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -36,12 +36,12 @@ impl Caption {
         })
     }
 
-    /// One for each direction. The model meets their words only in other captions.
+    /// One caption for each direction is held out. The model meets its words only in other captions.
     pub fn is_held_out(&self) -> bool {
         (self.colour, self.outline) == [(0, 0), (1, 1), (2, 2), (0, 1)][self.direction]
     }
 
-    /// A one-hot token a word.
+    /// The caption's embedding: a one-hot token for each word.
     pub fn text(&self) -> Result<Tensor> {
         let words =
             [self.colour, COLOURS.len() + self.outline, WORDS - DIRECTIONS.len() + self.direction];
@@ -50,7 +50,7 @@ impl Caption {
         Tensor::new(&tokens, &Device::Cpu)? * (WORDS as f64).sqrt()
     }
 
-    /// From −1 to 1.
+    /// The clip that the caption describes, with values from −1 to 1.
     pub fn clip(&self) -> Result<Tensor> {
         let [right, down] = DIRECTIONS[self.direction];
         video(|channel, [time, y, x]| {
@@ -66,7 +66,7 @@ pub fn coordinates() -> Result<Tensor> {
     video(|axis, place| place[axis] / 2.)
 }
 
-/// `[3, frames, height, width]`, from a channel and a place that is measured from the middle.
+/// Makes `[3, frames, height, width]`. `value` takes a channel, and a place that is measured from the middle.
 fn video(value: impl Fn(usize, [f32; 3]) -> f32) -> Result<Tensor> {
     let centred = |at: usize, len: usize| (at % len) as f32 - (len - 1) as f32 / 2.;
     let values = (0..3 * FRAMES * SIDE * SIDE).map(|at| {

@@ -12,7 +12,7 @@ const SIDE: usize = 14;
 
 pub fn train(mesh: &Mesh, steps: usize) -> Result<()> {
     let (all, device) = (mesh.all(), mesh.all().device());
-    // It has no `Unit`, so all of it is one: sharded at rest, and whole while it runs.
+    // The model has no `Unit`, so all of it is one unit: sharded at rest, and unsharded while it runs.
     let model = ShardedVarBuilder::from_seed(0, mesh, ShardConfig::new())
         .build_auto(AutoWrap::default(), |vb| convmixer::c1024_20(3, vb))?;
     let mut optimizer = AdamW::new(model.vars(), ParamsAdamW { lr: 2e-5, ..Default::default() })?;

@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow, ensure};
 use candle_core::{DType, Tensor};
 use candle_fsdp::{AutoWrap, Mesh, ModelFiles, ShardConfig, ShardedVarBuilder, Source, no_grad};
-use candle_fsdp_examples::tokenizer;
+use candle_fsdp_finetune::tokenizer;
 use candle_transformers::models::bert::{BertModel, Config};
 
 pub fn encode(mesh: &Mesh, model: &str, texts: &[String]) -> Result<()> {

@@ -5,7 +5,7 @@ mod encoder;
 
 use std::process::ExitCode;
 
-use candle_fsdp_examples::{RankArgs, show_warnings};
+use candle_fsdp_finetune::{RankArgs, show_warnings};
 use clap::{Parser, Subcommand};
 
 /// Models of candle-transformers, sharded without a change to them.

@@ -1,0 +1,110 @@
+//! The flags that say what to train on.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use candle_fsdp::data::{DataLoader, Dataset, LastBatch, Sampler};
+use candle_fsdp::{Mesh, Result};
+
+use super::clips::ClipArgs;
+use super::validation::ValidationArgs;
+
+/// The most tokens in a micro-batch of several samples.
+const MAX_TOKENS_AT_ONCE: usize = 1 << 22;
+
+#[derive(clap::Args, Debug, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[command(next_help_heading = "Data")]
+pub struct DataArgs {
+    /// Llama: a .txt, a .jsonl of texts or conversations, or a .safetensors of `input_ids`. Wan: a folder of encoded clips, such as musubi-tuner's cache. Repeat it for more
+    #[arg(long = "data", value_name = "PATH", required_unless_present = "plan")]
+    #[serde(skip)]
+    pub paths: Vec<PathBuf>,
+    /// Wan: leave out clips that have no text or lie in a subfolder that is not read, and do not refuse them
+    #[arg(long)]
+    #[serde(skip)]
+    pub skip_unusable: bool,
+    /// Tokens in a row of packed text [default: 512, or the model's limit if less]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(2..=1 << 20))]
+    pub seq_len: Option<u32>,
+    /// Optimizer steps [default: one pass over the data]
+    #[arg(long, value_name = "K")]
+    #[serde(skip)]
+    pub steps: Option<u64>,
+    /// Samples a step, over all ranks; the result does not depend on how many ranks there are
+    #[arg(long, value_name = "G", default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    pub batch_size: u32,
+    /// The most samples that a rank takes at once; the rest is accumulation
+    #[arg(long, value_name = "B", default_value = "1")]
+    #[serde(skip)]
+    pub micro_batch_size: NonZeroUsize,
+    /// Take the samples in order, wrapping round
+    #[arg(long)]
+    no_shuffle: bool,
+    /// Shuffle clips without regard to their sizes; by default a batch is of like sizes, so that no rank waits
+    #[arg(long)]
+    #[serde(skip)]
+    no_buckets: bool,
+    /// Decides the order of samples, the noise and timesteps, and random initial weights
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub clips: ClipArgs,
+    #[command(flatten)]
+    #[serde(skip)]
+    pub validation: ValidationArgs,
+}
+
+impl DataArgs {
+    pub fn refuse_flags_of_clips(&self) -> anyhow::Result<()> {
+        ensure!(
+            !(self.clips.are_set()
+                || self.no_buckets
+                || self.skip_unusable
+                || self.validation.validation_timesteps.is_some()),
+            "the flags for timesteps, --clean-first-frame, --skip-unusable and --no-buckets are for a Wan, and this is a language model"
+        );
+        Ok(())
+    }
+
+    /// Whether buckets change the order of the samples.
+    pub fn buckets(&self, data: &impl Dataset) -> bool {
+        let differ = || (1..data.samples()).any(|sample| data.bucket(sample) != data.bucket(0));
+        !self.no_shuffle && !self.no_buckets && self.batch_size > 1 && differ()
+    }
+
+    /// `tokens` is the size of the largest sample.
+    pub fn loader<D: Dataset>(
+        &self,
+        data: D,
+        tokens: usize,
+        mesh: &Mesh,
+    ) -> anyhow::Result<DataLoader<D>> {
+        let share = (self.batch_size as usize).div_ceil(mesh.all().size());
+        let samples = share.min(self.micro_batch_size.get());
+        ensure!(
+            samples == 1 || samples.saturating_mul(tokens) <= MAX_TOKENS_AT_ONCE,
+            "a micro-batch would have {samples} samples of up to {tokens} tokens, past the limit of \
+             {MAX_TOKENS_AT_ONCE} tokens; lower --micro-batch-size"
+        );
+        let mut sampler = Sampler::new(data.samples(), self.batch_size as usize, LastBatch::Fill)?;
+        if !self.no_shuffle {
+            sampler = sampler.shuffle(self.seed);
+        }
+        if self.buckets(&data) {
+            sampler = sampler.bucket(|sample| data.bucket(sample));
+        }
+        Ok(DataLoader::new(data, sampler, mesh.all())?.micro_batch_size(self.micro_batch_size))
+    }
+
+    /// The validation loader makes one batch of all the data, which keeps every rank busy whatever `--batch-size` is.
+    pub fn validation_loader<D: Dataset>(&self, data: D, mesh: &Mesh) -> Result<DataLoader<D>> {
+        let sampler = Sampler::new(data.samples(), data.samples(), LastBatch::Uneven)?;
+        let loader = DataLoader::new(data, sampler, mesh.all())?;
+        // What a thread read ahead would stay in memory throughout training.
+        Ok(loader.micro_batch_size(self.micro_batch_size).prefetch(0))
+    }
+}

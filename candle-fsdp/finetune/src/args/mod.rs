@@ -1,0 +1,166 @@
+//! The command line.
+
+mod built_in;
+mod checkpoint;
+mod clips;
+mod config;
+mod data;
+mod errors;
+mod experts;
+mod lora;
+mod model;
+mod optimizer;
+mod output;
+mod plan;
+mod progress;
+mod ranks;
+mod sharding;
+mod text;
+mod validation;
+mod values;
+
+use std::path::PathBuf;
+
+use candle_core::DType;
+use candle_fsdp::ShardConfig;
+use candle_fsdp::train::{Booster, Capabilities};
+use clap::{CommandFactory, Parser};
+
+use self::checkpoint::CheckpointArgs;
+pub use self::config::Config;
+use self::config::ConfigArgs;
+pub use self::data::DataArgs;
+pub use self::errors::with_flags;
+pub use self::experts::ExpertArgs;
+pub use self::lora::LoraArgs;
+pub use self::model::{Architecture, ModelArgs};
+pub use self::optimizer::OptimizerArgs;
+use self::output::OutputArgs;
+pub use self::plan::{ClipSize, Form, PlanArgs};
+pub use self::progress::ProgressArgs;
+pub use self::ranks::RankArgs;
+pub use self::sharding::{Rounding, ShardingArgs};
+pub use self::text::TEMPLATE;
+use self::text::TextArgs;
+
+const EXAMPLES: &str = "Examples:
+  finetune --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --data clips/ --nproc 4 --lora-rank 16 --checkpoint-dir run --resume --output tuned
+  finetune --config tuned/finetune.toml --lr 5e-5 --checkpoint-dir run-again --output tuned-again";
+
+/// Fine-tunes a Wan video transformer, a Llama or a Qwen3-MoE, fully sharded.
+#[derive(Parser, Debug)]
+#[command(name = "finetune", version, args_override_self = true, allow_negative_numbers = true)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    file: ConfigArgs,
+    #[arg(skip)]
+    pub config: Config,
+
+    #[command(flatten)]
+    pub model: ModelArgs,
+    /// Use only the model's config, and draw the weights from --seed
+    #[arg(long, conflicts_with = "shared_disk")]
+    pub random_init: bool,
+    /// Insist on dither: fail unless some weight is stored in bf16 and trained in it
+    #[arg(long, conflicts_with = "random_init", overrides_with = "no_dither")]
+    dither: bool,
+    /// Start the f32 masters of bf16 weights at the stored values, as PyTorch does, and not at random within their rounding
+    #[arg(long, overrides_with = "dither")]
+    no_dither: bool,
+    /// Leave out the model's tensors that its config has no use for, and do not refuse them
+    #[arg(long, conflicts_with = "random_init")]
+    pub allow_unused: bool,
+    /// On a GPU, take attention's slower backward pass, with which a run repeats and resumes bit for bit
+    #[arg(long)]
+    pub deterministic: bool,
+
+    #[command(flatten)]
+    pub ranks: RankArgs,
+    #[command(flatten)]
+    pub sharding: ShardingArgs,
+    #[command(flatten)]
+    pub data: DataArgs,
+    #[command(flatten)]
+    pub text: TextArgs,
+    #[command(flatten)]
+    pub optimizer: OptimizerArgs,
+    #[command(flatten)]
+    pub lora: LoraArgs,
+    #[command(flatten)]
+    pub experts: ExpertArgs,
+    #[command(flatten)]
+    pub output: OutputArgs,
+    #[command(flatten)]
+    pub checkpoints: CheckpointArgs,
+    #[command(flatten)]
+    pub progress: ProgressArgs,
+    #[command(flatten)]
+    pub planning: PlanArgs,
+}
+
+/// Which tasks a program trains, and so which flags it has.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tasks {
+    BuiltIn,
+    Own,
+}
+
+impl Args {
+    /// A wrong command line, `--help` and `--version` are returned as a [`clap::Error`].
+    pub fn from_command_line(tasks: Tasks) -> anyhow::Result<Self> {
+        let version = format!("{}\n{}", env!("CARGO_PKG_VERSION"), Capabilities::of_this_build());
+        let command = Self::command().long_version(&*version.leak());
+        let command = if tasks == Tasks::Own { built_in::hide(command) } else { command };
+        let (args, config) = Config::parse(command)?;
+        Ok(Self { config, ..args })
+    }
+
+    /// Whether the flags turn dither on or off. With `None`, the library dithers wherever it can.
+    pub fn dither(&self) -> Option<bool> {
+        (self.dither || self.no_dither).then_some(self.dither)
+    }
+
+    pub fn config_file(&self) -> Option<PathBuf> {
+        self.file.config.clone()
+    }
+
+    /// The folders of `--output` and `--checkpoint-dir`.
+    pub fn written_folders(&self) -> Vec<PathBuf> {
+        [&self.output.folder, &self.checkpoints.checkpoint_dir]
+            .into_iter()
+            .flatten()
+            .cloned()
+            .collect()
+    }
+
+    /// The single files that the run logs to, each with its flag.
+    pub fn logs(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
+        let logs = [("--metrics", &self.output.metrics), ("--timeline", &self.progress.timeline)];
+        logs.into_iter().filter_map(|(flag, path)| Some((flag, path.as_ref()?)))
+    }
+
+    /// What could still be done to need less memory, given that the run computes in `compute`.
+    pub fn ways_to_save_memory(&self, compute: DType) -> String {
+        let ways = [
+            (self.data.micro_batch_size.get() > 1, "a lower --micro-batch-size"),
+            (!self.sharding.recomputes(), "--activation-checkpointing"),
+            (!self.lora.is_on(), "LoRA"),
+            (compute == DType::F32, "--param-dtype bf16"),
+        ];
+        let open = String::from_iter(
+            ways.iter().filter(|(is_open, _)| *is_open).map(|(_, way)| format!("{way}, ")),
+        );
+        format!("{open}more ranks or smaller samples")
+    }
+
+    pub fn shard_config(&self, compute: DType) -> ShardConfig {
+        self.lora.lora().into_iter().fold(self.sharding.config(compute), ShardConfig::lora)
+    }
+
+    pub fn booster(&self, steps: u64, compute: DType) -> anyhow::Result<Booster> {
+        let uses_f16 = [compute, self.sharding.rounding.reduce_dtype.into()].contains(&DType::F16);
+        let booster = self.optimizer.booster(steps, uses_f16)?;
+        Ok(booster.seed(self.data.seed).accumulation(self.sharding.accumulation()))
+    }
+}

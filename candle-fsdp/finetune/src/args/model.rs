@@ -1,0 +1,149 @@
+//! The flags that say which model to load.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use candle_core::DType;
+use candle_fsdp::{Group, Hardware, Mesh, ModelFiles, Source, World};
+use candle_fsdp_models::llama::LlamaConfig;
+use candle_fsdp_models::wan::{self, Expert, WanConfig};
+use serde_json::Value;
+
+/// `--model` and the flags that go with it, to flatten into a program's own.
+#[derive(clap::Args, Debug)]
+#[command(next_help_heading = "Model")]
+pub struct ModelArgs {
+    /// A Hub id, a folder with config.json and safetensors, or one .safetensors; a diffusers pipeline means its transformer
+    #[arg(long, value_name = "ID_OR_PATH")]
+    pub model: PathBuf,
+    /// A branch, tag or commit of a Hub model
+    #[arg(long)]
+    revision: Option<String>,
+    /// The folder within the model that has its config and weights
+    #[arg(long)]
+    subfolder: Option<String>,
+    /// The .safetensors within the model that has the weights, as in a Hub repository of repacks
+    #[arg(long, value_name = "NAME")]
+    model_file: Option<String>,
+    /// Wan 2.2 A14B: which of its two models, and so which timesteps
+    #[arg(long, value_enum)]
+    expert: Option<NoiseLevel>,
+    /// Each rank reads its own slices of the weights, not rank 0 for all
+    #[arg(long)]
+    pub shared_disk: bool,
+    /// The dtype that weights are gathered and computed in; the master copy stays f32 [default: f32 on a CPU, bf16 on a GPU]
+    #[arg(long, value_enum)]
+    param_dtype: Option<Precision>,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug)]
+enum NoiseLevel {
+    High,
+    Low,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Precision {
+    #[default]
+    F32,
+    Bf16,
+    F16,
+}
+
+impl From<Precision> for DType {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32,
+            Precision::Bf16 => Self::BF16,
+            Precision::F16 => Self::F16,
+        }
+    }
+}
+
+/// The config of one of the built-in models.
+pub enum Architecture {
+    /// A Llama or a Qwen3-MoE.
+    Llama(Box<LlamaConfig>),
+    /// A Wan video transformer.
+    Wan(Box<WanConfig>),
+}
+
+impl ModelArgs {
+    /// `--param-dtype`, or its default on the device of `mesh`.
+    pub fn compute_dtype(&self, mesh: &Mesh) -> DType {
+        self.compute_dtype_on(if mesh.all().device().is_cpu() {
+            Hardware::Cpu
+        } else {
+            Hardware::Cuda
+        })
+    }
+
+    pub(crate) fn compute_dtype_on(&self, hardware: Hardware) -> DType {
+        self.param_dtype
+            .map_or(if hardware == Hardware::Cpu { DType::F32 } else { DType::BF16 }, DType::from)
+    }
+
+    /// Finds the model, which must be a built-in one, and reads its config. Every rank must call it.
+    pub fn open(&self, world: &World) -> Result<(ModelFiles, Architecture)> {
+        self.open_with(wan::open, world)
+    }
+
+    /// [`Self::open`] for a run that reads no weights, and so should download none.
+    pub(crate) fn open_config(&self, world: &World) -> Result<(ModelFiles, Architecture)> {
+        self.open_with(wan::open_config, world)
+    }
+
+    /// Finds a model of any kind.
+    pub(crate) fn open_files(&self, world: &World) -> Result<ModelFiles> {
+        Ok(ModelFiles::open(self.source(), world)?)
+    }
+
+    fn source(&self) -> Source {
+        let source = self.revision.iter().fold(Source::new(&self.model), Source::revision);
+        let source = self.subfolder.iter().fold(source, Source::subfolder);
+        self.model_file.iter().fold(source, Source::file)
+    }
+
+    fn open_with(
+        &self,
+        open_wan: impl FnOnce(
+            Source,
+            Option<Expert>,
+            &Group,
+        ) -> candle_fsdp::Result<(ModelFiles, WanConfig)>,
+        world: &World,
+    ) -> Result<(ModelFiles, Architecture)> {
+        let (source, files) = (self.source(), self.open_files(world)?);
+        let config: Value = if files.has_config() { files.config()? } else { Value::Null };
+        match config["_class_name"].as_str().or(config["model_type"].as_str()) {
+            Some("llama" | "qwen3_moe") => {
+                ensure!(
+                    self.expert.is_none(),
+                    "--expert is for Wan 2.2 A14B, and {source} is a language model"
+                );
+                let config = files.config()?;
+                Ok((files, Architecture::Llama(config)))
+            }
+            kind if config.is_null()
+                || matches!(
+                    kind,
+                    Some("WanTransformer3DModel" | "WanModel" | "t2v" | "i2v" | "ti2v")
+                ) =>
+            {
+                let expert = self.expert.map(|level| match level {
+                    NoiseLevel::High => Expert::High,
+                    NoiseLevel::Low => Expert::Low,
+                });
+                let (files, config) = open_wan(source, expert, world)?;
+                Ok((files, Architecture::Wan(config.into())))
+            }
+            other => bail!(
+                "{} is a model of kind {}; the kinds that are implemented are `model_type` llama and qwen3_moe, and \
+                 `_class_name` WanTransformer3DModel and WanModel",
+                self.model.display(),
+                other.unwrap_or("unknown")
+            ),
+        }
+    }
+}

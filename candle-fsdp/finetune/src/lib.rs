@@ -1,0 +1,33 @@
+//! The `finetune` program, as a library.
+//!
+//! To train your own model with its flags, config file, checkpoints, progress, `--output` and `--plan`,
+//! implement [`Task`], write [`global_allocator!`] once, and return [`run()`] from `main`.
+//! `examples/src/bin/own-task.rs` in the repository is a whole program.
+//!
+//! A program with a loop of its own can still borrow [`ModelArgs`], [`RankArgs`] and [`tokenizer()`].
+#![warn(missing_docs)]
+
+// A module imports only from the groups above its own.
+#[doc(hidden)]
+pub mod memory;
+mod text_file;
+
+mod args;
+
+mod data;
+mod report;
+
+mod task;
+
+mod plan;
+mod run;
+
+mod program;
+
+pub use args::{Architecture, ModelArgs, RankArgs};
+pub use data::text::tokenizer;
+pub use data::{Checksum, DataSource};
+pub use memory::peak_memory;
+pub use program::{run, run_built_in};
+pub use report::show_warnings;
+pub use task::Task;

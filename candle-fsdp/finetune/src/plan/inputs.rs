@@ -1,0 +1,134 @@
+//! The micro-batches that a rehearsal runs on. Only their sizes matter.
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use candle_fsdp::data::{Dataset, LastBatch, Sampler};
+use candle_fsdp::{ModelFiles, World};
+use candle_fsdp_models::llama::LlamaConfig;
+use candle_fsdp_models::wan::WanConfig;
+use candle_fsdp_models::wan::flow::{Example, Noised};
+
+use crate::args::{Args, ClipSize};
+use crate::data::DataSource;
+use crate::data::tokens::{Rows, Tokens, default_seq_len};
+use crate::task::Task;
+
+/// The tokens that CLIP makes of an image for Wan 2.1.
+const IMAGE_TOKENS: usize = 257;
+
+/// A maker of micro-batches of type `B`, whose samples are as large as the run's largest.
+pub struct Inputs<B> {
+    /// The tokens in one sample, if the task counts them.
+    pub tokens: Option<usize>,
+    /// Makes a micro-batch of this many samples.
+    pub micro_batch: Box<dyn Fn(usize) -> candle_core::Result<B>>,
+}
+
+impl<B> Inputs<B> {
+    /// Copies of the sample of `--data` that is in the highest bucket and has the most terms.
+    pub fn largest_sample<T: Task<Data: Dataset<MicroBatch = B>>>(
+        task: &T,
+        args: &Args,
+        files: &ModelFiles,
+        world: &World,
+    ) -> Result<Self> {
+        ensure!(!args.data.paths.is_empty(), "the plan needs --data, for the size of a sample");
+        let data = task.open_data(&DataSource::training(args, files, world))?;
+        let sample = (0..data.samples()).max_by_key(|at| (data.bucket(*at), data.terms(*at)));
+        let sample = sample.context("--data has no samples")?;
+        let mut draws = Sampler::new(data.samples(), 1, LastBatch::Fill)?.next_batch();
+        draws.iter_mut().for_each(|draw| draw.sample = sample);
+        Ok(Self {
+            tokens: T::longest(&data),
+            micro_batch: Box::new(move |samples| data.load(&draws.repeat(samples))),
+        })
+    }
+}
+
+impl Inputs<Rows> {
+    /// Rows of zeros, as long as `--seq-len` or else as the longest row of `--data`.
+    pub fn blank_rows(
+        config: &LlamaConfig,
+        args: &Args,
+        files: &ModelFiles,
+        world: &World,
+    ) -> Result<Self> {
+        ensure!(
+            args.planning.clip_size.is_none(),
+            "--clip-size is for a Wan, and this is a language model; give --seq-len"
+        );
+        let is_packed = |path: &std::path::PathBuf| {
+            path.extension().is_none_or(|end| end.eq_ignore_ascii_case("txt"))
+        };
+        let tokens = match args.data.seq_len {
+            Some(tokens) => tokens as usize,
+            None if args.data.paths.iter().all(is_packed) => default_seq_len(config),
+            None => {
+                let files = args.text.apply(files.clone(), world)?;
+                let data = Tokens::open(&DataSource::training(args, &files, world), config);
+                data.context("the plan needs the longest row of --data, or --seq-len")?.longest()
+            }
+        };
+        let micro_batch = move |samples| {
+            let ids = Tensor::zeros((samples, tokens), DType::I64, &Device::Cpu)?;
+            Ok(Rows { labels: ids.clone(), ids, lengths: vec![tokens; samples] })
+        };
+        Ok(Self { tokens: Some(tokens), micro_batch: Box::new(micro_batch) })
+    }
+}
+
+impl Inputs<Noised> {
+    /// Clips of zeros, of the `--clip-size`.
+    pub fn blank_clips(config: &WanConfig, args: &Args) -> Result<Self> {
+        ensure!(
+            args.data.seq_len.is_none(),
+            "--seq-len is for a language model, and this is a Wan; give --clip-size"
+        );
+        let size = args.planning.clip_size.context(
+            "the plan of a Wan needs --clip-size: frames, height and width in pixels, as in 81x480x832",
+        )?;
+        let size = latent_size(size, config)?;
+        let tokens = config.grid(size)?.iter().product();
+        let clean_first_frame = args.data.clips.clean_first_frames(config)? > 0. && size[0] > 1;
+        let config = config.clone();
+        let micro_batch = move |samples| {
+            let clips = (0..samples).map(|_| blank_clip(&config, size, clean_first_frame));
+            Noised::new(&clips.collect::<candle_core::Result<Vec<_>>>()?)
+        };
+        Ok(Self { tokens: Some(tokens), micro_batch: Box::new(micro_batch) })
+    }
+}
+
+/// Wan's VAEs keep the first frame and one of every four after it. TI2V-5B's VAE, which has 48 channels,
+/// shrinks the height and width by 16. The other VAE shrinks them by 8.
+fn latent_size(size: ClipSize, config: &WanConfig) -> Result<[usize; 3]> {
+    let ([frames, height, width], [_, patch_height, patch_width]) =
+        (size.map(usize::from), config.patch_size());
+    let stride = if config.out_channels() == 48 { 16 } else { 8 };
+    let (rows, columns) = (stride * patch_height, stride * patch_width);
+    ensure!(
+        frames % 4 == 1 && height.is_multiple_of(rows) && width.is_multiple_of(columns),
+        "--clip-size is {frames}x{height}x{width}, but this model takes 1, 5, 9 … frames, a height that \
+         is a multiple of {rows} pixels and a width that is a multiple of {columns}"
+    );
+    Ok([frames.div_ceil(4), height / stride, width / stride])
+}
+
+fn blank_clip(
+    config: &WanConfig,
+    [frames, height, width]: [usize; 3],
+    clean_first_frame: bool,
+) -> candle_core::Result<Example> {
+    let zeros = |dims: &[usize]| Tensor::zeros(dims, DType::F32, &Device::Cpu);
+    let latents = |channels| zeros(&[channels, frames, height, width]);
+    let conditioning = Some(config.conditioning_channels()).filter(|channels| *channels > 0);
+    Ok(Example {
+        latents: latents(config.out_channels())?,
+        noise: latents(config.out_channels())?,
+        sigma: 0.,
+        clean_first_frame,
+        text: zeros(&[config.text_len(), config.text_dim()])?,
+        image_latents: conditioning.map(latents).transpose()?,
+        image_embeds: config.image_dim().map(|dim| zeros(&[IMAGE_TOKENS, dim])).transpose()?,
+    })
+}

@@ -1,0 +1,114 @@
+//! The two forms of `main`: for the built-in models, and for a user's own task.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use candle_fsdp::{Mesh, ModelFiles, World, say};
+
+use crate::args::{Architecture, Args, Tasks, with_flags};
+use crate::data::{Splits, text};
+use crate::memory::ADVICE;
+use crate::plan::{self, Inputs, Plan};
+use crate::report::show_warnings;
+use crate::run::train;
+use crate::task::{FlowMatching, NextToken, Task};
+
+/// The exit code of clap's own errors.
+const WRONG_USAGE: u8 = 2;
+
+/// The whole `main` of a program that trains a [`Task`] with `finetune`'s flags.
+///
+/// `open` makes the task from the files of `--model`, usually from their [config](ModelFiles::config). It runs
+/// on every rank. The flags that only the built-in models have are left out of `--help`, and refused.
+pub fn run<T: Task>(open: impl Fn(&ModelFiles) -> Result<T>) -> ExitCode {
+    let open = |args: &Args, world: &World| {
+        let files = args.model.open_files(world)?;
+        let task = open(&files)?;
+        args.experts.check_can_apply(task.parallel_plan().is_some())?;
+        anyhow::Ok((task, files))
+    };
+    let plan = |args: &Args, world: &World| {
+        let (task, files) = open(args, world)?;
+        Plan::new(&task, args, &files, || Inputs::largest_sample(&task, args, &files, world))
+    };
+    plan_or_train(Tasks::Own, plan, |args, world, mesh| {
+        let (task, files) = open(args, world)?;
+        let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
+        train(&task, data, args, &files, world, mesh)
+    })
+}
+
+/// The whole `main` of `finetune`, which trains a Wan, a Llama or a Qwen3-MoE as `--model` says.
+pub fn run_built_in() -> ExitCode {
+    plan_or_train(Tasks::BuiltIn, plan_built_in, train_built_in)
+}
+
+fn plan_or_train(
+    tasks: Tasks,
+    plan: impl FnOnce(&Args, &World) -> Result<Plan>,
+    train: impl FnOnce(&Args, &World, &Mesh) -> Result<()>,
+) -> ExitCode {
+    let args = match Args::from_command_line(tasks) {
+        Ok(args) => args,
+        Err(error) => return report_usage(error),
+    };
+    show_warnings();
+    candle_fsdp::use_deterministic_algorithms(args.deterministic);
+    if args.planning.plan.is_some() {
+        return plan::print(&args, plan);
+    }
+    ADVICE.get_or_init(|| {
+        args.ways_to_save_memory(args.model.compute_dtype_on(args.ranks.hardware()))
+    });
+    let run_rank = |world: &World| {
+        args.config.check_is_shared(world)?;
+        train(&args, world, &args.experts.mesh(args.ranks.mesh(world)?)?)
+    };
+    let job = args.ranks.job().max_restarts(args.checkpoints.max_restarts);
+    job.run(|world| run_rank(world).map_err(with_flags))
+}
+
+/// clap also returns `--help` and `--version` as errors.
+fn report_usage(error: anyhow::Error) -> ExitCode {
+    let Some(usage) = error.downcast_ref::<clap::Error>() else {
+        say(format_args!("error: {error:#}"));
+        return ExitCode::from(WRONG_USAGE);
+    };
+    // The reader may have closed the pipe, and then there is nobody to tell.
+    usage.print().ok();
+    if usage.use_stderr() { ExitCode::from(WRONG_USAGE) } else { ExitCode::SUCCESS }
+}
+
+fn train_built_in(args: &Args, world: &World, mesh: &Mesh) -> Result<()> {
+    let (files, architecture) =
+        if args.random_init { args.model.open_config(world)? } else { args.model.open(world)? };
+    match args.experts.apply(architecture)? {
+        Architecture::Llama(config) => {
+            args.data.refuse_flags_of_clips()?;
+            let (task, files) = (NextToken(*config), args.text.apply(files, world)?);
+            let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
+            let files = text::stopping_at(&data.training.turn_ends, files)?;
+            train(&task, data, args, &files, world, mesh)
+        }
+        Architecture::Wan(config) => {
+            ensure!(args.text.chat_template.is_none(), "--chat-template needs a language model");
+            let task = FlowMatching(*config);
+            let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
+            train(&task, data, args, &files, world, mesh)
+        }
+    }
+}
+
+fn plan_built_in(args: &Args, world: &World) -> Result<Plan> {
+    let (files, architecture) = args.model.open_config(world)?;
+    match args.experts.apply(architecture)? {
+        Architecture::Llama(config) => {
+            let task = NextToken(*config);
+            Plan::new(&task, args, &files, || Inputs::blank_rows(&task.0, args, &files, world))
+        }
+        Architecture::Wan(config) => {
+            let task = FlowMatching(*config);
+            Plan::new(&task, args, &files, || Inputs::blank_clips(&task.0, args))
+        }
+    }
+}
