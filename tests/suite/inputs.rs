@@ -71,7 +71,7 @@ fn whatever_else_a_file_says_of_its_tokens_is_used_or_refused() -> Result<()> {
 #[test]
 fn a_document_has_one_start_and_one_end_wherever_the_model_names_them() -> Result<()> {
     let folder = Folder::with("chat");
-    let tokenizer = candle_fsdp_examples::tokenizer(folder.bytes("model/tokenizer.json"), None)?;
+    let tokenizer = candle_fsdp_finetune::tokenizer(folder.bytes("model/tokenizer.json"), None)?;
     let ids = tokenizer.encode("<s>Melt the wax.</s>", false).unwrap().get_ids().to_vec();
     let want = [loss_on(&folder, &ids)?];
     let check = |text: &str| {
@@ -100,7 +100,7 @@ fn a_llama_2_tokenizer_gives_the_tokens_of_transformers() -> Result<()> {
     let json = std::fs::read(fixture("inputs/llama-2-tokenizer.json"))?;
     for case in recorded()["llama-2"].as_array().unwrap() {
         let tokenizer =
-            candle_fsdp_examples::tokenizer(json.clone(), Some(case["config"].to_string().into()))?;
+            candle_fsdp_finetune::tokenizer(json.clone(), Some(case["config"].to_string().into()))?;
         let encode = |text: &Value| {
             tokenizer.encode(text.as_str().unwrap(), false).unwrap().get_ids().to_vec()
         };

@@ -39,6 +39,7 @@ mod networks;
 mod offline;
 mod optimizer;
 mod outputs;
+mod own_task;
 mod parity;
 mod planning;
 mod policies;

@@ -120,7 +120,7 @@ fn images_and_timesteps_per_token_work_on_gpus_and_in_bf16() -> Result<()> {
 #[cfg(feature = "cuda")]
 #[test]
 fn flow_matching_has_the_same_loss_and_gradient_on_gpus() -> Result<()> {
-    use candle_fsdp_examples::flow::{self, Example, Noised};
+    use candle_fsdp_models::wan::flow::{self, Example, Noised};
 
     fn run(mesh: &Mesh) -> Result<[Tensor; 2]> {
         let world = mesh.all();
