@@ -24,8 +24,15 @@ fn an_import_finds_a_tied_weight_under_either_name_and_refuses_two_that_differ()
     let (folder, mesh) = (Folder::with("llama-tied"), Mesh::sharded(&World::single()?)?);
     let (_, model) = llama(&folder.path("model"), &mesh, ShardConfig::new())?;
     let table = read_weights(&folder.path("model"))[EMBEDDING].clone();
-    let load = || import(&folder.path("model"), &mesh)?.strictness(Strictness::Strict).load(&model).map_err(anyhow::Error::from);
-    folder.change_tensors("model/model.safetensors", |all| drop(all.insert("lm_head.weight".into(), table.ones_like().unwrap())));
+    let load = || {
+        import(&folder.path("model"), &mesh)?
+            .strictness(Strictness::Strict)
+            .load(&model)
+            .map_err(anyhow::Error::from)
+    };
+    folder.change_tensors("model/model.safetensors", |all| {
+        drop(all.insert("lm_head.weight".into(), table.ones_like().unwrap()))
+    });
     assert_says(&load().unwrap_err().to_string(), &["`lm_head.weight` with different values"]);
     folder.change_tensors("model/model.safetensors", |all| drop(all.remove(EMBEDDING)));
     load()?;

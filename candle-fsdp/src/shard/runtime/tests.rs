@@ -43,8 +43,16 @@ fn one_weight(world: &World) -> Result<(Arc<ModelPlan>, Arc<ParamStore>)> {
         experts: None,
     };
     let (name, unit_names, units) = ("model".into(), ["unit".into()].into(), vec![unit]);
-    let plan =
-        ModelPlan { name, mesh, units, unit_names, lora: None, ties: Vec::new(), unfused: false, fingerprint: 0 };
+    let plan = ModelPlan {
+        name,
+        mesh,
+        units,
+        unit_names,
+        lora: None,
+        ties: Vec::new(),
+        unfused: false,
+        fingerprint: 0,
+    };
     let store = ParamStore::new(vec![param], Default::default(), std::iter::empty(), &place);
     Ok((plan.into(), store.into()))
 }
