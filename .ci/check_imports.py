@@ -1,4 +1,4 @@
-"""Checks that the library's imports point one way, in the order that layers.txt gives."""
+"""Checks that each crate's imports point one way, in the order that layers.txt gives."""
 
 import graphlib
 import re
@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-SOURCE = Path(__file__).parents[1] / "candle-fsdp/src"
-ROOT = SOURCE / "lib.rs"
+REPOSITORY = Path(__file__).parents[1]
 USE = re.compile(r"^ *(pub(?:\([^)]*\))? )?use (\w+::[^;]+);", re.MULTILINE)
 INLINE_PATH = re.compile(r"(?<![\w:])(?<!\(in )(?:crate|super)(?:::\w+)+")
 ModulePath = tuple[str, ...]
@@ -34,34 +33,31 @@ def expand(tree: str) -> Iterator[tuple[str, ModulePath]]:
             prefixes.pop()
 
 
-def file_of(module: ModulePath) -> Path | None:
-    folder = SOURCE.joinpath(*module)
-    files = [folder / "mod.rs", folder.with_suffix(".rs")] if module else [ROOT]
+def file_of(source: Path, module: ModulePath) -> Path | None:
+    folder = source.joinpath(*module)
+    files = [folder / "mod.rs", folder.with_suffix(".rs")] if module else [source / "lib.rs"]
     return next((file for file in files if file.is_file()), None)
-
-
-def module_of(file: Path) -> ModulePath:
-    parts = file.relative_to(SOURCE).with_suffix("").parts
-    return parts[:-1] if parts[-1] in ("mod", "lib") else parts
 
 
 def definition(file: Path, path: ModulePath, may_pass_root: bool = False) -> Path | None:
     """The file that defines `path`, through any re-exports. `None` for another crate's item."""
-    module = module_of(file)
-    if path[0] not in ("crate", "super") and not file_of((*module, path[0])):
+    source = next(folder for folder in file.parents if folder.name == "src")
+    parts = file.relative_to(source).with_suffix("").parts
+    module = parts[:-1] if parts[-1] in ("mod", "lib") else parts
+    if path[0] not in ("crate", "super") and not file_of(source, (*module, path[0])):
         return None
     for at, name in enumerate(path):
         if name in ("crate", "super"):
             module = module[:-1] if name == "super" else ()
-        elif file_of((*module, name)):
+        elif file_of(source, (*module, name)):
             module = (*module, name)
-        elif home := file_of(module):
+        elif home := file_of(source, module):
             bound = dict(item for _, tree in USE.findall(code(home)) for item in expand(tree))
             if name not in bound:
                 return home
             target = definition(home, bound[name] + path[at + 1 :], may_pass_root=True)
-            return ROOT if home == ROOT and target and not may_pass_root else target
-    return file_of(module)
+            return home if home.name == "lib.rs" and target and not may_pass_root else target
+    return file_of(source, module)
 
 
 def imports(file: Path) -> Iterator[tuple[str, Path]]:
@@ -74,10 +70,8 @@ def imports(file: Path) -> Iterator[tuple[str, Path]]:
             yield "::".join(path), target
 
 
-def faults() -> Iterator[str]:
-    lines = Path(__file__).with_name("layers.txt").read_text().splitlines()
-    rows = [line.split() for line in lines if line.strip() and not line.startswith("#")]
-    layers = [SOURCE / row[0] for row in rows]
+def faults(source: Path, rows: list[list[str]]) -> Iterator[str]:
+    layers = [source / row[0] for row in rows]
     yield from (
         f"layers.txt names {layer}, which is gone" for layer in layers if not layer.exists()
     )
@@ -87,25 +81,32 @@ def faults() -> Iterator[str]:
         return layers.index(homes[0]) if homes else -1
 
     graph: dict[Path, set[Path]] = {}
-    for file in sorted(SOURCE.rglob("*.rs")):
-        if file == ROOT or file.name == "tests.rs" or file.parent.name == "bin":
+    for file in sorted(source.rglob("*.rs")):
+        if file.name in ("lib.rs", "main.rs", "tests.rs") or file.parent.name == "bin":
             continue
-        name, layer = file.relative_to(SOURCE), layer_of(file)
+        name, layer = file.relative_to(REPOSITORY), layer_of(file)
         if layer < 0:
             yield f"{name} is in none of the layers of layers.txt"
             continue
         for path, target in imports(file):
-            if target == ROOT:
+            if target.name == "lib.rs":
                 yield f"{name} takes {path} through lib.rs; import it from its own folder"
             elif layer_of(target) > layer:
-                yield f"{name} imports {path} from {target.relative_to(SOURCE)}, a later layer"
+                yield f"{name} imports {path} from {target.relative_to(source)}, a later layer"
             elif layer_of(target) == layer and "acyclic" in rows[layer]:
-                graph.setdefault(name, set()).add(target.relative_to(SOURCE))
+                graph.setdefault(name, set()).add(target.relative_to(REPOSITORY))
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
         yield f"these files import each other in a circle: {', '.join(map(str, error.args[1]))}"
 
 
+def all_faults() -> Iterator[str]:
+    listed = Path(__file__).with_name("layers.txt").read_text()
+    for source, section in re.findall(r"^\[(.*)\]$([^[]*)", listed, re.MULTILINE):
+        rows = [line.split() for line in section.splitlines() if line.strip()]
+        yield from faults(REPOSITORY / source, rows)
+
+
 if __name__ == "__main__":
-    sys.exit("\n".join(sorted(set(faults()))) or None)
+    sys.exit("\n".join(sorted(set(all_faults()))) or None)

@@ -8,109 +8,136 @@ import argparse
 import json
 import sys
 import tempfile
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
+import kernel_rates
 from chart import draw
 from jobs import COMMON, OURS, PEER, Run, prepare, run
 from watch import PROGRAMS
 
-JOBS = ("wan", "wan-long", "smollm2")
-# These are for their memory, which is at its peak by the second step.
-CHECKPOINTED = ["--activation-checkpointing", "--steps=2"]
-BF16 = ["--param-dtype=bf16"]
-# Without these PyTorch's bf16 is several times slower than its f32, and ours is widened anyway.
-HAS_BF16_INSTRUCTIONS = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-WIDENING: list[str | Path] = ["env", "CANDLE_FSDP_ISA=avx512"] if HAS_BF16_INSTRUCTIONS else []
-ON_BF16_INSTRUCTIONS = {"FSDP2, bf16": (PEER, BF16), "candle-fsdp, bf16": (OURS, BF16)}
-# In the order that they run: the closest pairs are neighbours, as a shared machine's speed drifts.
+# The GFLOP of a step: its matrix products, forward and backward, with no recomputation.
+JOBS = {"wan": 2460, "wan-long": 5600, "smollm2": 880}
+CORES = 2
+CHECKPOINTED, BF16 = "--activation-checkpointing", "--param-dtype=bf16"
+BASELINE = "An earlier build"
+
+
+class Side(NamedTuple):
+    command: list[str | Path]
+    against: str | None = None
+    """The side of ours that does the same job."""
+
+
+# In the order that they run: each pair are neighbours, as a shared machine's speed drifts.
 SIDES = {
-    **(ON_BF16_INSTRUCTIONS if HAS_BF16_INSTRUCTIONS else {}),
-    "FSDP2, compiled": (PEER, ["--compile"]),
-    "FSDP2": (PEER, []),
-    "candle-fsdp, bf16 widened": ([*WIDENING, *OURS], BF16),
-    "candle-fsdp": (OURS, []),
-    "Unsharded PyTorch": (PEER, ["--unsharded"]),
-    "FSDP2, checkpointed": (PEER, CHECKPOINTED),
-    "candle-fsdp, checkpointed": (OURS, CHECKPOINTED),
+    "FSDP2, compiled": Side([*PEER, "--compile"], "candle-fsdp"),
+    "FSDP2": Side(PEER, "candle-fsdp"),
+    "candle-fsdp": Side(OURS),
+    BASELINE: Side(OURS, "candle-fsdp"),
+    "Unsharded PyTorch": Side([*PEER, "--unsharded"], "candle-fsdp"),
+    "FSDP2, bf16": Side([*PEER, BF16], "candle-fsdp, bf16"),
+    "candle-fsdp, bf16": Side([*OURS, BF16]),
+    "FSDP2, checkpointed": Side([*PEER, CHECKPOINTED], "candle-fsdp, checkpointed"),
+    "candle-fsdp, checkpointed": Side([*OURS, CHECKPOINTED]),
 }
-Results = dict[str, Run]
-RATIOS: dict[str, Callable[[Results], float]] = {
-    "Speed against FSDP2, the faster of plain and compiled": lambda runs: (
-        min(runs["FSDP2"].seconds, runs["FSDP2, compiled"].seconds) / runs["candle-fsdp"].seconds
-    ),
-    "Speed against unsharded PyTorch": lambda runs: (
-        runs["Unsharded PyTorch"].seconds / runs["candle-fsdp"].seconds
-    ),
-    "Speed in bf16, widened, against our f32": lambda runs: (
-        runs["candle-fsdp"].seconds / runs["candle-fsdp, bf16 widened"].seconds
-    ),
-    "Memory against FSDP2": lambda runs: runs["candle-fsdp"].gibibytes / runs["FSDP2"].gibibytes,
-    "The same, both checkpointed": lambda runs: (
-        runs["candle-fsdp, checkpointed"].gibibytes / runs["FSDP2, checkpointed"].gibibytes
-    ),
-}
-if HAS_BF16_INSTRUCTIONS:
-    RATIOS["Speed against FSDP2, both in bf16"] = lambda runs: (
-        runs["FSDP2, bf16"].seconds / runs["candle-fsdp, bf16"].seconds
-    )
 
 
-def measure(job: str, rounds: int) -> Results:
-    runs: dict[str, list[Run]] = {name: [] for name in SIDES}
+class Round(NamedTuple):
+    peak: float
+    """The GFLOP/s of all cores at once, just before the round."""
+    runs: dict[str, Run]
+
+
+def fma_peak(program: Path) -> float:
+    """All cores run together, since they may be threads of one physical core."""
+    with ThreadPoolExecutor(CORES) as pool:
+        timings = pool.map(kernel_rates.ours, [program] * CORES, ["fma_peak/100000"] * CORES)
+        return sum(timing.rate(timing.fastest) for timing in timings)
+
+
+def measure(job: str, sides: dict[str, Side], count: int) -> list[Round]:
+    kernels, rounds = kernel_rates.build(), []
     with tempfile.TemporaryDirectory() as folder:
         flags = prepare(job, Path(folder)) + COMMON
-        for name, (program, own_flags) in [*SIDES.items()] * rounds:
-            runs[name].append(run([*program, *flags, *own_flags]))
-            print(job, name, runs[name][-1], file=sys.stderr)
-    return {name: Run.median(runs[name]) for name in SIDES}
+        for _ in range(count):
+            rounds.append(Round(fma_peak(kernels), {}))
+            for name, side in sides.items():
+                # The side's own flags come last, so that they override the common ones.
+                program = [word for word in side.command if not str(word).startswith("--")]
+                rounds[-1].runs[name] = run([*program, *flags, *side.command[len(program) :]])
+                print(job, name, rounds[-1].runs[name], file=sys.stderr)
+    return rounds
 
 
-def check(results: Results) -> None:
-    for name in ("FSDP2", "FSDP2, compiled", "Unsharded PyTorch"):
-        results["candle-fsdp"].check_against(results[name], in_bf16=False)
-    ours, peer = results["candle-fsdp, checkpointed"], results["FSDP2, checkpointed"]
-    ours.check_against(peer, in_bf16=False)
-    if HAS_BF16_INSTRUCTIONS:
-        for name in ("candle-fsdp, bf16", "candle-fsdp, bf16 widened"):
-            results[name].check_against(results["FSDP2, bf16"], in_bf16=True)
+def load(file: Path) -> list[Round]:
+    return [
+        Round(peak, {name: Run(*fields) for name, fields in runs.items()})
+        for peak, runs in json.loads(file.read_text())
+    ]
 
 
-def print_table(corner: str, jobs: list[str], rows: dict[str, list[str]]) -> None:
-    print(f"| {corner} | {' | '.join(f'`{job}`' for job in jobs)} |")
-    print("| --- " * (1 + len(jobs)) + "|")
-    for name, cells in rows.items():
-        print(f"| {name} | {' | '.join(cells)} |")
-    print()
+def spread(values: list[float], form: str, unit: str = "") -> str:
+    return f"{median(values):{form}}{unit} ({min(values):{form}}–{max(values):{form}})"
+
+
+def column(job: str, rounds: list[Round]) -> dict[str, str]:
+    """A ratio is taken within each round, and then the median over the rounds."""
+    ratios, figures = {}, {}
+    for name in rounds[0].runs:
+        runs = [each.runs[name] for each in rounds]
+        figures[f"{name}: seconds a step"] = spread([one.seconds for one in runs], ".1f")
+        figures[f"{name}: peak GiB"] = spread([one.gibibytes for one in runs], ".2f")
+        if "," not in name:
+            shares = [100 * JOBS[job] / each.runs[name].seconds / each.peak for each in rounds]
+            figures[f"{name}: share of the FMA peak"] = spread(shares, ".0f", "%")
+        if against := SIDES[name].against:
+            pairs = [(each.runs[against], each.runs[name]) for each in rounds]
+            for ours, peer in pairs:
+                ours.check_against(peer, in_bf16="bf16" in name)
+            speeds = [peer.seconds / ours.seconds for ours, peer in pairs]
+            sizes = [ours.gibibytes / peer.gibibytes for ours, peer in pairs]
+            ratios[f"Speed against {name}"] = spread(speeds, ".2f", "×")
+            ratios[f"Peak memory against {name}"] = spread(sizes, ".2f", "×")
+    peak = spread([each.peak for each in rounds], ".0f")
+    return ratios | figures | {"The FMA peak, GFLOP/s": peak}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--job", choices=JOBS, action="append", default=[])
-    parser.add_argument("--rounds", type=int, default=1)
+    peers = [name for name, side in SIDES.items() if side.against and name != BASELINE]
+    parser.add_argument("--against", choices=peers, action="append", help="[default: FSDP2]")
+    parser.add_argument("--baseline", type=Path, help="an earlier build of finetune, to race too")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     args = parser.parse_args()
+
+    chosen = args.against or ["FSDP2"]
+    if args.baseline:
+        SIDES[BASELINE] = SIDES[BASELINE]._replace(command=[args.baseline, *OURS[1:]])
+        chosen.append(BASELINE)
+    needed = chosen + [SIDES[name].against for name in chosen]
+    sides = {name: side for name, side in SIDES.items() if name in needed}
     files = {job: PROGRAMS.parent / f"table-{job}.json" for job in JOBS}
     for job in args.job:
-        files[job].write_text(json.dumps(measure(job, args.rounds)))
-    jobs = {
-        job: {name: Run(*fields) for name, fields in json.loads(file.read_text()).items()}
-        for job, file in files.items()
-        if file.exists()
-    }
+        files[job].write_text(json.dumps(measure(job, sides, args.rounds)))
+
+    jobs = {job: load(file) for job, file in files.items() if file.exists()}
     if not jobs:
         parser.error("nothing has been measured yet; name a --job")
-    for results in jobs.values():
-        check(results)
-    ratios = {name: [f"{of(runs):.2f}×" for runs in jobs.values()] for name, of in RATIOS.items()}
-    print_table("", list(jobs), ratios)
-    figures = {
-        name: [f"{runs[name].seconds:.1f} / {runs[name].gibibytes:.2f}" for runs in jobs.values()]
-        for name in sorted(SIDES, key=str.lower)
-    }
-    print_table("Seconds a step / peak GiB", list(jobs), figures)
+    columns = [column(job, rounds) for job, rounds in jobs.items()]
+    kernel_rates.print_header("", *(f"`{job}`" for job in jobs))
+    for row in dict.fromkeys(row for cells in columns for row in cells):
+        kernel_rates.print_row([row, *(cells.get(row, "") for cells in columns)])
     if args.chart:
-        args.chart.write_text(draw(jobs))
+        medians = {
+            job: {name: Run.median([each.runs[name] for each in rounds]) for name in rounds[0].runs}
+            for job, rounds in jobs.items()
+        }
+        args.chart.write_text(draw(medians))
 
 
 if __name__ == "__main__":

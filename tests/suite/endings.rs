@@ -34,7 +34,10 @@ fn every_stop_signal_saves_and_is_not_restarted() {
         (Signal::USR2, "--nproc 2 --max-restarts 1"),
     ] {
         let run = Run::new("llama-tied", flags);
-        let mut job = run.start(ENDLESS);
+        // A job keeps ignoring a signal that it inherits as ignored, as under `nohup cargo test`.
+        let (finetune, mut env) = (run.command(ENDLESS), Command::new("env"));
+        env.arg("--default-signal").arg(finetune.get_program()).args(finetune.get_args());
+        let mut job = Started::new(env.current_dir(run.path("")), &run.path(""));
         job.wait_for_step(2);
         match signal {
             Signal::USR2 => assert!(job.signal_rank(1, signal)),
