@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::cpu::{self, Target, Values};
 use crate::gpu::{self, Span, SpanMut, fault};
-use crate::{AdamWStep, Attention, Dropout, Fp8Run, Norm, Product, Rope, Rows};
+use crate::{AdamWStep, Attention, Code, Dropout, Fp8Run, Norm, Product, Rope, Rows, Strided};
 
 /// What a kernel reads.
 #[derive(Clone, Copy)]
@@ -162,6 +162,9 @@ kernels! {
     lookup::take_rows(rows: &[usize], width: usize; table; out);
     /// Row `i` of `source` is added to row `rows[i]` of the table, if it has one. The rest is zeros.
     lookup::spread_rows(rows: &[Option<usize>], width: usize; source; table);
+    /// Copies runs from the start of `x` to the start of `out`, and leaves the rest of `out` alone. From f32
+    /// to f32 it keeps every bit, which `copy` does not promise of a NaN.
+    lookup::copy_strided(runs: Strided; x; out);
 
     /// `log_sums` gets the log of each softmax's denominator, as f32 `[batch, heads, queries]`. That
     /// is all that the backward pass keeps of the scores. `key_lengths` is empty, or has for each sample the
@@ -178,6 +181,11 @@ kernels! {
     /// number `own`.
     fp8::fp8_sum(run: Fp8Run, own: usize; words, exact; out);
 
+    /// Widens the blocks in `words`, one after another, until `out` is full.
+    codes::dequantize(code: Code; words; out);
+
     /// One AdamW step, which updates the three f32 outputs in place.
     adamw::adamw(step: AdamWStep; gradient; weights, first, second);
+    /// The same with [`crate::Moments8`]. `first_index` is the place of the first element in its weight.
+    adamw::adamw_8bit(step: AdamWStep, first_index: u64; gradient; weights, moments);
 }

@@ -1,4 +1,4 @@
-//! The eight-bit floats, and how runs of them lie in memory.
+//! The eight-bit numbers, and how runs of them lie in memory.
 
 /// An eight-bit float.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -38,5 +38,23 @@ impl Fp8Run {
 
     pub fn words(self) -> usize {
         self.blocks() + self.len.div_ceil(size_of::<f32>())
+    }
+}
+
+/// How a frozen weight is held in eight bits. It is cut into blocks, each kept in f32 words: its scale, and
+/// then a byte for each value. A value is the byte's number times the scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    Int8,
+    Fp8(Fp8Format),
+}
+
+impl Code {
+    /// The values in a block. Files of fp8 weights have a scale for this many values, or for a multiple.
+    pub const BLOCK: usize = 64;
+
+    /// The words that hold `len` values.
+    pub fn words(len: usize) -> usize {
+        len.div_ceil(Self::BLOCK) * (1 + Self::BLOCK / size_of::<f32>())
     }
 }

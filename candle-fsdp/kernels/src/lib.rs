@@ -18,8 +18,10 @@ mod fp8;
 mod settings;
 
 pub use dispatch::*;
-pub use fp8::{Fp8Format, Fp8Run};
-pub use settings::{AdamWStep, Attention, Dropout, Float, Norm, Product, Rope, Rows};
+pub use fp8::{Code, Fp8Format, Fp8Run};
+pub use settings::{
+    AdamWStep, Attention, Dropout, Float, Moments8, Norm, Product, Rope, Rows, Strided,
+};
 
 #[cfg(test)]
 mod testing;

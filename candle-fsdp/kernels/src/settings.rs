@@ -32,6 +32,21 @@ impl Rows {
     }
 }
 
+/// `count` runs of `width` elements, which start `strides` apart in the input and in the output.
+#[derive(Clone, Copy, Debug)]
+pub struct Strided {
+    pub count: usize,
+    pub width: usize,
+    pub strides: [usize; 2],
+}
+
+impl Strided {
+    /// One run of `len` elements.
+    pub fn whole(len: usize) -> Self {
+        Self { count: 1, width: len, strides: [len; 2] }
+    }
+}
+
 /// An `m` by `k` matrix times a `k` by `n` one. Each is row-major, or stored as its transpose.
 #[derive(Clone, Copy, Debug)]
 pub struct Product {
@@ -152,4 +167,22 @@ impl AdamWStep {
         let unbias = (1. - beta2.powf(number as f64)).powf(-0.5);
         [1. - lr * weight_decay, rate, unbias, 1. - beta1, beta2, 1. - beta2, eps, gradient_scale]
     }
+
+    /// What is hashed for the rounding of the element at `index`. The next element's is one more.
+    pub(crate) fn salt(self, index: u64) -> u32 {
+        (self.number as u32).wrapping_mul(0x9e37_79b9).wrapping_add(index as u32)
+    }
+}
+
+/// AdamW's moments in eight bits each. A block is kept in f32 words: the largest magnitude of its first moments,
+/// the largest root of its second moments, a signed byte `a` for each first moment, and a byte `b` for each root.
+///
+/// A first moment is `a · |a| / 127²` of its largest, and a root is `b² / 255²` of its largest. The squares give
+/// small moments finer steps. Bytes are rounded stochastically, since a second moment changes by less than one
+/// of those steps in an update, and the nearest byte would never move.
+pub struct Moments8;
+
+impl Moments8 {
+    pub const BLOCK: usize = 256;
+    pub const WORDS: usize = 2 + 2 * Self::BLOCK / size_of::<f32>();
 }

@@ -16,20 +16,20 @@ const NAN_CODE: u32 = 0x7f;
 const TINY: f32 = 1e-30;
 
 #[derive(Clone, Copy)]
-struct Codec {
+pub(super) struct Codec {
     fraction_bits: u32,
     /// The difference between the exponent biases of f32 and of the format, shifted to an f32's exponent
     /// field.
     rebias: u32,
     largest_code: u32,
     infinity_code: u32,
-    largest: f32,
+    pub largest: f32,
     least_normal: f32,
     least: f32,
 }
 
 impl Codec {
-    fn of(format: Fp8Format) -> Self {
+    pub fn of(format: Fp8Format) -> Self {
         let (bias, largest_code, infinity_code, largest) = match format {
             Fp8Format::E4m3 => (7, 0x7e, NAN_CODE, 448.),
             Fp8Format::E5m2 => (15, 0x7b, 0x7c, 57_344.),
@@ -47,7 +47,7 @@ impl Codec {
 
     /// Rounds `value * factor` to the nearest fp8 number, with ties to even.
     #[inline(always)]
-    fn encode(self, value: f32, factor: f32) -> u8 {
+    pub fn encode(self, value: f32, factor: f32) -> u8 {
         let (given, dropped) = (value.to_bits() & MAGNITUDE, 23 - self.fraction_bits);
         let scaled = value.abs() * factor;
         let scaled = if scaled < self.largest { scaled } else { self.largest };
@@ -64,7 +64,7 @@ impl Codec {
     }
 
     #[inline(always)]
-    fn decode(self, byte: u8) -> f32 {
+    pub fn decode(self, byte: u8) -> f32 {
         let (code, sign) = (i32::from(byte) & 0x7f, (u32::from(byte) & 0x80) << 24);
         let normal = ((code as u32) << (23 - self.fraction_bits)).wrapping_add(self.rebias);
         let subnormal = (code as f32 * self.least).to_bits();

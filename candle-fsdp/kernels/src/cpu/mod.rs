@@ -3,6 +3,7 @@
 
 pub(crate) mod adamw;
 pub(crate) mod attention;
+pub(crate) mod codes;
 pub(crate) mod digest;
 pub(crate) mod dropout;
 pub(crate) mod fp8;
@@ -23,6 +24,7 @@ mod peak;
 mod stream;
 mod values;
 
+pub use codes::{numbers_of, quantize};
 pub use digest::digest_term;
 pub use isa::Isa;
 pub use peak::multiply_adds;

@@ -63,7 +63,7 @@ impl HostMemory {
     pub fn start_download(&mut self, values: Span, pinned: bool) -> Result {
         self.resize(values.bytes(), pinned.then_some(values.gpu))?;
         // SAFETY: the span is a live borrow on that stream, and as long as these bytes.
-        unsafe { self.start(values.gpu, Direction::ToHost, values.address) }
+        unsafe { self.start(values.gpu, Direction::ToHost, values.address, self.len) }
     }
 
     /// Queues a copy of these bytes.
@@ -73,13 +73,24 @@ impl HostMemory {
     pub unsafe fn start_upload(&mut self, gpu: &dyn Gpu, to: u64) -> Result {
         self.settle()?;
         // SAFETY: the caller's promise.
-        unsafe { self.start(gpu, Direction::ToGpu, to) }
+        unsafe { self.start(gpu, Direction::ToGpu, to, self.len) }
     }
 
-    unsafe fn start(&mut self, gpu: &dyn Gpu, direction: Direction, device: u64) -> Result {
-        if let Some(block) = self.block.as_ref().filter(|_| self.len > 0) {
+    /// Queues a copy of the first `len` bytes, without waiting for the last copy.
+    ///
+    /// # Safety
+    /// As for [`Gpu::launch`], of that many bytes at `device`. Any copy that is under way must be on `gpu` too.
+    pub unsafe fn start(
+        &mut self,
+        gpu: &dyn Gpu,
+        direction: Direction,
+        device: u64,
+        len: usize,
+    ) -> Result {
+        assert!(len <= self.len);
+        if let Some(block) = self.block.as_ref().filter(|_| len > 0) {
             // SAFETY: the event guards the block, and the caller answers for the GPU's side.
-            unsafe { gpu.start_copy(direction, block.address, device, self.len)? };
+            unsafe { gpu.start_copy(direction, block.address, device, len)? };
             self.copied = Some(gpu.record()?);
         }
         Ok(())

@@ -1,5 +1,6 @@
 use super::launch::{Grid, launch};
 use super::{Result, Scratch, Span, SpanMut, pointwise};
+use crate::Strided;
 
 pub fn take_rows(rows: &[usize], width: usize, table: Span, out: SpanMut) -> Result {
     assert!(
@@ -48,4 +49,14 @@ pub fn spread_rows(
             &[&width, &indices.input().address, &source, &table],
         )
     }
+}
+
+pub fn copy_strided(runs: Strided, x: Span, out: SpanMut) -> Result {
+    let Strided { count, width, strides: [from, to] } = runs;
+    let len = count * width;
+    assert!(len == 0 || (count - 1) * from + width <= x.len);
+    assert!(len == 0 || (count - 1) * to + width <= out.span.len);
+    let (grid, sizes) = (Grid::Elements(len), [width, from, to]);
+    // SAFETY: the assertions bound the last run on both sides.
+    unsafe { launch(x.gpu, "copy_strided", grid, &sizes, &[&width, &from, &to, &x, &out]) }
 }

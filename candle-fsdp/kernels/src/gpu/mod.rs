@@ -6,6 +6,7 @@
 
 pub(crate) mod adamw;
 pub(crate) mod attention;
+pub(crate) mod codes;
 pub(crate) mod digest;
 pub(crate) mod dropout;
 pub(crate) mod fp8;
@@ -39,6 +40,7 @@ use crate::cpu::{Values, ValuesMut};
 /// The kernels, as templates in CUDA C++ that needs no header.
 pub const SOURCE: &str = concat!(
     include_str!("source/common.cu"),
+    include_str!("source/adamw.cu"),
     include_str!("source/dropout.cu"),
     include_str!("source/fp8.cu"),
     include_str!("source/norm.cu"),

@@ -7,6 +7,8 @@ const LEAST_BUCKET: usize = 128;
 /// A deterministic backward keeps every score's gradient. Past this many bytes it takes one key head in
 /// each call.
 const MAX_SCORE_BYTES: usize = 1 << 30;
+/// The other backward sums the queries' gradient in f32. Past this many bytes it takes some heads in each call.
+const MAX_SUM_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pass {
@@ -78,10 +80,21 @@ impl AttentionGraph {
             causal,
             padded,
         };
-        if whole.score_bytes() <= MAX_SCORE_BYTES {
-            return whole;
+        let split = |head_splits| Self {
+            batch: 1,
+            heads: heads / head_splits,
+            key_heads: key_heads / head_splits,
+            head_splits,
+            ..whole
+        };
+        if whole.score_bytes() > MAX_SCORE_BYTES {
+            return split(key_heads);
         }
-        Self { batch: 1, heads: heads / key_heads, key_heads: 1, head_splits: key_heads, ..whole }
+        let splits = (1..=key_heads).filter(|splits| key_heads.is_multiple_of(*splits)).map(split);
+        let mut from_the_largest = [whole].into_iter().chain(splits);
+        from_the_largest
+            .find(|graph| graph.sum_bytes() <= MAX_SUM_BYTES)
+            .unwrap_or_else(|| split(key_heads))
     }
 
     /// Refuses a graph that cuDNN may get wrong. cuDNN's own checks let through more than it computes
@@ -109,10 +122,12 @@ impl AttentionGraph {
             2 * self.batch * self.heads * self.keys * self.head_size * self.float.size();
         let is_grouped = self.pass != Pass::Forward && self.heads != self.key_heads;
         // An A100, unlike an H100, may sum the queries' gradient here. A plan does not know the card.
-        let sums = self.batch * self.heads * self.queries * self.head_size * Float::F32.size();
-        self.score_bytes()
-            + if is_grouped { ungrouped } else { 0 }
-            + if self.pass == Pass::Backward { sums } else { 0 }
+        self.score_bytes() + if is_grouped { ungrouped } else { 0 } + self.sum_bytes()
+    }
+
+    fn sum_bytes(&self) -> usize {
+        let sums = self.batch * self.heads * self.queries * self.head_size;
+        if self.pass == Pass::Backward { sums * Float::F32.size() } else { 0 }
     }
 
     fn score_bytes(&self) -> usize {

@@ -173,6 +173,27 @@ struct Span {
   }
 };
 
+// N neighbouring bytes, in registers. Unless N is 1, their address is a multiple of four.
+template <int N>
+struct Bytes {
+  unsigned packed[2] = {};
+
+  Bytes() = default;
+  INLINE Bytes(const unsigned char* from) {
+    if (N == 1) packed[0] = *from;
+    for (int word = 0; word < N / 4; word++) packed[word] = ((const unsigned*)from)[word];
+  }
+
+  INLINE unsigned operator[](int lane) const { return packed[lane / 4] >> lane % 4 * 8 & 0xffu; }
+  // The lane must still be zero.
+  INLINE void set(int lane, unsigned byte) { packed[lane / 4] |= (byte & 0xffu) << lane % 4 * 8; }
+
+  INLINE void store(unsigned char* to) const {
+    if (N == 1) *to = packed[0];
+    for (int word = 0; word < N / 4; word++) ((unsigned*)to)[word] = packed[word];
+  }
+};
+
 struct Sum {
   INLINE float operator()(float a, float b) const { return a + b; }
 };

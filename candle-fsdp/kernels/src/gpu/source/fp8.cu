@@ -3,17 +3,8 @@
 #define F32_INFINITY 0x7f800000u
 #define NAN_CODE 0x7fu
 
-// Any number of `Fp8Run`s, one after another. The N elements of a pack share a run and a scale.
-struct Runs {
+struct Fp8Format {
   unsigned fraction_bits;
-  Index block, len, blocks, words;
-  float* data;
-
-  INLINE Runs(Reader& read) {
-    fraction_bits = read.index();
-    block = read.index(), len = read.index(), blocks = read.index(), words = read.index();
-    data = (float*)read.pointer();
-  }
 
   INLINE bool is_e4m3() const { return fraction_bits == 3; }
   INLINE unsigned rebias() const { return (is_e4m3() ? 120u : 112u) << 23; }
@@ -22,11 +13,6 @@ struct Runs {
   // The smallest number above zero, and its inverse. Both are powers of two, so products with them are exact.
   INLINE float least() const { return __uint_as_float(rebias() + (1u << 23) - (fraction_bits << 23)); }
   INLINE float inverse_least() const { return __uint_as_float((254u << 23) - __float_as_uint(least())); }
-
-  INLINE float scale(Index run, Index at) const { return fmaxf(data[run * words + at / block], 1e-30f) / largest(); }
-
-  // The codes follow the scales, so they are aligned only to four bytes.
-  INLINE unsigned char* codes(Index run, Index at) const { return (unsigned char*)(data + run * words + blocks) + at; }
 
   INLINE unsigned encode(float value, float inverse_scale) const {
     unsigned given = __float_as_uint(fabsf(value)), dropped = 23 - fraction_bits;
@@ -44,24 +30,38 @@ struct Runs {
     if (code >= (is_e4m3() ? NAN_CODE : 0x7cu)) bits = code == 0x7cu ? F32_INFINITY : 0x7fc00000u;
     return __uint_as_float(bits | (stored & 0x80u) << 24);
   }
+};
+
+// Any number of `Fp8Run`s, one after another. The N elements of a pack share a run and a scale.
+struct Runs : Fp8Format {
+  Index block, len, blocks, words;
+  float* data;
+
+  INLINE Runs(Reader& read) {
+    fraction_bits = read.index();
+    block = read.index(), len = read.index(), blocks = read.index(), words = read.index();
+    data = (float*)read.pointer();
+  }
+
+  INLINE float scale(Index run, Index at) const { return fmaxf(data[run * words + at / block], 1e-30f) / largest(); }
+
+  // The codes follow the scales, so they are aligned only to four bytes.
+  INLINE unsigned char* codes(Index run, Index at) const { return (unsigned char*)(data + run * words + blocks) + at; }
 
   template <int N>
   INLINE void put(Index run, Index at, Pack<N> values) const {
     float inverse_scale = 1.f / scale(run, at);
-    unsigned packed[2] = {};
-    EACH_LANE(lane) packed[lane / 4] |= encode(values[lane], inverse_scale) << lane % 4 * 8;
-    if (N == 1) *codes(run, at) = packed[0];
-    for (int word = 0; word < N / 4; word++) ((unsigned*)codes(run, at))[word] = packed[word];
+    Bytes<N> bytes;
+    EACH_LANE(lane) bytes.set(lane, encode(values[lane], inverse_scale));
+    bytes.store(codes(run, at));
   }
 
   template <int N>
   INLINE Pack<N> get(Index run, Index at) const {
-    unsigned packed[2] = {};
-    if (N == 1) packed[0] = *codes(run, at);
-    for (int word = 0; word < N / 4; word++) packed[word] = ((const unsigned*)codes(run, at))[word];
+    Bytes<N> bytes(codes(run, at));
     Pack<N> values;
     float factor = scale(run, at);
-    EACH_LANE(lane) values[lane] = decode(packed[lane / 4] >> lane % 4 * 8) * factor;
+    EACH_LANE(lane) values[lane] = decode(bytes[lane]) * factor;
     return values;
   }
 };
@@ -119,6 +119,23 @@ KERNEL(fp8_sum) {
       sum = map<N>(Sum(), sum, part != own ? runs.get<N>(part, at) : at < given ? exact[at] : splat<N>(0.f));
     }
     y.put(at, sum);
+  }
+}
+
+// Each block of a `Code` is its scale and then 64 bytes. With no fraction bits they are integers.
+template <int N, typename Words, typename Y>
+KERNEL(dequantize) {
+  Reader read(arguments);
+  Index count = read.index();
+  Fp8Format format = {(unsigned)read.index()};
+  Span<1, Words> words(read);
+  Span<N, Y> y(read);
+  EACH_ELEMENT(at, count) {
+    const float* block = (const float*)words.data + at / 64 * 17;
+    Bytes<N> bytes((const unsigned char*)(block + 1) + at % 64);
+    Pack<N> values;
+    EACH_LANE(lane) values[lane] = (format.fraction_bits ? format.decode(bytes[lane]) : (float)(signed char)bytes[lane]) * *block;
+    y.put(at, values);
   }
 }
 

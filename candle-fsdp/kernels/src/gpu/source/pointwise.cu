@@ -93,27 +93,3 @@ KERNEL(silu_mul_backward) {
   EACH_ELEMENT(at, count) d_gate.put(at, map<N>(gradient, gates[at], ups[at], dys[at]));
 }
 
-template <int N, typename Gradient, typename Weight, typename First, typename Second>
-KERNEL(adamw) {
-  Reader read(arguments);
-  Index count = read.index();
-  Span<N, Gradient> gradients(read);
-  Span<N, Weight> weights(read);
-  Span<N, First> firsts(read);
-  Span<N, Second> seconds(read);
-  float keep = read.real(), rate = read.real(), unbias = read.real(), new1 = read.real();
-  float beta2 = read.real(), new2 = read.real(), eps = read.real(), factor = read.real();
-  EACH_ELEMENT(at, count) {
-    Pack<N> unscaled = gradients[at], weight = weights[at], first = firsts[at], second = seconds[at];
-    EACH_LANE(lane) {
-      float gradient = unscaled[lane] * factor;
-      first[lane] += (gradient - first[lane]) * new1;
-      second[lane] = second[lane] * beta2 + new2 * gradient * gradient;
-      weight[lane] = weight[lane] * keep - rate * first[lane] / (sqrtf(second[lane]) * unbias + eps);
-    }
-    firsts.put(at, first);
-    seconds.put(at, second);
-    weights.put(at, weight);
-  }
-}
-

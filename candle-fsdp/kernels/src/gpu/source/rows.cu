@@ -76,6 +76,18 @@ KERNEL(take_rows) {
   EACH_ROW(row, count) EACH_COLUMN(at, width) y.put(row * width + at, table[rows[row] * width + at]);
 }
 
+template <int N, typename X, typename Y>
+KERNEL(copy_strided) {
+  Reader read(arguments);
+  Index count = read.index(), width = read.index(), from_stride = read.index(), to_stride = read.index();
+  Span<N, X> x(read);
+  Span<N, Y> y(read);
+  EACH_ELEMENT(at, count) {
+    Index row = at / width, column = at - row * width;
+    y.put(row * to_stride + column, x[row * from_stride + column]);
+  }
+}
+
 // `moves` holds pairs of a row of the table and a row of the source, sorted.
 template <int N, typename Source, typename Table>
 KERNEL(spread_rows) {
