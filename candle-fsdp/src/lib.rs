@@ -49,7 +49,7 @@ pub use mesh::Mesh;
 pub use nn::attention::use_deterministic_algorithms;
 pub use random::RandomState;
 pub use shard::{
-    AutoWrap, BackwardPrefetch, Experts, FullyShard, GradientScope, LoadReport, Lora,
+    AutoWrap, BackwardPrefetch, BaseDtype, Experts, FullyShard, GradientScope, LoadReport, Lora,
     MixedPrecision, ModuleInfo, Network, ParallelPlan, Placement, Policy, Reshard, ShardConfig,
     Sharded, Sharder, Stats, Strategy, Tensors, Unit, UnitRecord, WeightRecord, all_to_all,
     defer_all_reduce, frozen, no_sync, stack, tied_name,

@@ -85,13 +85,19 @@ pub fn report_if_over_budget(size: usize) -> bool {
 pub fn report_out_of_memory(size: usize) -> bool {
     let has_room = size >= SMALLEST_COUNTED * 16;
     if has_room {
-        let advice = ADVICE.get().map_or("a smaller job", String::as_str);
         say(format_args!(
-            "error: there is no memory for {} more. Try {advice}; --plan tells what fits",
-            HumanBytes(size as u64)
+            "error: there is no memory for {} more. {}",
+            HumanBytes(size as u64),
+            advice()
         ));
     }
     has_room
+}
+
+/// What to do about a lack of memory.
+pub(crate) fn advice() -> String {
+    let ways = ADVICE.get().map_or("a smaller job", String::as_str);
+    format!("Try {ways}; --plan tells what fits, and --memory-limit chooses flags that do")
 }
 
 /// The most memory that this process has had resident, in bytes.

@@ -3,10 +3,10 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use candle_fsdp::{Mesh, ModelFiles, World, say};
+use candle_fsdp::{ModelFiles, World, say};
 
 use crate::args::{Architecture, Args, Tasks, with_flags};
-use crate::data::{Splits, text};
+use crate::data::{DataSource, Splits, text};
 use crate::memory::ADVICE;
 use crate::plan::{self, Inputs, Plan};
 use crate::report::show_warnings;
@@ -29,12 +29,16 @@ pub fn run<T: Task>(open: impl Fn(&ModelFiles) -> Result<T>) -> ExitCode {
     };
     let plan = |args: &Args, world: &World| {
         let (task, files) = open(args, world)?;
-        Plan::new(&task, args, &files, || Inputs::largest_sample(&task, args, &files, world))
+        Plan::new(&task, args, &files, || {
+            ensure!(!args.data.paths.is_empty(), "the plan needs --data, for the size of a sample");
+            Inputs::largest_of::<T>(task.open_data(&DataSource::training(args, &files, world))?)
+        })
     };
-    plan_or_train(Tasks::Own, plan, |args, world, mesh| {
+    plan_or_train(Tasks::Own, plan, |args, world| {
         let (task, files) = open(args, world)?;
         let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
-        train(&task, data, args, &files, world, mesh)
+        plan::fit(&task, args, &files, world, || Inputs::largest_of::<T>(&data.training))?;
+        train(&task, data, args, &files, world)
     })
 }
 
@@ -46,9 +50,9 @@ pub fn run_built_in() -> ExitCode {
 fn plan_or_train(
     tasks: Tasks,
     plan: impl FnOnce(&Args, &World) -> Result<Plan>,
-    train: impl FnOnce(&Args, &World, &Mesh) -> Result<()>,
+    train: impl FnOnce(&mut Args, &World) -> Result<()>,
 ) -> ExitCode {
-    let args = match Args::from_command_line(tasks) {
+    let mut args = match Args::from_command_line(tasks) {
         Ok(args) => args,
         Err(error) => return report_usage(error),
     };
@@ -57,14 +61,14 @@ fn plan_or_train(
     if args.planning.plan.is_some() {
         return plan::print(&args, plan);
     }
-    ADVICE.get_or_init(|| {
-        args.ways_to_save_memory(args.model.compute_dtype_on(args.ranks.hardware()))
-    });
-    let run_rank = |world: &World| {
-        args.config.check_is_shared(world)?;
-        train(&args, world, &args.experts.mesh(args.ranks.mesh(world)?)?)
-    };
     let job = args.ranks.job().max_restarts(args.checkpoints.max_restarts);
+    let run_rank = |world: &World| {
+        ADVICE.get_or_init(|| args.ways_to_save_memory(world.size()));
+        args.config.check_is_shared(world)?;
+        // A mesh that cannot be is refused before any data is read.
+        args.mesh(world)?;
+        train(&mut args, world)
+    };
     job.run(|world| run_rank(world).map_err(with_flags))
 }
 
@@ -79,7 +83,7 @@ fn report_usage(error: anyhow::Error) -> ExitCode {
     if usage.use_stderr() { ExitCode::from(WRONG_USAGE) } else { ExitCode::SUCCESS }
 }
 
-fn train_built_in(args: &Args, world: &World, mesh: &Mesh) -> Result<()> {
+fn train_built_in(args: &mut Args, world: &World) -> Result<()> {
     let (files, architecture) =
         if args.random_init { args.model.open_config(world)? } else { args.model.open(world)? };
     match args.experts.apply(architecture)? {
@@ -88,13 +92,17 @@ fn train_built_in(args: &Args, world: &World, mesh: &Mesh) -> Result<()> {
             let (task, files) = (NextToken(*config), args.text.apply(files, world)?);
             let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
             let files = text::stopping_at(&data.training.turn_ends, files)?;
-            train(&task, data, args, &files, world, mesh)
+            plan::fit(&task, args, &files, world, || Ok(Inputs::rows(data.training.longest())))?;
+            train(&task, data, args, &files, world)
         }
         Architecture::Wan(config) => {
             ensure!(args.text.chat_template.is_none(), "--chat-template needs a language model");
             let task = FlowMatching(*config);
             let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
-            train(&task, data, args, &files, world, mesh)
+            plan::fit(&task, args, &files, world, || {
+                Inputs::largest_of::<FlowMatching>(&data.training)
+            })?;
+            train(&task, data, args, &files, world)
         }
     }
 }

@@ -8,7 +8,6 @@ use candle_nn::{Init, VarBuilder};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 use crate::load::Drawn;
-use crate::memory::Float;
 use crate::random::RandomState;
 use crate::shard::Sharded;
 
@@ -37,7 +36,7 @@ impl<'a> UnshardedModel<'a> {
                 )));
             }
             let kind = if param.is_trainable() { &mut trainable } else { &mut fixed };
-            kind.insert(param.name.clone(), param.layout.gather(&param.shard, Float::F32)?);
+            kind.insert(param.name.clone(), param.gather()?);
         }
         for (name, buffer) in model.buffers() {
             fixed.insert(name.clone(), buffer.detach().copy()?);

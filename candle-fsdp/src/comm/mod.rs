@@ -16,7 +16,7 @@ mod world;
 pub(crate) use backend::Failure;
 pub(crate) use backend::rendezvous::{KILLED, new_token};
 pub use collectives::Group;
-pub(crate) use collectives::{Pending, Routes, check_counts};
+pub(crate) use collectives::{Offloaded, Pending, PinnedPool, Routes, check_counts};
 pub(crate) use cores::threads_per_rank;
 pub use fsdp::{CpuOffload, Fp8};
 pub(crate) use fsdp::{Gathering, Gradient, Reduction, TransferOptions, Weight};

@@ -24,7 +24,7 @@ pub struct DataLoader<D: Dataset> {
 }
 
 impl<D: Dataset> DataLoader<D> {
-    /// Deals each batch out to the members of `group`, which is usually `mesh.all()`.
+    /// Deals each batch out to the members of `group`, which is the model's [`data_group`](crate::Mesh::data_group).
     pub fn new(data: D, sampler: Sampler, group: &Group) -> Result<Self> {
         if sampler.samples != data.samples() {
             return Err(Error::Invalid(format!(
@@ -82,7 +82,7 @@ impl<D: Dataset> DataLoader<D> {
         let Split { rank, ranks, .. } = self.split;
         if (rank, ranks) != (group.rank(), group.size()) {
             return Err(Error::Invalid(format!(
-                "the loader was made for rank {rank} of {ranks}, but the model is on rank {} of {}",
+                "the loader was made for rank {rank} of {ranks}, but the model is on rank {} of {} in its mesh's data_group",
                 group.rank(),
                 group.size()
             )));

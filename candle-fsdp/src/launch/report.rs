@@ -56,8 +56,7 @@ impl Report {
         if self.cause.contains("CUDA_ERROR_OUT_OF_MEMORY") {
             say(
                 "The GPU is out of memory. See with nvidia-smi whether another program holds it. If none does, \
-                 use activation checkpointing, a smaller micro-batch, LoRA, CPU offload or more GPUs; \
-                 `finetune --plan` tells what fits.",
+                 use activation checkpointing, a smaller micro-batch, LoRA, offload, sequence parallelism or more GPUs.",
             );
         }
     }

@@ -73,8 +73,8 @@ impl ShardedVarBuilder {
         Ok(Self::from_files(&ModelFiles::open(Source::folder(path), mesh.all())?, mesh, config))
     }
 
-    /// Weights from safetensors, or else from PyTorch's `.bin` files, in one file or indexed, in f32, bf16
-    /// or f16. Rank 0 reads them piece by piece and sends each rank its slices.
+    /// Weights from safetensors, or else from PyTorch's `.bin` files, in one file or indexed, in f32, bf16,
+    /// f16 or fp8. Rank 0 reads them piece by piece and sends each rank its slices.
     pub fn from_files(files: &ModelFiles, mesh: &Mesh, config: ShardConfig) -> Self {
         Self::new(WeightOrigin::Files(files.clone().into()), mesh, config)
     }

@@ -52,6 +52,18 @@ pub(crate) struct Entry {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     pub(super) location: Location,
+    /// The scale of a weight in fp8.
+    pub(super) scale: Option<Box<Entry>>,
+}
+
+impl Entry {
+    fn new(dtype: Dtype, shape: &[usize], location: Location) -> Self {
+        Self { dtype, shape: shape.into(), location, scale: None }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
 }
 
 /// Where a tensor's data is. Sorting by location reads each safetensors file from front to back.
@@ -84,10 +96,10 @@ impl Catalog {
     pub fn of(files: &ModelFiles) -> Result<Self> {
         let (catalog, names) = (Self::before_renaming(files)?, &files.naming.weights);
         if *names == Renaming::default() {
-            return Ok(catalog);
+            return catalog.with_scales(&files.group);
         }
         let name = format!("{}, once renamed,", catalog.name);
-        Ok(Self { name, ..catalog.renamed(|name| Ok(names.in_model(name)))? })
+        Self { name, ..catalog.renamed(|name| Ok(names.in_model(name)))? }.with_scales(&files.group)
     }
 
     /// Every tensor of a model's files, before any renaming.
@@ -160,10 +172,7 @@ impl Catalog {
             in_memory = make()?;
             let entry = |(key, tensor): (&String, &Tensor)| {
                 let location = Location::Memory { key: key.clone() };
-                (
-                    key.clone(),
-                    Entry { dtype: tensor.dtype().into(), shape: tensor.dims().into(), location },
-                )
+                (key.clone(), Entry::new(tensor.dtype().into(), tensor.dims(), location))
             };
             Result::Ok(in_memory.iter().map(entry).collect())
         })?;
@@ -243,7 +252,7 @@ impl Catalog {
         let file = self.paths.len();
         let mut add = |name: String, dtype, shape: &[usize], location| {
             if belongs_here(&name) {
-                self.entries.insert(name, Entry { dtype, shape: shape.into(), location });
+                self.entries.insert(name, Entry::new(dtype, shape, location));
             }
         };
         if is_pickle {

@@ -166,7 +166,8 @@ impl ModelFiles {
     /// full.
     pub fn shapes(&self) -> Result<Option<BTreeMap<String, Vec<usize>>>> {
         let catalog = Catalog::find_first(self, &Catalog::file_names(self))?;
-        let catalog = catalog.map(Catalog::unwrapped).transpose()?;
+        let catalog =
+            catalog.map(|catalog| catalog.unwrapped()?.with_scales(&self.group)).transpose()?;
         let shapes = |catalog: Catalog| {
             catalog.entries.into_iter().map(|(name, entry)| (name, entry.shape)).collect()
         };

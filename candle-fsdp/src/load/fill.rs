@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use candle_core::{Device, Tensor};
+use candle_fsdp_kernels::Code;
 
 use super::stored::StoredTensor;
 use crate::error::Result;
@@ -28,7 +29,8 @@ impl StoredTensor<'_> {
             (false, 0) => 0..shards.size(),
             (false, _) => 0..0,
         };
-        let step = CHUNK.div_ceil(shards.size());
+        // A weight that is held as codes is rounded a block at a time.
+        let step = CHUNK.div_ceil(shards.size()).next_multiple_of(Code::BLOCK);
         let fill_from = |start: usize| {
             let within = start..layout.shard_len().min(start + step);
             let mut bytes = self.read_shards(layout, members.clone(), within.clone())?;

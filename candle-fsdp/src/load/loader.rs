@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::Ordering;
 
 use candle_core::{Shape, Tensor};
+use candle_fsdp_kernels::Code;
 use candle_nn::Init;
 
 use super::catalog::Catalog;
@@ -13,7 +14,7 @@ use super::seeded::Drawn;
 use super::stored::StoredTensor;
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
-use crate::memory::Float;
+use crate::memory::{Float, finish_digests, start_digest_of_runs};
 use crate::shard::{LoadReport, ModelSpec, Param, WeightSource};
 
 pub(super) struct Loader {
@@ -157,11 +158,25 @@ impl Loader {
             let (layout, dithers) = (&*param.layout, dithers(&values, param));
             param.dithered.store(dithers, Ordering::Relaxed);
             param.drawn.store(!matches!(values, Values::Stored(_)), Ordering::Relaxed);
-            let write = |start, values: &Tensor| match dithers {
-                true => {
-                    param.fill(start, &dither::dithered(param, self.options.seed, start, values)?)
+            // With the file's own scales, rounding its values gives its own codes again.
+            let scales = match &values {
+                Values::Stored(stored) if param.code.is_some() && param.code == stored.code() => {
+                    Some(stored.scales(&self.all)?)
                 }
-                false => param.fill(start, values),
+                _ => None,
+            };
+            let scale_at = |at: usize| scales.as_ref().map(|(scales, run)| scales[at / run]);
+            let write = |start, values: &Tensor| {
+                if let Some(digest) = &param.digest_of_file {
+                    let runs = layout.own_region().part(start..start + values.elem_count()).runs();
+                    let term = finish_digests(&[start_digest_of_runs(values, runs)?])?[0];
+                    digest.fetch_add(term, Ordering::Relaxed);
+                }
+                match dithers {
+                    true => param
+                        .fill(start, &dither::dithered(param, self.options.seed, start, values)?),
+                    false => param.fill_with_scales(start, values, scale_at),
+                }
             };
 
             match values {
@@ -196,6 +211,10 @@ impl WeightSource for Loader {
             Values::Stored(stored) => Ok(stored.float()?),
             _ => Ok(Float::F32),
         }
+    }
+
+    fn code_of(&self, name: &str, shape: &Shape) -> candle_core::Result<Option<Code>> {
+        Ok(self.find(name, shape)?.and_then(|stored| stored.code()))
     }
 
     /// A buffer is never optional: the hint for a table of constants is zeros, which would be

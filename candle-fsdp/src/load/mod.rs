@@ -9,6 +9,7 @@ mod download;
 pub(crate) mod file_names;
 mod files;
 mod fill;
+mod fp8;
 mod loader;
 mod options;
 mod pickle;

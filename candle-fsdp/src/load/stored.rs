@@ -6,7 +6,10 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Shape, Tensor};
 
+use candle_fsdp_kernels::Code;
+
 use super::catalog::{Catalog, Entry, EntryData, Location};
+use super::fp8::Decoder;
 use crate::comm::Group;
 use crate::error::{Error, Result};
 use crate::memory::{Float, float_of};
@@ -20,10 +23,14 @@ const SKIPPABLE_BYTES: usize = 16 << 10;
 pub(crate) struct StoredTensor<'a> {
     catalog: &'a Catalog,
     pub(super) name: String,
+    /// The dtype in which it is read, which is f32 for fp8 codes.
     pub(super) dtype: DType,
     /// The tensor's entries. There is at least one, and all have the same dtype and size.
-    parts: Vec<(&'a Entry, OnceCell<EntryData<'a>>)>,
+    parts: Vec<(&'a Entry, OnceCell<Opened<'a>>)>,
 }
+
+/// An entry's bytes and, if they are fp8 codes, the way to their values.
+type Opened<'a> = (EntryData<'a>, Option<Decoder>);
 
 impl Catalog {
     /// The entries that would hold a tensor. A stack may also be there in one piece.
@@ -105,12 +112,15 @@ impl Catalog {
         };
         let parts =
             wanted.iter().map(part).collect::<std::result::Result<_, _>>().map_err(Error::Load)?;
-        let dtype = first.dtype.try_into().map_err(|_| {
-            Error::Load(format!(
-                "`{name}` is stored as {} in {source}, which candle cannot read",
-                first.dtype
-            ))
-        })?;
+        let dtype =
+            first.code().map_or(first.dtype, |_| safetensors::Dtype::F32).try_into().map_err(
+                |_| {
+                    Error::Load(format!(
+                        "`{name}` is stored as {} in {source}, which candle cannot read",
+                        first.dtype
+                    ))
+                },
+            )?;
         Ok(Some(StoredTensor { catalog: self, name: name.into(), dtype, parts }))
     }
 
@@ -132,10 +142,31 @@ impl<'a> StoredTensor<'a> {
     pub fn float(&self) -> Result<Float> {
         float_of(self.dtype).map_err(|_| {
             Error::Load(format!(
-                "`{}` is stored as {} in {}; weights must be F32, BF16 or F16",
+                "`{}` is stored as {} in {}; weights must be F32, BF16 or F16, or else F8_E4M3 or F8_E5M2",
                 self.name, self.parts[0].0.dtype, self.catalog.name
             ))
         })
+    }
+
+    /// The form of its codes, if each of our blocks of them would have a single scale.
+    pub(super) fn code(&self) -> Option<Code> {
+        let (first, is_alone) = (self.parts[0].0, self.parts.len() == 1);
+        let run = first.scaled_run();
+        let fits = run.is_multiple_of(Code::BLOCK) || is_alone && run == first.len();
+        first.code().filter(|_| fits && self.parts.iter().all(|(part, _)| part.scaled_run() == run))
+    }
+
+    /// For a tensor with a [`Self::code`]: its scales, and how many elements share each. Member 0 reads them.
+    pub(super) fn scales(&self, group: &Group) -> Result<(Vec<f32>, usize)> {
+        let mut scales = Vec::new();
+        group.share(|| {
+            let mut parts = self.parts.iter().map(|(part, _)| self.catalog.scales_of(part));
+            parts.try_for_each(|part| part.map(|part| scales.extend(part)))
+        })?;
+        let what = format!("the scales of `{}`", self.name);
+        let bytes =
+            group.broadcast_unsized(&what, 0, false, bytemuck::cast_slice(&scales).into())?;
+        Ok((bytemuck::pod_collect_to_vec(&bytes), self.parts[0].0.scaled_run()))
     }
 
     pub(super) fn location(&self) -> &'a Location {
@@ -188,12 +219,22 @@ impl<'a> StoredTensor<'a> {
         let part_len = self.parts[0].0.shape.iter().product::<usize>() * self.dtype.size_in_bytes();
         while !out.is_empty() {
             let ((entry, contents), within) = (&self.parts[start / part_len], start % part_len);
-            let contents = match contents.get() {
-                Some(contents) => contents,
-                None => self.catalog.open(entry).map(|opened| contents.get_or_init(|| opened))?,
+            let (contents, decoder) = match contents.get() {
+                Some(opened) => opened,
+                None => {
+                    let opened = (self.catalog.open(entry)?, Decoder::of(self.catalog, entry)?);
+                    contents.get_or_init(|| opened)
+                }
             };
             let (front, rest) = out.split_at_mut(out.len().min(part_len - within));
-            contents.read(within, front)?;
+            if let Some(decoder) = decoder {
+                let [first, len] = [within, front.len()].map(|bytes| bytes / size_of::<f32>());
+                let mut codes = vec![0; len];
+                contents.read(first, &mut codes)?;
+                decoder.decode(first, &codes, front);
+            } else {
+                contents.read(within, front)?;
+            }
             (start, out) = (start + front.len(), rest);
         }
         Ok(())

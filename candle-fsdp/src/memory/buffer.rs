@@ -53,7 +53,8 @@ impl Buffer {
     /// Takes over the memory of a tensor that shares it with no other, and leaves it hollow. A gradient
     /// that candle has finished with is one, since candle makes each by an addition.
     pub fn take_from(tensor: &Tensor) -> Result<Self> {
-        let Some((0, len)) = tensor.layout().contiguous_offsets() else {
+        // candle takes the strides of some empty tensors for a broadcast, and will not swap their storage.
+        let Some((0, len @ 1..)) = tensor.layout().contiguous_offsets() else {
             return Self::copy_of(tensor);
         };
         let (place, float) = (Place::holding(tensor)?, float_of(tensor.dtype())?);

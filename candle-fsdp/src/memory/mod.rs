@@ -19,7 +19,7 @@ pub(crate) use emulated::{beside, emulate};
 pub(crate) use host_copy::HostCopy;
 pub(crate) use place::Place;
 use std::sync::LazyLock;
-pub(crate) use tensor::{Reading, leaf, read, swap_storage, to_bytes, update};
+pub(crate) use tensor::{Reading, leaf, placeholder, read, swap_storage, to_bytes, update};
 
 use crate::error::refuse;
 

@@ -17,6 +17,11 @@ pub(crate) fn leaf(storage: Storage, shape: impl Into<Shape>, variable: bool) ->
     Tensor::from_storage(storage, shape, BackpropOp::none(), variable)
 }
 
+/// What stands in a tensor's place while that is elsewhere.
+pub(crate) fn placeholder() -> Result<Tensor> {
+    Tensor::zeros(0, candle_core::DType::U8, &Device::Cpu)
+}
+
 /// A read lock on a contiguous float tensor.
 pub(crate) struct Reading<'a> {
     storage: StorageRef<'a>,

@@ -42,6 +42,7 @@ impl Mesh {
             shard: self.expert_shard_group(),
             replicate: self.replicate.clone(),
             experts: 1,
+            sequence: 1,
         }
     }
 
@@ -52,6 +53,7 @@ impl Mesh {
             replicate: self.with_the_same_experts(&self.all),
             all: self.all.clone(),
             experts: self.experts,
+            sequence: 1,
         }
     }
 

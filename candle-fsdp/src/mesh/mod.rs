@@ -2,6 +2,7 @@
 
 mod collectives;
 mod experts;
+mod sequence;
 #[cfg(test)]
 mod tests;
 
@@ -11,7 +12,7 @@ use crate::error::{Error, Result};
 /// The ranks of a [`World`](crate::World), or of a [`Group::subgroup`] of it, as `replicas × shard size`.
 ///
 /// Each run of `shard size` consecutive ranks holds one copy of the model between them. Every rank
-/// has its own data, and gradients are averaged over all of them.
+/// has its own data, unless there is a [sequence axis](Self::with_sequence). Gradients are averaged over all ranks.
 #[derive(Clone, Debug)]
 pub struct Mesh {
     all: Group,
@@ -19,6 +20,8 @@ pub struct Mesh {
     replicate: Group,
     /// The size of the expert axis.
     experts: usize,
+    /// The size of the sequence axis. A mesh that is only a weight's has none.
+    sequence: usize,
 }
 
 impl Mesh {
@@ -42,19 +45,32 @@ impl Mesh {
             shard: ranks.strided(rank - rank % shard_size, 1, shard_size),
             replicate: ranks.strided(rank % shard_size, shard_size, size / shard_size),
             experts: 1,
+            sequence: 1,
         })
     }
 
     /// The same ranks, each with a whole copy.
     pub(crate) fn replicated(&self) -> Self {
         let alone = self.all.strided(self.all.rank(), 1, 1);
-        Self { all: self.all.clone(), shard: alone, replicate: self.all.clone(), experts: 1 }
+        Self {
+            all: self.all.clone(),
+            shard: alone,
+            replicate: self.all.clone(),
+            experts: 1,
+            sequence: 1,
+        }
     }
 
     /// This rank's copy of the model, as if there were no other.
     pub(crate) fn without_replicas(&self) -> Self {
         let alone = self.all.strided(self.all.rank(), 1, 1);
-        Self { all: self.shard.clone(), shard: self.shard.clone(), replicate: alone, experts: 1 }
+        Self {
+            all: self.shard.clone(),
+            shard: self.shard.clone(),
+            replicate: alone,
+            experts: 1,
+            sequence: 1,
+        }
     }
 
     /// Every rank of the mesh.

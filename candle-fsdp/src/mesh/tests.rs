@@ -57,6 +57,7 @@ fn gather(
         let own = Tensor::from_iter(own, shard.device())?;
         update(&shard, |shard| candle_fsdp_kernels::copy(read(&own)?.input(), shard))?;
         weights.push(Weight {
+            code: None,
             shard: shard.as_tensor().clone(),
             len: unsharded.len(),
             float,

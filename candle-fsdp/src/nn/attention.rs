@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use candle_core::{D, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels};
 
+use super::TokenSplit;
 use super::operand::{check_same_shape, for_kernel, in_full_precision, output_like};
 use crate::autograd::{Node, Saved};
 use crate::error::refuse;
@@ -41,17 +42,24 @@ pub struct Attention {
     head_size: usize,
     scale: f64,
     causal: bool,
+    cross: bool,
 }
 
 impl Attention {
     /// Every query sees every key, and the scale is `1 / sqrt(head_size)`.
     pub fn new(head_size: usize) -> Self {
-        Self { head_size, scale: (head_size as f64).powf(-0.5), causal: false }
+        Self { head_size, scale: (head_size as f64).powf(-0.5), causal: false, cross: false }
     }
 
     /// The last query sees every key, and each earlier query one key fewer.
     pub fn causal(self, causal: bool) -> Self {
         Self { causal, ..self }
+    }
+
+    /// Says that the keys and values are not the sample's tokens, so that under a [`TokenSplit`] every rank has
+    /// all of them and nothing is exchanged.
+    pub fn cross(self, cross: bool) -> Self {
+        Self { cross, ..self }
     }
 
     /// Sets the factor on the scores.
@@ -61,7 +69,7 @@ impl Attention {
 
     /// The result has the shape of `q`.
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-        self.compute([q, k, v], self.sizes(q, k, v)?, &[])
+        self.over_ranks([q, k, v], None)
     }
 
     /// [`forward`](Self::forward) on a padded batch. No query of sample `i` sees more than its first
@@ -73,22 +81,36 @@ impl Attention {
         v: &Tensor,
         key_lengths: &[usize],
     ) -> Result<Tensor> {
-        let sizes @ kernels::Attention { batch, keys, .. } = self.sizes(q, k, v)?;
-        if key_lengths.len() != batch || !key_lengths.iter().all(|len| (1..=keys).contains(len)) {
-            refuse!(
-                "keys of {:?} need {batch} length(s) from 1 to {keys}, not {key_lengths:?}",
-                k.shape()
-            );
-        }
-        self.compute([q, k, v], sizes, key_lengths)
+        self.over_ranks([q, k, v], Some(key_lengths))
     }
 
-    fn compute(
-        &self,
-        operands: [&Tensor; 3],
-        sizes: kernels::Attention,
-        key_lengths: &[usize],
-    ) -> Result<Tensor> {
+    fn over_ranks(&self, operands: [&Tensor; 3], key_lengths: Option<&[usize]>) -> Result<Tensor> {
+        let Some(split) = TokenSplit::current() else { return self.compute(operands, key_lengths) };
+        if self.cross && self.causal {
+            refuse!("cross-attention cannot be causal while the queries are split over ranks");
+        }
+        if self.cross {
+            return self.compute(operands, key_lengths);
+        }
+        let kernels::Attention { heads, key_heads, head_size, .. } = self.sizes(operands, 0)?;
+        let needs_order = self.causal || key_lengths.is_some();
+        split.across_heads(operands, ([heads, key_heads], head_size), needs_order, |operands| {
+            self.compute(operands, key_lengths)
+        })
+    }
+
+    fn compute(&self, operands: [&Tensor; 3], key_lengths: Option<&[usize]>) -> Result<Tensor> {
+        let sizes @ kernels::Attention { batch, keys, .. } = self.sizes(operands, 1)?;
+        let fit = |lengths: &&[usize]| {
+            lengths.len() == batch && lengths.iter().all(|len| (1..=keys).contains(len))
+        };
+        if let Some(lengths) = key_lengths.filter(|lengths| !fit(lengths)) {
+            refuse!(
+                "keys of {:?} need {batch} length(s) from 1 to {keys}, not {lengths:?}",
+                operands[1].shape()
+            );
+        }
+        let key_lengths = key_lengths.unwrap_or_default();
         let Some(operands) = for_kernel(operands)? else {
             return in_full_precision(operands, |operands| {
                 self.plain(&sizes, key_lengths, operands)
@@ -129,7 +151,7 @@ impl Attention {
     }
 
     /// Checks that the shapes fit together, and describes them for the kernel.
-    fn sizes(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<kernels::Attention> {
+    fn sizes(&self, [q, k, v]: [&Tensor; 3], fewest_keys: usize) -> Result<kernels::Attention> {
         check_same_shape("attention's keys and values", k, v)?;
         let Self { head_size, causal, .. } = *self;
         let split = |tensor: &Tensor| match *tensor.dims() {
@@ -145,7 +167,7 @@ impl Attention {
                 if batch == key_batch
                     && heads > 0
                     && heads.is_multiple_of(key_heads)
-                    && keys > 0
+                    && keys >= fewest_keys
                     && !(causal && queries > keys) =>
             {
                 let scale = self.scale as f32;

@@ -26,6 +26,8 @@ mod residual;
 pub mod rotary_emb;
 mod routing;
 mod softmax;
+mod tiles;
+mod token_split;
 
 pub use attention::Attention;
 pub use candle_nn::LayerNormConfig;
@@ -35,6 +37,8 @@ pub use function::Function;
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use routing::Routing;
+pub use tiles::in_tiles;
+pub use token_split::TokenSplit;
 
 /// Fused functions without weights of their own.
 pub mod ops {

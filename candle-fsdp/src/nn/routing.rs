@@ -5,6 +5,7 @@ use std::sync::Arc;
 use candle_core::{D, DType, Device, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels};
 
+use super::TokenSplit;
 use super::operand::{for_kernel, full_precision, in_full_precision};
 use super::softmax::softmax_last_dim;
 use crate::autograd::record;
@@ -44,9 +45,23 @@ impl Routing {
     /// over the chosen ones. The experts are chosen on the host, so this waits for a GPU.
     pub fn top_k(logits: &Tensor, k: usize, normalize: bool) -> Result<Self> {
         let sizes = logits.dims().split_last().filter(|(experts, _)| (1..=**experts).contains(&k));
-        let Some((&experts, outer)) = sizes.filter(|_| logits.elem_count() > 0) else {
+        // Under a split, a rank may have no token of a short sample.
+        let may_be_empty = TokenSplit::current().is_some();
+        let Some((&experts, outer)) = sizes.filter(|_| logits.elem_count() > 0 || may_be_empty)
+        else {
             refuse!("{k} experts a token cannot be chosen by logits of {:?}", logits.shape());
         };
+        if logits.elem_count() == 0 {
+            let none = |width| Tensor::zeros((0, width), DType::F32, logits.device());
+            let (outer, tokens, counts) = (outer.into(), [].into(), vec![0; experts]);
+            return Ok(Self {
+                outer,
+                probabilities: none(experts)?,
+                tokens,
+                weights: none(1)?,
+                counts,
+            });
+        }
         let logits = logits.to_dtype(full_precision(logits.dtype()))?.reshape(((), experts))?;
         let probabilities = softmax_last_dim(&logits)?;
         let chosen = largest(&logits, k)?;
@@ -88,6 +103,10 @@ impl Routing {
             refuse!("a routing of {} rows cannot combine {:?}", tokens.len(), rows.shape());
         }
         let (sums, shape) = (self.probabilities.dim(0)?, [&self.outer[..], &[width]].concat());
+        // candle's CUDA kernels fail on an empty tensor.
+        if count == 0 {
+            return rows.reshape(shape);
+        }
         let Some([rows, weights]) = for_kernel([rows, &self.weights])? else {
             return in_full_precision([rows, &self.weights], |[rows, weights]| {
                 let zeros = Tensor::zeros((sums, width), rows.dtype(), rows.device())?;
@@ -115,7 +134,8 @@ impl Routing {
     }
 
     /// `[2, experts]`, for [`super::loss::load_balancing`]: the share of the tokens that went to each expert,
-    /// and its mean probability.
+    /// and its mean probability. Under a [`TokenSplit`] the shares are the whole sample's and the probabilities
+    /// are this rank's part, so the ranks' losses [sum](TokenSplit::sum) to the sample's.
     pub fn load(&self) -> Result<Tensor> {
         self.load_of(&vec![true; self.probabilities.dim(0)?])
     }
@@ -126,16 +146,23 @@ impl Routing {
             refuse!("a routing of {:?} tokens cannot count among {}", self.outer, counted.len());
         }
         let kept = Vec::from_iter((0..counted.len()).filter(|token| counted[*token]));
-        let tokens = kept.len().max(1) as f64;
-        let probabilities = match kept.len() == counted.len() {
-            true => self.probabilities.clone(),
-            false if kept.is_empty() => (&self.probabilities * 0.)?,
-            false => take_rows(&self.probabilities, kept.into(), self.counts.len())?,
+        let (mut rows, experts) = (self.tokens.iter(), self.counts.len());
+        let mut is_counted =
+            |count: &usize| rows.by_ref().take(*count).filter(|token| counted[**token]).count();
+        let mut counts =
+            Vec::from_iter(self.counts.iter().map(&mut is_counted).chain([kept.len()]));
+        if let Some(split) = TokenSplit::current() {
+            counts = split.total(counts)?;
+        }
+        let tokens = counts[experts].max(1) as f64;
+        let Self { probabilities, .. } = self;
+        let sums = match kept.len() {
+            0 => Tensor::zeros(experts, probabilities.dtype(), probabilities.device())?,
+            all if all == counted.len() => probabilities.sum(0)?,
+            _ => take_rows(probabilities, kept.into(), experts)?.sum(0)?,
         };
-        let (mean, mut rows) = (probabilities.mean(0)?, self.tokens.iter());
-        let shares = self.counts.iter().map(|count| {
-            rows.by_ref().take(*count).filter(|token| counted[**token]).count() as f64 / tokens
-        });
+        let (mean, shares) =
+            ((sums / tokens)?, counts[..experts].iter().map(|count| *count as f64 / tokens));
         let shares = Tensor::from_iter(shares, &Device::Cpu)?.to_dtype(mean.dtype())?;
         Tensor::stack(&[shares.to_device(mean.device())?, mean], 0)
     }

@@ -1,18 +1,19 @@
 //! AdamW in one pass over each shard.
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Tensor, Var};
-use candle_fsdp_kernels::{self as kernels, AdamWStep};
+use candle_core::{DType, Shape, Var};
+use candle_fsdp_kernels::AdamWStep;
 use candle_nn::{Optimizer, ParamsAdamW};
 use serde::{Deserialize, Serialize};
 
 use super::clip::{clip_factor, grad_norm};
 use super::group::ParamGroup;
+use super::moments::{Moments, placement_for_8_bits};
 use super::optimizer::{OptimizerConfig, ShardedOptimizer, check_has_gradients};
 use crate::checkpoint::{Loader, Saver, State};
 use crate::error::{Result, refuse};
-use crate::memory::{has_kernels, read, update};
 use crate::mesh::Mesh;
+use crate::shard::Placement;
 
 /// PyTorch's AdamW, fused, on f32 variables such as a model's shards.
 ///
@@ -21,7 +22,7 @@ use crate::mesh::Mesh;
 #[derive(Debug)]
 pub struct AdamW {
     vars: Vec<Var>,
-    states: Vec<Moments>,
+    states: Vec<VarState>,
     params: ParamsAdamW,
     groups: Vec<ParamGroup>,
     rate_factor: f64,
@@ -29,34 +30,33 @@ pub struct AdamW {
 
 /// The state of one variable.
 #[derive(Debug)]
-struct Moments {
+struct VarState {
     /// The index of the variable's [`ParamGroup`].
     group: Option<usize>,
     steps: u64,
-    first: Tensor,
-    second: Tensor,
+    moments: Moments,
 }
 
-impl Moments {
-    fn apply(&mut self, step: AdamWStep, var: &Var, gradient: &Tensor) -> candle_core::Result<()> {
-        if has_kernels(var.device()) {
-            let gradient = gradient.contiguous()?;
-            return update(var, |weights| {
-                update(&self.first, |first| {
-                    update(&self.second, |second| {
-                        kernels::adamw(step, read(&gradient)?.input(), weights, first, second)
-                    })
-                })
-            });
-        }
-        let [keep, rate, unbias, new1, beta2, new2, eps, scale] = step.coefficients();
-        let gradient = (gradient.detach().to_dtype(DType::F32)? * scale)?;
-        self.first = (&self.first + ((&gradient - &self.first)? * new1)?)?;
-        self.second = ((&self.second * beta2)? + (gradient.sqr()? * new2)?)?;
-        var.set(
-            &((var.detach() * keep)?
-                - ((&self.first * rate)? / self.second.sqrt()?.affine(unbias, eps)?)?)?,
-        )
+/// The settings of an [`AdamW`] whose moments take two bytes for each element, not eight.
+///
+/// Each block of 256 elements of a weight has its own scales, so the result does not depend on the mesh. For
+/// that, the model must be built with [`placement`](Self::placement). Weights of under 4,096 elements, and those
+/// that are cut along a dimension, keep f32 moments.
+#[derive(Clone, Debug, Default)]
+pub struct ParamsAdamW8bit(pub ParamsAdamW);
+
+impl ParamsAdamW8bit {
+    /// For [`crate::ShardConfig::placement`]: cuts each weight between the blocks of its moments.
+    pub fn placement(_name: &str, shape: &Shape) -> Placement {
+        placement_for_8_bits(shape)
+    }
+}
+
+impl OptimizerConfig for ParamsAdamW8bit {
+    type Optimizer = AdamW;
+
+    fn build(&self, vars: Vec<Var>) -> Result<AdamW> {
+        AdamW::start(vars, self.0.clone(), Vec::new(), true)
     }
 }
 
@@ -68,16 +68,20 @@ impl AdamW {
         params: ParamsAdamW,
         groups: Vec<ParamGroup>,
     ) -> Result<Self> {
+        Self::start(vars, params, groups, false)
+    }
+
+    fn start(
+        vars: Vec<Var>,
+        params: ParamsAdamW,
+        groups: Vec<ParamGroup>,
+        in_8_bits: bool,
+    ) -> Result<Self> {
         if let Some(var) = vars.iter().find(|var| var.dtype() != DType::F32) {
             refuse!("this AdamW steps f32 variables, not {}", var.dtype().as_str());
         }
         let state = |var: &Var| {
-            Ok(Moments {
-                group: None,
-                steps: 0,
-                first: var.zeros_like()?,
-                second: var.zeros_like()?,
-            })
+            Ok(VarState { group: None, steps: 0, moments: Moments::zeros(var, in_8_bits)? })
         };
         let states = vars.iter().map(state).collect::<Result<_>>()?;
         let mut optimizer =
@@ -152,7 +156,7 @@ impl ShardedOptimizer for AdamW {
                 weight_decay,
                 gradient_scale,
             };
-            state.apply(step, var, gradient)?;
+            state.moments.apply(step, var, gradient)?;
         }
         Ok(())
     }
@@ -166,7 +170,8 @@ impl ShardedOptimizer for AdamW {
     }
 
     fn state_bytes(&self, var: &Var) -> usize {
-        2 * var.elem_count() * size_of::<f32>()
+        let own = self.vars.iter().position(|own| own.id() == var.id());
+        own.map_or(0, |at| self.states[at].moments.bytes())
     }
 
     fn set_groups(&mut self, groups: Vec<ParamGroup>) -> Result<()> {
@@ -253,8 +258,7 @@ impl AdamW {
 impl State for AdamW {
     fn save(&self, to: &mut Saver) -> Result<()> {
         for (var, state) in self.vars.iter().zip(&self.states) {
-            to.shard(var, "exp_avg", &state.first)?;
-            to.shard(var, "exp_avg_sq", &state.second)?;
+            state.moments.save(var, to)?;
             to.value_for(var, "step", &state.steps)?;
         }
         to.value("settings", &self.settings())
@@ -262,8 +266,7 @@ impl State for AdamW {
 
     fn load(&mut self, from: &mut Loader) -> Result<()> {
         for (var, state) in self.vars.iter().zip(&mut self.states) {
-            state.first = from.shard(var, "exp_avg")?.to_dtype(DType::F32)?;
-            state.second = from.shard(var, "exp_avg_sq")?.to_dtype(DType::F32)?;
+            state.moments.load(var, from)?;
             state.steps = from.value_for(var, "step")?;
         }
         self.set_settings(from.value("settings")?)

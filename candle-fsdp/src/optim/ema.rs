@@ -3,7 +3,7 @@
 use candle_core::{DType, Tensor, Var};
 
 use crate::error::{Error, Result};
-use crate::memory::{Buffer, Float, swap_storage};
+use crate::memory::{Buffer, swap_storage};
 use crate::shard::{Handle, Network, Param, Sharded};
 
 /// A moving average of a model's [`vars`](Sharded::vars). It is sharded as they are, so an update needs no
@@ -87,7 +87,9 @@ impl<M> Sharded<M> {
             own.params().iter().map(|param| (&*param.name, param)).collect();
         let pairs = source.params().iter().filter(|from| from.is_state()).map(|from| {
             let fits = |to: &&&Param| {
-                to.layout.shape == from.layout.shape && to.shard.dtype() == DType::F32
+                to.layout.shape == from.layout.shape
+                    && to.shard.dtype() == DType::F32
+                    && to.code.is_none()
             };
             Ok((
                 *by_name
@@ -107,12 +109,8 @@ impl<M> Sharded<M> {
         own.forget_gathered()?;
         for (to, from) in pairs {
             let shard = match to.layout.is_like(&from.layout) {
-                true => from.shard.detach(),
-                false => to
-                    .layout
-                    .own_region()
-                    .cut(&from.layout.gather(&from.shard, Float::F32)?)?
-                    .reshape(to.shard.shape())?,
+                true => from.values()?,
+                false => to.layout.own_region().cut(&from.gather()?)?.reshape(to.shard.shape())?,
             };
             to.shard.set(&blend(&to.shard, &shard, decay)?)?;
             to.mark_changed();

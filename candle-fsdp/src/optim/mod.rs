@@ -6,12 +6,13 @@ mod adamw;
 mod clip;
 mod ema;
 mod group;
+mod moments;
 mod optimizer;
 mod scaler;
 mod schedule;
 mod state;
 
-pub use adamw::AdamW;
+pub use adamw::{AdamW, ParamsAdamW8bit};
 pub use clip::{clip_grad_norm, grad_norm};
 pub use ema::Ema;
 pub use group::ParamGroup;

@@ -7,7 +7,6 @@ use candle_core::{Device, Tensor};
 use super::Unit;
 use super::runtime::{Engine, UnitPlan};
 use crate::error::{Error, Result};
-use crate::memory::Float;
 
 /// Every rank must make each of these calls, outside any call of the model.
 impl<M> Unit<M> {
@@ -99,9 +98,7 @@ impl<M> Unit<M> {
 fn full_weights(engine: &Engine, plan: &UnitPlan) -> Result<BTreeMap<String, Tensor>> {
     engine.state().calls.check_outside_calls("gather its master weights")?;
     let params = plan.subtree.iter().map(|at| &engine.store.params[*at]);
-    params
-        .map(|param| Ok((param.name.clone(), param.layout.gather(&param.shard, Float::F32)?)))
-        .collect()
+    params.map(|param| Ok((param.name.clone(), param.gather()?))).collect()
 }
 
 fn check_edit(engine: &Engine, plan: &UnitPlan, weights: &BTreeMap<String, Tensor>) -> Result<()> {

@@ -126,7 +126,7 @@ impl<M> Sharded<M> {
     /// The whole of one weight, in f32, or a buffer. Every rank must ask for it.
     pub fn full_tensor(&self, name: &str) -> Result<Tensor> {
         match (self.params().iter().find(|param| param.name == name), self.buffers().get(name)) {
-            (Some(param), _) => self.gather(param, Float::F32),
+            (Some(param), _) => param.gather(),
             (None, Some(buffer)) => Ok(buffer.detach()),
             (None, None) => Err(Error::Invalid(format!("the model has no tensor `{name}`"))),
         }
@@ -158,7 +158,7 @@ impl<M> Sharded<M> {
             shard_bytes: self
                 .params()
                 .iter()
-                .map(|param| param.layout.shard_len() * param.shard.dtype().size_in_bytes())
+                .map(|param| param.shard.elem_count() * param.shard.dtype().size_in_bytes())
                 .sum(),
             bytes_read: self.bytes_read,
             gradient_bytes: self
@@ -175,8 +175,8 @@ impl<M> Sharded<M> {
         }
     }
 
-    pub(crate) fn gather(&self, param: &Param, float: Float) -> Result<Tensor> {
-        param.layout.gather(&param.shard, float)
+    pub(crate) fn check_settings_are_used(&self) -> Result<()> {
+        Ok(self.engine.check_settings_are_used()?)
     }
 
     pub(crate) fn params(&self) -> &[Param] {

@@ -1,6 +1,8 @@
 //! What can go into and come out of a unit.
 
-use candle_core::Tensor;
+use candle_core::{Result, Tensor};
+
+use crate::memory::placeholder;
 
 /// Any number of tensors: a tensor, `()`, or tuples, arrays, `Vec`s and `Option`s of these.
 ///
@@ -10,13 +12,13 @@ pub trait Tensors {
     fn visit(&mut self, visitor: &mut dyn FnMut(&mut Tensor));
 }
 
-pub(super) fn flatten(tensors: &mut impl Tensors) -> Vec<Tensor> {
+pub(crate) fn flatten(tensors: &mut impl Tensors) -> Vec<Tensor> {
     let mut flat = Vec::new();
     tensors.visit(&mut |tensor| flat.push(tensor.clone()));
     flat
 }
 
-pub(super) fn refill<T: Tensors>(mut tensors: T, flat: Vec<Tensor>) -> T {
+pub(crate) fn refill<T: Tensors>(mut tensors: T, flat: Vec<Tensor>) -> T {
     let mut flat = flat.into_iter();
     tensors.visit(&mut |tensor| {
         if let Some(replacement) = flat.next() {
@@ -24,6 +26,13 @@ pub(super) fn refill<T: Tensors>(mut tensors: T, flat: Vec<Tensor>) -> T {
         }
     });
     tensors
+}
+
+/// The same form for [`refill`], which keeps none of the tensors alive.
+pub(crate) fn emptied<T: Tensors>(mut tensors: T) -> Result<T> {
+    let nothing = placeholder()?;
+    tensors.visit(&mut |tensor| *tensor = nothing.clone());
+    Ok(tensors)
 }
 
 impl Tensors for Tensor {

@@ -7,7 +7,7 @@ use candle_nn::VarBuilder;
 
 use super::build::{ModelSpec, ROOT};
 use super::runtime::{Binding, BindingSlot, Replay};
-use super::tensors::{Tensors, flatten, refill};
+use super::tensors::{Tensors, emptied, flatten, refill};
 use crate::error::refuse;
 use crate::random::RandomState;
 
@@ -95,9 +95,9 @@ impl<M> Unit<M> {
         O: Tensors,
     {
         let (binding, body) = (self.binding.get(), Arc::new(body));
-        let replay = binding.filter(|binding| binding.plan().checkpointed).map(|_| -> Replay {
-            let (module, body, mut form) = (self.module.clone(), body.clone(), inputs.clone());
-            form.visit(&mut |tensor| *tensor = tensor.detach());
+        let form = binding.filter(|binding| binding.plan().checkpointed).map(|_| inputs.clone());
+        let replay = form.map(emptied).transpose()?.map(|form| -> Replay {
+            let (module, body) = (self.module.clone(), body.clone());
             let random = RandomState::current();
             Box::new(move |inputs| {
                 Ok(flatten(&mut random.during(|| body(&module, refill(form, inputs)))?))
@@ -136,7 +136,13 @@ pub(super) fn call_through_engine<I: Tensors, O: Tensors>(
         );
     }
     let (flat_inputs, mut outputs) = (flatten(&mut inputs), None);
-    let flat_body = Box::new(|flat| Ok(flatten(outputs.insert(body(refill(inputs, flat))?))));
+    let inputs = emptied(inputs)?;
+    let flat_body = Box::new(|flat| {
+        let mut returned = body(refill(inputs, flat))?;
+        let flat = flatten(&mut returned);
+        outputs = Some(emptied(returned)?);
+        Ok(flat)
+    });
     let flat_outputs = engine.call(*unit, flat_inputs, flat_body, replay)?;
     Ok(refill(outputs.ok_or(candle_core::Error::UnwrapNone)?, flat_outputs))
 }

@@ -150,7 +150,7 @@ impl<C: OptimizerConfig> Booster<C> {
         if !model.ignored_vars().is_empty() {
             return Err(Error::Invalid("the trainer would not step the model's ignored weights, whose gradients differ by rank; freeze them, or train them with Placement::Replicated".into()));
         }
-        loader.check_is_for(model.mesh().all())?;
+        loader.check_is_for(&model.mesh().data_group())?;
         // An accumulation that cannot apply is refused now, not in the first step.
         drop(options.accumulation.scope(&model)?);
         let computes_in_f16 = model.params().iter().any(|param| param.compute_dtype == Float::F16);

@@ -4,11 +4,14 @@ use candle_core::{DType, Device, Tensor};
 
 use crate::comm::Group;
 use crate::error::{Error, Result};
+use crate::mesh::Mesh;
 
 /// The loss is summed on the device that computes it, so that the host waits for a GPU once,
 /// not after each micro-batch.
 pub(super) struct MeanLoss {
     own_sum: Tensor,
+    /// The ranks that have the same samples as this one, and so the same loss.
+    sharing: Group,
     /// How many terms the loss has on all ranks together.
     pub terms: usize,
     /// Why this rank could not read some of its samples.
@@ -16,21 +19,24 @@ pub(super) struct MeanLoss {
 }
 
 impl MeanLoss {
-    pub fn new(ranks: &Group) -> Result<Self> {
+    pub fn new(mesh: &Mesh) -> Result<Self> {
         Ok(Self {
-            own_sum: Tensor::zeros((), DType::F64, &ranks.device())?,
+            own_sum: Tensor::zeros((), DType::F64, &mesh.all().device())?,
+            sharing: mesh.sequence_group(),
             terms: 0,
             read_error: None,
         })
     }
 
     /// A rank that cannot read its samples goes on as one that has none, so that the ranks stay in step
-    /// and can still save.
-    pub fn readable<B>(&mut self, data: Result<Option<B>>) -> Option<B> {
-        data.unwrap_or_else(|error| {
+    /// and can still save. So do the ranks that share those samples.
+    pub fn readable<B>(&mut self, data: Result<Option<B>>) -> Result<Option<B>> {
+        let any_failed = self.sharing.size() > 1 && self.sharing.any(data.is_err())?;
+        let data = data.unwrap_or_else(|error| {
             self.read_error.get_or_insert(error);
             None
-        })
+        });
+        Ok(data.filter(|_| !any_failed))
     }
 
     pub fn add(&mut self, sum: &Tensor) -> Result<()> {
@@ -49,6 +55,6 @@ impl MeanLoss {
                 .first_failure("the reading of a batch", self.read_error.take())?
                 .map_or(Ok(()), Err)?;
         }
-        Ok(sum / self.terms.max(1) as f64)
+        Ok(sum / (self.sharing.size() * self.terms.max(1)) as f64)
     }
 }

@@ -277,7 +277,15 @@ impl<C: OptimizerConfig> Rehearsal<C> {
         let sent =
             || Result::Ok([ranks.total_traffic()?, ranks.traffic_past(self.ranks_per_host)?]);
         let before = sent()?;
-        options.accumulate(model, 0..micro_batches, |_| Ok(loss(model)?))?;
+        let sharing = model.mesh().sequence_group();
+        options.accumulate(model, 0..micro_batches, |_| {
+            // The trainer asks here whether all the ranks that share the micro-batch could read it.
+            if sharing.size() > 1 {
+                sharing.any(false)?;
+            }
+            Ok(loss(model)?)
+        })?;
+        model.check_settings_are_used()?;
         // The trainer sums its loss over the ranks here.
         ranks.all_reduce(&Tensor::new(0f64, &Device::Cpu)?)?;
         options.update(optimizer, None, &model.take_gradients()?, model.mesh())?;

@@ -120,14 +120,14 @@ impl<M, D: Dataset, O: ShardedOptimizer> Trainer<M, D, O> {
         loader: &mut DataLoader<impl Dataset<MicroBatch = D::MicroBatch>>,
     ) -> Result<f64> {
         let (ranks, _no_grad) = (self.model.mesh().all(), no_grad());
-        loader.check_is_for(ranks)?;
+        loader.check_is_for(&self.model.mesh().data_group())?;
         let mut evaluate = || {
-            let mut mean = MeanLoss::new(ranks)?;
+            let mut mean = MeanLoss::new(self.model.mesh())?;
             for _ in 0..loader.sampler().batches_in_an_epoch() {
                 let batch = loader.next_batch()?;
                 mean.terms += batch.terms();
                 for data in batch {
-                    let data = mean.readable(data);
+                    let data = mean.readable(data)?;
                     mean.add(&loss_or_skip(&self.model, &*self.loss_sum, data)?)?;
                 }
             }
@@ -192,10 +192,10 @@ impl<M, D: Dataset, O: ShardedOptimizer> Trainer<M, D, O> {
     fn accumulate(&mut self, loss_scale: f64) -> Result<(MeanLoss, usize)> {
         let (model, batch) = (&self.model, self.loader.next_batch()?);
         let (samples, weight) = (batch.samples(), batch.loss_weight() * loss_scale);
-        let mut mean = MeanLoss::new(model.mesh().all())?;
+        let mut mean = MeanLoss::new(model.mesh())?;
         mean.terms = batch.terms();
         self.options.accumulate(model, batch, |data| {
-            let sum = loss_or_skip(model, &*self.loss_sum, mean.readable(data))?;
+            let sum = loss_or_skip(model, &*self.loss_sum, mean.readable(data)?)?;
             mean.add(&sum)?;
             Ok((sum * weight)?)
         })?;
@@ -229,7 +229,9 @@ fn loss_or_skip<M, B>(
     loss_sum: &LossSum<M, B>,
     data: Option<B>,
 ) -> Result<Tensor> {
-    let sum = data.map_or_else(|| model.skip(), |data| loss_sum(model, data))?;
+    let Some(data) = data else { return Ok(model.skip()?) };
+    let sum = loss_sum(model, data)?;
+    model.check_settings_are_used()?;
     if sum.rank() > 0 {
         return Err(Error::Invalid(format!("a loss must be a scalar, not {:?}", sum.shape())));
     }

@@ -1,7 +1,7 @@
 //! The feed-forward half of a layer: one gated network, or a mixture of them.
 
 use candle_core::{Module, Result, Tensor};
-use candle_fsdp::nn::{Linear, Routing, ops};
+use candle_fsdp::nn::{Linear, Routing, in_tiles, ops};
 use candle_fsdp::{Experts, Sharder, Unit, stack};
 use candle_nn::VarBuilder;
 
@@ -10,8 +10,13 @@ use super::layers::{initial, linear};
 use super::mixture::MixtureConfig;
 
 pub(super) enum Mlp {
-    Dense { gate_proj: Linear, up_proj: Linear, down_proj: Linear },
-    Sparse { gate: Linear, experts: Unit<SwiGlus>, config: MixtureConfig },
+    /// The projections to the gate, up and down.
+    Dense([Linear; 3]),
+    Sparse {
+        gate: Linear,
+        experts: Unit<SwiGlus>,
+        config: MixtureConfig,
+    },
 }
 
 /// The experts of a layer, each weight as one stack.
@@ -35,19 +40,21 @@ impl Mlp {
         }
         let dense =
             |inputs, outputs, name| linear(config, inputs, outputs, json.mlp_bias, vb.pp(name));
-        Ok(Self::Dense {
-            gate_proj: dense(width, json.intermediate_size, "gate_proj")?,
-            up_proj: dense(width, json.intermediate_size, "up_proj")?,
-            down_proj: dense(json.intermediate_size, width, "down_proj")?,
-        })
+        Ok(Self::Dense([
+            dense(width, json.intermediate_size, "gate_proj")?,
+            dense(width, json.intermediate_size, "up_proj")?,
+            dense(json.intermediate_size, width, "down_proj")?,
+        ]))
     }
 
     /// Returns the output, and the experts' load from the `counted` tokens if the config has a load-balancing loss.
-    pub fn forward(&self, x: &Tensor, counted: &[bool]) -> Result<(Tensor, Option<Tensor>)> {
+    pub fn forward(&self, x: Tensor, counted: &[bool]) -> Result<(Tensor, Option<Tensor>)> {
         match self {
-            Self::Dense { gate_proj, up_proj, down_proj } => {
-                let hidden = ops::silu_mul(&x.apply(gate_proj)?, &x.apply(up_proj)?)?;
-                Ok((down_proj.forward(&hidden)?, None))
+            Self::Dense(projections) => {
+                let fed = in_tiles(projections, x, (), |[gate, up, down], x, ()| {
+                    down.forward(&ops::silu_mul(&x.apply(gate)?, &x.apply(up)?)?)
+                });
+                Ok((fed?, None))
             }
             Self::Sparse { gate, experts, config } => {
                 let routing = Routing::top_k(
@@ -55,7 +62,7 @@ impl Mlp {
                     config.num_experts_per_tok,
                     config.norm_topk_prob,
                 )?;
-                let rows = experts.dispatch(&routing.permute(x)?, routing.counts())?;
+                let rows = experts.dispatch(&routing.permute(&x)?, routing.counts())?;
                 let load = config.output_router_logits.then(|| routing.load_of(counted));
                 Ok((routing.combine(&rows)?, load.transpose()?))
             }
@@ -64,7 +71,7 @@ impl Mlp {
 
     pub fn fully_shard(&self, sharder: &mut Sharder) -> Result<()> {
         match self {
-            Self::Dense { .. } => Ok(()),
+            Self::Dense(_) => Ok(()),
             Self::Sparse { experts, .. } => sharder.shard(experts),
         }
     }

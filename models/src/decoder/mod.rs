@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Module, Result, Tensor};
 use candle_fsdp::nn::loss::{IGNORED, load_balancing};
-use candle_fsdp::nn::{self, Embedding, Linear, RmsNorm};
+use candle_fsdp::nn::{self, Embedding, Linear, RmsNorm, TokenSplit};
 use candle_fsdp::{FullyShard, Sharder, Unit, tied_name};
 use candle_nn::VarBuilder;
 pub use config::DecoderConfig;
@@ -102,12 +102,15 @@ impl Decoder {
             1,
         )?;
         let targets = padded.narrow(1, 1, tokens)?;
-        let routed = lengths.iter().flat_map(|length| (0..tokens).map(move |at| at < *length));
-        let (hidden, loads) = self.hidden(ids, routed.collect())?;
+        // The labels are shifted before they are split, or each rank would lose a target at its end.
+        let split = TokenSplit::new(tokens)?;
+        let routed = lengths.iter().flat_map(|length| split.range().map(move |at| at < *length));
+        let (hidden, loads) = self.hidden(ids, &split, routed.collect())?;
+        let own = split.own(&targets, 1)?;
         let sum =
-            self.lm_head.call(hidden, |head, hidden| head.cross_entropy_sum(&hidden, &targets))?;
+            self.lm_head.call(hidden, |head, hidden| head.cross_entropy_sum(&hidden, &own))?;
         if loads.is_empty() {
-            return Ok(sum);
+            return split.sum(&sum);
         }
         let counted = targets
             .flatten_all()?
@@ -115,15 +118,21 @@ impl Decoder {
             .into_iter()
             .filter(|id| *id != IGNORED)
             .count();
-        sum + (load_balancing(&loads)?.to_dtype(DType::F32)?
-            * (self.balancing_factor * counted as f64))?
+        let balancing = load_balancing(&loads)?.to_dtype(DType::F32)?;
+        split.sum(&(sum + (balancing * (self.balancing_factor * counted as f64))?)?)
     }
 
-    /// The hidden states after the last norm. If the config has a load-balancing loss, it also returns the load
+    /// The hidden states of this rank's tokens, after the last norm. If the config has a load-balancing loss, it also returns the load
     /// of each layer's experts, over the `counted` tokens.
-    fn hidden(&self, ids: &Tensor, counted: Arc<[bool]>) -> Result<(Tensor, Vec<Tensor>)> {
-        let tables = rope::tables(&self.frequencies, ids.dims2()?.1)?;
-        let (mut x, mut loads) = (self.embed_tokens.forward(ids)?, Vec::new());
+    fn hidden(
+        &self,
+        ids: &Tensor,
+        split: &TokenSplit,
+        counted: Arc<[bool]>,
+    ) -> Result<(Tensor, Vec<Tensor>)> {
+        let (cos, sin) = rope::tables(&self.frequencies, ids.dims2()?.1)?;
+        let tables = (split.own(&cos, 0)?, split.own(&sin, 0)?);
+        let (mut x, mut loads) = (self.embed_tokens.forward(&split.own(ids, 1)?)?, Vec::new());
         for layer in &self.layers {
             let counted = counted.clone();
             let forward = move |block: &Block, inputs| block.forward(inputs, &counted);
@@ -137,7 +146,11 @@ impl Decoder {
 
 impl Module for Decoder {
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        self.lm_head.forward(&self.hidden(ids, vec![true; ids.elem_count()].into())?.0)
+        let (batch, tokens) = ids.dims2()?;
+        let split = TokenSplit::new(tokens)?;
+        let (hidden, _) =
+            self.hidden(ids, &split, vec![true; batch * split.range().len()].into())?;
+        split.gather(&self.lm_head.forward(&hidden)?, 1)
     }
 }
 

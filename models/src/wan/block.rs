@@ -1,8 +1,8 @@
 //! Transformer blocks: self-attention, attention to the text and the image, and a feed-forward network.
 
-use candle_core::{DType, Module, Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 use candle_fsdp::nn::rotary_emb::rope_i_thd;
-use candle_fsdp::nn::{self, LayerNorm, Linear, RmsNorm, ops};
+use candle_fsdp::nn::{self, LayerNorm, Linear, RmsNorm, in_tiles, ops};
 use candle_fsdp::{Sharder, Unit};
 use candle_nn::VarBuilder;
 
@@ -54,7 +54,7 @@ impl Stack {
 struct Block {
     attn1: Unit<Attention>,
     attn2: Unit<Attention>,
-    ffn: Unit<Mlp>,
+    ffn: Unit<FeedForward>,
     norm2: Option<LayerNorm>,
     modulation: Modulation<6>,
     eps: f32,
@@ -70,10 +70,11 @@ impl Block {
                 Attention::new(config, config.image_dim().is_some(), vb)
             })?,
             ffn: Unit::new(vb.pp("ffn"), |vb| {
-                Ok(Mlp(
+                let mlp = Mlp(
                     linear(dim, ffn_dim, vb.pp("net.0.proj"))?,
                     linear(ffn_dim, dim, vb.pp("net.2"))?,
-                ))
+                );
+                Ok(FeedForward { mlp, eps: eps as f32 })
             })?,
             norm2: config.0.cross_attn_norm.then(norm2).transpose()?,
             modulation: Modulation::new(dim, &vb)?,
@@ -90,20 +91,36 @@ impl Block {
 
         let normed = in_runs(ops::modulated_layer_norm(&x, &shift, &scale, self.eps)?, samples)?;
         let attended =
-            self.attn1.call(normed, |attention, x| attention.attend_to_self(&x, &rotary))?;
+            self.attn1.call(normed, |attention, x| attention.attend_to_self(x, rotary))?;
         let x = ops::gated_add(&x, &in_runs(attended, timesteps)?, &gate)?;
 
         let normed = in_runs(x.apply(&self.norm2.as_ref())?, samples)?;
         let attended = self.attn2.call((normed, context), |attention, (x, context)| {
-            attention.attend_to_context(&x, &context)
+            attention.attend_to_context(x, &context)
         })?;
         let x = ops::add(&x, &in_runs(attended, timesteps)?)?;
 
-        let normed = ops::modulated_layer_norm(&x, &ffn_shift, &ffn_scale, self.eps)?;
-        ops::gated_add(&x, &self.ffn.call(normed, |ffn, x| ffn.forward(&x))?, &ffn_gate)
+        // The norm and the gate go into the tiles too, so that only `x` is kept for all the tokens.
+        self.ffn.call((x, [ffn_shift, ffn_scale, ffn_gate]), |ffn, (x, rows)| {
+            in_tiles(ffn, x, rows, FeedForward::forward)
+        })
     }
 }
 
+#[derive(Clone)]
+struct FeedForward {
+    mlp: Mlp,
+    eps: f32,
+}
+
+impl FeedForward {
+    fn forward(&self, x: Tensor, [shift, scale, gate]: [Tensor; 3]) -> Result<Tensor> {
+        let fed = ops::modulated_layer_norm(&x, &shift, &scale, self.eps)?.apply(&self.mlp)?;
+        ops::gated_add(&x, &fed, &gate)
+    }
+}
+
+#[derive(Clone)]
 struct Attention {
     to_q: Linear,
     to_k: Linear,
@@ -116,6 +133,7 @@ struct Attention {
 }
 
 /// The image has keys and values of its own, and a softmax of its own over them.
+#[derive(Clone)]
 struct ImageProjections {
     add_k_proj: Linear,
     add_v_proj: Linear,
@@ -146,21 +164,31 @@ impl Attention {
         })
     }
 
-    fn attend_to_self(&self, x: &Tensor, (cos, sin): &Rotary) -> Result<Tensor> {
-        let q = rope_i_thd(&x.apply(&self.to_q)?.apply(&self.norm_q)?, cos, sin)?;
-        let k = rope_i_thd(&x.apply(&self.to_k)?.apply(&self.norm_k)?, cos, sin)?;
-        self.attention.forward(&q, &k, &x.apply(&self.to_v)?)?.apply(&self.to_out)
+    fn attend_to_self(&self, x: Tensor, rotary: Rotary) -> Result<Tensor> {
+        let [q, k, v] = in_tiles(self, (x, rotary), (), |own, (x, (cos, sin)), ()| {
+            let q = rope_i_thd(&x.apply(&own.to_q)?.apply(&own.norm_q)?, &cos, &sin)?;
+            let k = rope_i_thd(&x.apply(&own.to_k)?.apply(&own.norm_k)?, &cos, &sin)?;
+            Ok([q, k, x.apply(&own.to_v)?])
+        })?;
+        let attended = self.attention.forward(&q, &k, &v)?;
+        drop((q, k, v));
+        attended.apply(&self.to_out)
     }
 
-    fn attend_to_context(&self, x: &Tensor, (text, image): &Context) -> Result<Tensor> {
-        let q = x.apply(&self.to_q)?.apply(&self.norm_q)?;
-        let k = text.apply(&self.to_k)?.apply(&self.norm_k)?;
-        let mut attended = self.attention.forward(&q, &k, &text.apply(&self.to_v)?)?;
-        if let Some((image, own)) = image.as_ref().zip(self.image.as_ref()) {
+    fn attend_to_context(&self, x: Tensor, (text, image): &Context) -> Result<Tensor> {
+        let of_text = [text.apply(&self.to_k)?.apply(&self.norm_k)?, text.apply(&self.to_v)?];
+        let of_image = image.as_ref().zip(self.image.as_ref()).map(|(image, own)| {
             let k = image.apply(&own.add_k_proj)?.apply(&own.norm_added_k)?;
-            let v = image.apply(&own.add_v_proj)?;
-            attended = ops::add(&attended, &self.attention.forward(&q, &k, &v)?)?;
-        }
-        attended.apply(&self.to_out)
+            Result::Ok([k, image.apply(&own.add_v_proj)?])
+        });
+        in_tiles(self, x, (of_text, of_image.transpose()?), |own, x, ([k, v], of_image)| {
+            let (q, attention) =
+                (x.apply(&own.to_q)?.apply(&own.norm_q)?, own.attention.cross(true));
+            let mut attended = attention.forward(&q, &k, &v)?;
+            if let Some([k, v]) = of_image {
+                attended = ops::add(&attended, &attention.forward(&q, &k, &v)?)?;
+            }
+            attended.apply(&own.to_out)
+        })
     }
 }

@@ -18,6 +18,7 @@ pub(super) fn linear(inputs: usize, outputs: usize, vb: VarBuilder) -> Result<Li
 }
 
 /// Two linear layers with a GELU between them.
+#[derive(Clone)]
 pub(super) struct Mlp(pub Linear, pub Linear);
 
 impl Module for Mlp {

@@ -19,7 +19,7 @@ mod shapes;
 mod timesteps;
 
 use candle_core::{DType, Result, Tensor};
-use candle_fsdp::nn::{Linear, ops};
+use candle_fsdp::nn::{Linear, TokenSplit, ops};
 use candle_fsdp::{FullyShard, Sharder};
 use candle_nn::VarBuilder;
 pub use config::WanConfig;
@@ -80,7 +80,8 @@ impl Wan {
     ///
     /// For image-to-video, the [`WanConfig::conditioning_channels`] follow the noisy ones in `latents`.
     ///
-    /// It runs the backbone alone, whether or not the model has branches.
+    /// It runs the backbone alone, whether or not the model has branches. Under sequence parallelism the ranks
+    /// of a group pass the same arguments, and each gets the whole result.
     pub fn forward(&self, latents: &Tensor, timestep: &Tensor, text: &Tensor) -> Result<Tensor> {
         self.forward_with_image(latents, timestep, text, None)
     }
@@ -135,17 +136,32 @@ impl Wan {
     ) -> Result<(Tensor, Vec<Tensor>)> {
         let grid = self.check(latents, timestep, text)?;
         self.check_image(image, latents.dim(0)?)?;
+        // A rank takes the same part of each run of tokens that shares a timestep, so the runs stay equal. Where
+        // each token has its own, the timesteps are split too, unless that would leave a rank with none.
+        let (tokens, runs) =
+            (grid.iter().product::<usize>(), timestep.dims().get(1).copied().unwrap_or(1));
+        let is_by_token = runs == tokens && runs > 1 && tokens >= TokenSplit::ranks();
+        let split = if is_by_token {
+            TokenSplit::new(tokens)
+        } else {
+            TokenSplit::of_runs(runs, tokens / runs)
+        }?;
+        let own_time =
+            |time: &Tensor| if is_by_token { split.own(time, 1) } else { Ok(time.clone()) };
         // Attention sees only differences of positions, so the later chunks can use these too.
-        let rotary =
-            positions::rotary_tables(grid, self.config.0.attention_head_dim, latents.device())?;
+        let rotary = {
+            let (cos, sin) =
+                positions::rotary_tables(grid, self.config.0.attention_head_dim, latents.device())?;
+            (split.own(&cos, 0)?, split.own(&sin, 0)?)
+        };
         let image = image.map(|image| image.to_dtype(self.dtype)).transpose()?;
         let context = self.condition_embedder.embed_context(&text.to_dtype(self.dtype)?, image)?;
         let branches = self.branches.as_ref().filter(|_| !later.is_empty());
 
         let (condition, mut hidden) =
-            (self.condition_embedder.forward(timestep, &context)?, Vec::new());
+            (self.condition_embedder.forward(&own_time(timestep)?, &context)?, Vec::new());
         let x = self.blocks.forward(
-            self.embed(latents, &condition, grid)?,
+            self.embed(latents, &condition, grid, &split)?,
             &condition,
             &rotary,
             |layer, x| {
@@ -154,14 +170,19 @@ impl Wan {
                 }
             },
         )?;
-        let prediction = self.head(&x, &condition, grid)?;
+        let prediction = self.head(&x, &condition, grid, &split)?;
         let Some(branches) = branches else { return Ok((prediction, Vec::new())) };
 
         let fused = branches.fuse(&hidden)?;
         let predictions = branches.groups.iter().zip(later).map(|(group, (latents, timestep))| {
-            let condition = self.condition_embedder.forward(timestep, &context)?;
-            let x = group.merge(&fused, &self.embed(latents, &condition, grid)?)?;
-            self.head(&group.blocks.forward(x, &condition, &rotary, |_, _| ())?, &condition, grid)
+            let condition = self.condition_embedder.forward(&own_time(timestep)?, &context)?;
+            let x = group.merge(&fused, &self.embed(latents, &condition, grid, &split)?)?;
+            self.head(
+                &group.blocks.forward(x, &condition, &rotary, |_, _| ())?,
+                &condition,
+                grid,
+                &split,
+            )
         });
         Ok((prediction, predictions.collect::<Result<_>>()?))
     }
@@ -207,18 +228,30 @@ impl Wan {
         }
     }
 
-    fn embed(&self, latents: &Tensor, condition: &Condition, grid: [usize; 3]) -> Result<Tensor> {
+    fn embed(
+        &self,
+        latents: &Tensor,
+        condition: &Condition,
+        grid: [usize; 3],
+        split: &TokenSplit,
+    ) -> Result<Tensor> {
         let patches =
             positions::patchify(&latents.to_dtype(self.dtype)?, grid, self.config.patch_size())?;
-        in_runs(patches, condition.time.dim(0)?)?.apply(&self.patch_embedding)
+        in_runs(split.own(&patches, 1)?, condition.time.dim(0)?)?.apply(&self.patch_embedding)
     }
 
-    fn head(&self, x: &Tensor, condition: &Condition, grid: [usize; 3]) -> Result<Tensor> {
+    fn head(
+        &self,
+        x: &Tensor,
+        condition: &Condition,
+        grid: [usize; 3],
+        split: &TokenSplit,
+    ) -> Result<Tensor> {
         let [shift, scale] = self.modulation.rows(&condition.time)?;
         let x = ops::modulated_layer_norm(x, &shift, &scale, self.config.0.eps as f32)?
             .apply(&self.proj_out)?;
         positions::unpatchify(
-            &in_runs(x, condition.context.0.dim(0)?)?,
+            &split.gather(&in_runs(x, condition.context.0.dim(0)?)?, 1)?,
             grid,
             self.config.patch_size(),
         )

@@ -30,9 +30,9 @@ pub(super) fn unpatchify(
 /// The same tokens as `[runs, tokens, features]`. Blocks hold a run for each timestep, and attention
 /// needs one for each sample.
 pub(super) fn in_runs(tokens: Tensor, runs: usize) -> Result<Tensor> {
-    let (now, _, features) = tokens.dims3()?;
+    let (now, len, features) = tokens.dims3()?;
     // Even a reshape that changes nothing would keep its input for the backward pass.
-    if now == runs { Ok(tokens) } else { tokens.reshape((runs, (), features)) }
+    if now == runs { Ok(tokens) } else { tokens.reshape((runs, now * len / runs, features)) }
 }
 
 /// The rotary cosines and sines, `[tokens, head_dim / 2]`. Height and width each turn a third of a head's pairs,

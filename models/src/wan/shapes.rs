@@ -11,8 +11,8 @@ use super::original;
 const PATCHES: &str = "patch_embedding.weight";
 /// What usually stands before every name. Any other prefix must be the only one.
 const PREFIXES: [&str; 3] = ["", "model.diffusion_model.", "diffusion_model."];
-/// The ends of the names that quantized repacks add.
-const SCALES: [&str; 4] = ["scaled_fp8", ".scale_weight", ".weight_scale", ".comfy_quant"];
+/// The ends of the names of scales. Those of fp8 weights are part of their weights by now.
+const SCALES: [&str; 2] = [".scale_weight", ".weight_scale"];
 
 pub(super) struct Shapes {
     pub names: Renaming,
@@ -40,8 +40,8 @@ impl Shapes {
         if let Some(scale) = shapes.keys().find(|name| SCALES.iter().any(|end| name.ends_with(end)))
         {
             return Err(format!(
-                "it has `{}`, so its weights are scaled fp8 or otherwise quantized, which is not read; \
-                 train from the bf16, fp16 or fp32 file of the same model",
+                "it has `{}`, but that layer's weight is not in fp8, the one quantised form that is read; \
+                 train from an fp8, bf16, fp16 or fp32 file of the same model",
                 names.in_files(scale)
             ));
         }

@@ -83,7 +83,7 @@ impl DataArgs {
         tokens: usize,
         mesh: &Mesh,
     ) -> anyhow::Result<DataLoader<D>> {
-        let share = (self.batch_size as usize).div_ceil(mesh.all().size());
+        let share = (self.batch_size as usize).div_ceil(mesh.data_group().size());
         let samples = share.min(self.micro_batch_size.get());
         ensure!(
             samples == 1 || samples.saturating_mul(tokens) <= MAX_TOKENS_AT_ONCE,
@@ -97,13 +97,14 @@ impl DataArgs {
         if self.buckets(&data) {
             sampler = sampler.bucket(|sample| data.bucket(sample));
         }
-        Ok(DataLoader::new(data, sampler, mesh.all())?.micro_batch_size(self.micro_batch_size))
+        Ok(DataLoader::new(data, sampler, &mesh.data_group())?
+            .micro_batch_size(self.micro_batch_size))
     }
 
     /// The validation loader makes one batch of all the data, which keeps every rank busy whatever `--batch-size` is.
     pub fn validation_loader<D: Dataset>(&self, data: D, mesh: &Mesh) -> Result<DataLoader<D>> {
         let sampler = Sampler::new(data.samples(), data.samples(), LastBatch::Uneven)?;
-        let loader = DataLoader::new(data, sampler, mesh.all())?;
+        let loader = DataLoader::new(data, sampler, &mesh.data_group())?;
         // What a thread read ahead would stay in memory throughout training.
         Ok(loader.micro_batch_size(self.micro_batch_size).prefetch(0))
     }

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use candle_core::DType;
 use candle_fsdp::checkpoint::Adapters;
-use candle_fsdp::{Lora, ModelFiles, Source};
+use candle_fsdp::{BaseDtype, Lora, ModelFiles, Source};
 use clap::ArgGroup;
 
 #[derive(clap::Args, Debug, serde::Serialize)]
@@ -35,6 +36,20 @@ pub struct LoraArgs {
     #[arg(long, requires_all = ["lora", "folder"])]
     #[serde(skip)]
     lora_merge: bool,
+    /// Hold and gather the blocks' frozen matrices in this form [default: as stored; f32 as bf16 when computing in bf16]
+    #[arg(long, value_enum, requires = "lora")]
+    #[serde(skip)]
+    base_dtype: Option<Base>,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Base {
+    Bf16,
+    /// e4m3, with a scale for each 64 values
+    Fp8,
+    /// The same size as fp8, with a quarter of its error
+    Int8,
 }
 
 impl LoraArgs {
@@ -58,6 +73,22 @@ impl LoraArgs {
             path.display()
         );
         Ok(Some(adapters))
+    }
+
+    /// `--base-dtype`, unless it leaves the result as it would be without.
+    pub fn lossy_base(&self, compute: DType) -> Option<Base> {
+        self.base_dtype.filter(|base| *base != Base::Bf16 || compute != DType::BF16)
+    }
+
+    pub fn base_dtype(&self, compute: DType) -> Option<BaseDtype> {
+        // A merged model is made from the base as it is held, so that must keep all that its files have.
+        let is_free = self.saves_adapter() && compute == DType::BF16;
+        match self.base_dtype {
+            Some(Base::Bf16) => Some(BaseDtype::Bf16),
+            Some(Base::Fp8) => Some(BaseDtype::Fp8),
+            Some(Base::Int8) => Some(BaseDtype::Int8),
+            None => is_free.then_some(BaseDtype::Computed),
+        }
     }
 
     pub fn is_on(&self) -> bool {

@@ -22,8 +22,9 @@ mod values;
 use std::path::PathBuf;
 
 use candle_core::DType;
-use candle_fsdp::ShardConfig;
+use candle_fsdp::optim::ParamsAdamW8bit;
 use candle_fsdp::train::{Booster, Capabilities};
+use candle_fsdp::{Mesh, ShardConfig, World};
 use clap::{CommandFactory, Parser};
 
 use self::checkpoint::CheckpointArgs;
@@ -32,8 +33,9 @@ use self::config::ConfigArgs;
 pub use self::data::DataArgs;
 pub use self::errors::with_flags;
 pub use self::experts::ExpertArgs;
-pub use self::lora::LoraArgs;
+pub use self::lora::{Base, LoraArgs};
 pub use self::model::{Architecture, ModelArgs};
+use self::optimizer::Optimizer;
 pub use self::optimizer::OptimizerArgs;
 use self::output::OutputArgs;
 pub use self::plan::{ClipSize, Form, PlanArgs};
@@ -140,25 +142,60 @@ impl Args {
         logs.into_iter().filter_map(|(flag, path)| Some((flag, path.as_ref()?)))
     }
 
-    /// What could still be done to need less memory, given that the run computes in `compute`.
-    pub fn ways_to_save_memory(&self, compute: DType) -> String {
+    /// What could still be done to need less memory, on a job of `ranks`.
+    pub fn ways_to_save_memory(&self, ranks: usize) -> String {
+        let smaller = (self.data.micro_batch_size.get() > 1, "a lower --micro-batch-size");
+        let ways = [smaller].into_iter().chain(self.sharding.savings(self.ranks.hardware(), ranks));
+        let exact = ways.filter(|(is_open, _)| *is_open).map(|(_, way)| way);
+        let all = exact.chain(self.lossy_savings()).chain(["more ranks or smaller samples"]);
+        Vec::from_iter(all).join(", ")
+    }
+
+    /// What would save memory but change the result, and so is only ever advised.
+    pub fn lossy_savings(&self) -> Vec<&'static str> {
+        let (compute, has_lora) =
+            (self.model.compute_dtype_on(self.ranks.hardware()), self.lora.is_on());
+        let has_8_bit_base = matches!(self.lora.lossy_base(compute), Some(Base::Fp8 | Base::Int8));
         let ways = [
-            (self.data.micro_batch_size.get() > 1, "a lower --micro-batch-size"),
-            (!self.sharding.recomputes(), "--activation-checkpointing"),
-            (!self.lora.is_on(), "LoRA"),
+            (!has_lora, "LoRA"),
             (compute == DType::F32, "--param-dtype bf16"),
+            (has_lora && !has_8_bit_base, "--base-dtype int8"),
+            (!self.optimizer.has_8_bits(), "--optimizer adamw-8bit"),
         ];
-        let open = String::from_iter(
-            ways.iter().filter(|(is_open, _)| *is_open).map(|(_, way)| format!("{way}, ")),
-        );
-        format!("{open}more ranks or smaller samples")
+        ways.into_iter().filter(|(is_open, _)| *is_open).map(|(_, way)| way).collect()
     }
 
-    pub fn shard_config(&self, compute: DType) -> ShardConfig {
-        self.lora.lora().into_iter().fold(self.sharding.config(compute), ShardConfig::lora)
+    /// The mesh, with `sharding` and `shard_size` in place of the flags'.
+    pub fn mesh_with(
+        &self,
+        world: &World,
+        sharding: &ShardingArgs,
+        shard_size: Option<usize>,
+    ) -> candle_fsdp::Result<Mesh> {
+        let mesh = Mesh::hybrid(world, shard_size.unwrap_or(world.size()))?;
+        self.experts.mesh(mesh.with_sequence(sharding.sequence_parallel.get())?)
     }
 
-    pub fn booster(&self, steps: u64, compute: DType) -> anyhow::Result<Booster> {
+    pub fn mesh(&self, world: &World) -> candle_fsdp::Result<Mesh> {
+        self.mesh_with(world, &self.sharding, self.ranks.shard_size)
+    }
+
+    /// The config of the model but for its adapters and experts, with `sharding` in place of the flags'.
+    pub fn shard_config(&self, sharding: &ShardingArgs) -> ShardConfig {
+        let compute = self.model.compute_dtype_on(self.ranks.hardware());
+        let config = self
+            .lora
+            .base_dtype(compute)
+            .into_iter()
+            .fold(sharding.config(compute), ShardConfig::base_dtype);
+        if self.optimizer.has_8_bits() {
+            config.placement(ParamsAdamW8bit::placement)
+        } else {
+            config
+        }
+    }
+
+    pub fn booster(&self, steps: u64, compute: DType) -> anyhow::Result<Booster<Optimizer>> {
         let uses_f16 = [compute, self.sharding.rounding.reduce_dtype.into()].contains(&DType::F16);
         let booster = self.optimizer.booster(steps, uses_f16)?;
         Ok(booster.seed(self.data.seed).accumulation(self.sharding.accumulation()))

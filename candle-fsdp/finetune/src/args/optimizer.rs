@@ -1,7 +1,10 @@
 //! The flags that say how gradients become steps.
 
 use anyhow::{Result, ensure};
-use candle_fsdp::optim::{LossScaler, ParamGroup, Schedule};
+use candle_core::Var;
+use candle_fsdp::optim::{
+    AdamW, LossScaler, OptimizerConfig, ParamGroup, ParamsAdamW8bit, Schedule,
+};
 use candle_fsdp::train::Booster;
 use candle_nn::ParamsAdamW;
 use clap::builder::ArgPredicate;
@@ -12,6 +15,10 @@ use super::values::not_negative;
 #[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "Optimizer (AdamW, betas 0.9 and 0.999)")]
 pub struct OptimizerArgs {
+    /// adamw-8bit keeps the moments in two bytes for each weight, not eight
+    #[arg(long, value_enum, default_value_t)]
+    #[serde(skip_serializing_if = "Kind::is_default")]
+    optimizer: Kind,
     /// The learning rate; with LoRA the default is 1e-4
     #[arg(long, default_value = "2e-5", default_value_ifs = ["lora_rank", "lora_init"].map(|flag| (flag, ArgPredicate::IsPresent, "1e-4")), value_parser = not_negative)]
     lr: f64,
@@ -55,6 +62,37 @@ enum Decay {
     Cosine,
 }
 
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    #[default]
+    Adamw,
+    #[value(name = "adamw-8bit")]
+    #[serde(rename = "adamw-8bit")]
+    Adamw8bit,
+}
+
+impl Kind {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// The optimizer that the flags ask for.
+#[derive(Clone, Debug)]
+pub struct Optimizer(Kind, ParamsAdamW);
+
+impl OptimizerConfig for Optimizer {
+    type Optimizer = AdamW;
+
+    fn build(&self, vars: Vec<Var>) -> candle_fsdp::Result<AdamW> {
+        match self.0 {
+            Kind::Adamw => self.1.build(vars),
+            Kind::Adamw8bit => ParamsAdamW8bit(self.1.clone()).build(vars),
+        }
+    }
+}
+
 fn param_group(text: &str) -> Result<ParamGroup, String> {
     let usage = "expected a pattern and then `,lr=RATE`, `,weight-decay=DECAY` or both";
     let (pattern, settings) = text.split_once(',').ok_or(usage)?;
@@ -72,7 +110,11 @@ impl OptimizerArgs {
         !matches!(self.lr_schedule, Decay::Constant)
     }
 
-    pub fn booster(&self, steps: u64, uses_f16: bool) -> Result<Booster> {
+    pub fn has_8_bits(&self) -> bool {
+        self.optimizer == Kind::Adamw8bit
+    }
+
+    pub fn config(&self) -> Optimizer {
         let params = ParamsAdamW {
             lr: self.lr,
             beta1: 0.9,
@@ -80,13 +122,17 @@ impl OptimizerArgs {
             eps: self.adam_eps,
             weight_decay: self.weight_decay,
         };
+        Optimizer(self.optimizer, params)
+    }
+
+    pub fn booster(&self, steps: u64, uses_f16: bool) -> Result<Booster<Optimizer>> {
         let schedule = match self.lr_schedule {
             Decay::Constant => Schedule::constant(),
             Decay::Linear => Schedule::linear(steps),
             Decay::Cosine => Schedule::cosine(steps),
         };
         let mut booster = (self.param_group.iter().cloned())
-            .fold(Booster::new(params), Booster::group)
+            .fold(Booster::new(self.config()), Booster::group)
             .schedule(schedule.warm_up(self.warmup_steps))
             .skip_non_finite(self.skip_non_finite);
         if let Some(decay) = self.ema_decay {

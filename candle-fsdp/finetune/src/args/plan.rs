@@ -15,8 +15,8 @@ pub struct PlanArgs {
     /// The ranks on all hosts, of which --nproc are on each [default: --nproc]
     #[arg(long, value_name = "N", requires = "plan")]
     pub world_size: Option<usize>,
-    /// Name the fastest settings that fit in this many GiB a rank
-    #[arg(long, value_name = "GIB", requires = "plan", value_parser = bytes_of_gibibytes)]
+    /// Train with the fastest settings that fit in this many GiB a rank; with --plan, only name them
+    #[arg(long, value_name = "GIB", value_parser = bytes_of_gibibytes)]
     pub memory_limit: Option<usize>,
     /// The dtype of the model's files, which LoRA keeps the frozen weights in [default: the config's, or f32]
     #[arg(long, value_enum, requires = "plan", conflicts_with = "random_init")]

@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 use candle_core::DType;
 use candle_fsdp::train::Accumulation;
 use candle_fsdp::{
-    BackwardPrefetch, CpuOffload, Fp8, Fp8Format, MixedPrecision, Policy, Reshard, ShardConfig,
-    Strategy,
+    BackwardPrefetch, CpuOffload, Fp8, Fp8Format, Hardware, MixedPrecision, Policy, Reshard,
+    ShardConfig, Strategy,
 };
 use clap::{ArgGroup, Args, Command, FromArgMatches, ValueEnum};
 use serde::Serialize;
@@ -35,6 +35,15 @@ pub struct ShardingArgs {
     /// Those blocks also keep attention's output, and do not compute it again
     #[arg(long, requires = "recomputation")]
     keep_attention: bool,
+    /// What checkpointed blocks keep waits in the host's memory; alone, it checkpoints every block
+    #[arg(long, group = "recomputation")]
+    offload_activations: bool,
+    /// Run everything but self-attention on this many tokens at a time, and once more in the backward pass
+    #[arg(long, value_name = "TOKENS", num_args = 0..=1, default_missing_value = "4096")]
+    token_tiles: Option<NonZeroUsize>,
+    /// Each S ranks share the tokens of a sample; S must divide the number of ranks
+    #[arg(long, value_name = "S", default_value = "1")]
+    pub sequence_parallel: NonZeroUsize,
     /// Keep shards, gradients and optimizer state in the host's memory, and step there
     #[arg(long)]
     cpu_offload: bool,
@@ -108,7 +117,7 @@ fn reshard(text: &str) -> Result<Reshard, &'static str> {
 
 impl ShardingArgs {
     /// The settings that `flags` give, with the [`Rounding`] of `self`.
-    pub fn with_flags(&self, flags: &[&str]) -> Result<Self, clap::Error> {
+    pub fn with_flags(&self, flags: &[String]) -> Result<Self, clap::Error> {
         let command = Self::augment_args(Command::new("finetune").no_binary_name(true));
         let parsed = Self::from_arg_matches(&command.try_get_matches_from(flags)?)?;
         Ok(Self { rounding: self.rounding.clone(), ..parsed })
@@ -119,17 +128,37 @@ impl ShardingArgs {
             .mixed_precision(
                 MixedPrecision::new(compute).reduce_dtype(self.rounding.reduce_dtype.into()),
             )
-            .activation_checkpointing(self.activation_checkpointing)
+            .activation_checkpointing(self.recomputes())
+            .offload_activations(self.offload_activations)
             .keep_attention(self.keep_attention)
             .gathered_budget(self.gathered_budget.saturating_mul(1 << 20))
             .prefetch(!self.no_prefetch)
             .policy(self.policy());
+        let config = self
+            .token_tiles
+            .map(NonZeroUsize::get)
+            .into_iter()
+            .fold(config, ShardConfig::token_tiles);
         let every = self.activation_checkpointing_every.map(NonZeroUsize::get);
         every.into_iter().fold(config, ShardConfig::activation_checkpointing_every)
     }
 
-    pub fn recomputes(&self) -> bool {
-        self.activation_checkpointing || self.activation_checkpointing_every.is_some()
+    fn recomputes(&self) -> bool {
+        self.activation_checkpointing
+            || self.activation_checkpointing_every.is_some()
+            || self.offload_activations
+    }
+
+    /// The flags that would save memory and leave the result alone, each with whether it could still be added.
+    pub fn savings(&self, hardware: Hardware, ranks: usize) -> [(bool, &'static str); 5] {
+        let has_gpu = hardware != Hardware::Cpu;
+        [
+            (!self.recomputes(), "--activation-checkpointing"),
+            (has_gpu && !self.offload_activations, "--offload-activations"),
+            (ranks > 1 && self.sequence_parallel.get() == 1, "--sequence-parallel"),
+            (self.token_tiles.is_none(), "--token-tiles"),
+            (has_gpu && !self.cpu_offload, "--cpu-offload"),
+        ]
     }
 
     pub fn accumulation(&self) -> Accumulation {

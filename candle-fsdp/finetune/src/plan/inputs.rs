@@ -1,5 +1,7 @@
 //! The micro-batches that a rehearsal runs on. Only their sizes matter.
 
+use std::borrow::Borrow;
+
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_fsdp::data::{Dataset, LastBatch, Sampler};
@@ -16,36 +18,35 @@ use crate::task::Task;
 /// The tokens that CLIP makes of an image for Wan 2.1.
 const IMAGE_TOKENS: usize = 257;
 
+/// Into how many lengths a row of text is cut, in the search for the longest that fits.
+const ROW_LENGTHS: usize = 64;
+
 /// A maker of micro-batches of type `B`, whose samples are as large as the run's largest.
-pub struct Inputs<B> {
+pub struct Inputs<'a, B> {
     /// The tokens in one sample, if the task counts them.
     pub tokens: Option<usize>,
     /// Makes a micro-batch of this many samples.
-    pub micro_batch: Box<dyn Fn(usize) -> candle_core::Result<B>>,
+    pub micro_batch: Box<dyn Fn(usize) -> candle_core::Result<B> + 'a>,
+    /// The same for shorter samples, from the shortest up, each with the flag that asks for it.
+    pub shorter: Vec<(String, Self)>,
 }
 
-impl<B> Inputs<B> {
-    /// Copies of the sample of `--data` that is in the highest bucket and has the most terms.
-    pub fn largest_sample<T: Task<Data: Dataset<MicroBatch = B>>>(
-        task: &T,
-        args: &Args,
-        files: &ModelFiles,
-        world: &World,
+impl<'a, B> Inputs<'a, B> {
+    /// Copies of the sample that is in the highest bucket and has the most terms.
+    pub fn largest_of<T: Task<Data: Dataset<MicroBatch = B>>>(
+        data: impl Borrow<T::Data> + 'a,
     ) -> Result<Self> {
-        ensure!(!args.data.paths.is_empty(), "the plan needs --data, for the size of a sample");
-        let data = task.open_data(&DataSource::training(args, files, world))?;
-        let sample = (0..data.samples()).max_by_key(|at| (data.bucket(*at), data.terms(*at)));
-        let sample = sample.context("--data has no samples")?;
-        let mut draws = Sampler::new(data.samples(), 1, LastBatch::Fill)?.next_batch();
+        let (samples, tokens) = (data.borrow().samples(), T::longest(data.borrow()));
+        let size = |at: &usize| (data.borrow().bucket(*at), data.borrow().terms(*at));
+        let sample = (0..samples).max_by_key(size).context("--data has no samples")?;
+        let mut draws = Sampler::new(samples, 1, LastBatch::Fill)?.next_batch();
         draws.iter_mut().for_each(|draw| draw.sample = sample);
-        Ok(Self {
-            tokens: T::longest(&data),
-            micro_batch: Box::new(move |samples| data.load(&draws.repeat(samples))),
-        })
+        let micro_batch = Box::new(move |samples| data.borrow().load(&draws.repeat(samples)));
+        Ok(Self { tokens, micro_batch, shorter: Vec::new() })
     }
 }
 
-impl Inputs<Rows> {
+impl Inputs<'_, Rows> {
     /// Rows of zeros, as long as `--seq-len` or else as the longest row of `--data`.
     pub fn blank_rows(
         config: &LlamaConfig,
@@ -69,15 +70,25 @@ impl Inputs<Rows> {
                 data.context("the plan needs the longest row of --data, or --seq-len")?.longest()
             }
         };
-        let micro_batch = move |samples| {
-            let ids = Tensor::zeros((samples, tokens), DType::I64, &Device::Cpu)?;
-            Ok(Rows { labels: ids.clone(), ids, lengths: vec![tokens; samples] })
+        Ok(Self::rows(tokens))
+    }
+
+    /// Rows of zeros.
+    pub fn rows(tokens: usize) -> Self {
+        let of = |tokens: usize| {
+            let micro_batch = move |samples| {
+                let ids = Tensor::zeros((samples, tokens), DType::I64, &Device::Cpu)?;
+                Ok(Rows { labels: ids.clone(), ids, lengths: vec![tokens; samples] })
+            };
+            Self { tokens: Some(tokens), micro_batch: Box::new(micro_batch), shorter: Vec::new() }
         };
-        Ok(Self { tokens: Some(tokens), micro_batch: Box::new(micro_batch) })
+        let step = tokens.div_ceil(ROW_LENGTHS).max(2);
+        let shorter = (step..tokens).step_by(step).map(|len| (format!("--seq-len {len}"), of(len)));
+        Self { shorter: shorter.collect(), ..of(tokens) }
     }
 }
 
-impl Inputs<Noised> {
+impl Inputs<'_, Noised> {
     /// Clips of zeros, of the `--clip-size`.
     pub fn blank_clips(config: &WanConfig, args: &Args) -> Result<Self> {
         ensure!(
@@ -87,15 +98,25 @@ impl Inputs<Noised> {
         let size = args.planning.clip_size.context(
             "the plan of a Wan needs --clip-size: frames, height and width in pixels, as in 81x480x832",
         )?;
-        let size = latent_size(size, config)?;
-        let tokens = config.grid(size)?.iter().product();
-        let clean_first_frame = args.data.clips.clean_first_frames(config)? > 0. && size[0] > 1;
-        let config = config.clone();
-        let micro_batch = move |samples| {
-            let clips = (0..samples).map(|_| blank_clip(&config, size, clean_first_frame));
-            Noised::new(&clips.collect::<candle_core::Result<Vec<_>>>()?)
+        let clean_first_frames = args.data.clips.clean_first_frames(config)? > 0.;
+        let of = |size: ClipSize| {
+            let (size, config) = (latent_size(size, config)?, config.clone());
+            let tokens = Some(config.grid(size)?.iter().product());
+            let micro_batch = move |samples| {
+                let clips = (0..samples)
+                    .map(|_| blank_clip(&config, size, clean_first_frames && size[0] > 1));
+                Noised::new(&clips.collect::<candle_core::Result<Vec<_>>>()?)
+            };
+            anyhow::Ok(Self { tokens, micro_batch: Box::new(micro_batch), shorter: Vec::new() })
         };
-        Ok(Self { tokens: Some(tokens), micro_batch: Box::new(micro_batch) })
+        let [frames, height, width] = size;
+        let shorter = (1..frames).step_by(4).filter_map(|frames| {
+            Some((
+                format!("--clip-size {frames}x{height}x{width}"),
+                of([frames, height, width]).ok()?,
+            ))
+        });
+        Ok(Self { shorter: shorter.collect(), ..of(size)? })
     }
 }
 

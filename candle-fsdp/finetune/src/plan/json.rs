@@ -30,6 +30,9 @@ pub fn of(plan: &Plan) -> Value {
     if let Some(advice) = &plan.advice {
         all["fits"] = fits(forecast, advice.limit).into();
         all["advice"] = json!({"fits": advice.fits(), "flags": advice.flags()});
+        if let Some(flag) = &advice.longest {
+            all["advice"]["longest"] = flag.as_str().into();
+        }
         add_needs(&mut all["advice"], &advice.forecast);
     }
     all

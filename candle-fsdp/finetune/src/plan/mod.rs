@@ -1,5 +1,6 @@
 //! `--plan`: what a run would need, from a rehearsal of it.
 
+mod fit;
 mod inputs;
 mod json;
 mod search;
@@ -12,9 +13,10 @@ use anyhow::{Result, ensure};
 use candle_core::DType;
 use candle_fsdp::data::Dataset;
 use candle_fsdp::train::{Forecast, Rehearsal};
-use candle_fsdp::{Hardware, Lora, Mesh, ModelFiles, ShardConfig, World, say};
+use candle_fsdp::{Hardware, Lora, ModelFiles, ShardConfig, World, say};
 use serde_json::Value;
 
+pub use self::fit::fit;
 pub use self::inputs::Inputs;
 use self::search::Advice;
 use crate::args::{Args, Form, ShardingArgs, with_flags};
@@ -36,7 +38,8 @@ pub struct Plan {
     idle_ranks: usize,
     forecast: Forecast,
     advice: Option<Advice>,
-    has_lora: bool,
+    /// What else would save memory, at the price of another result.
+    lossy_savings: Vec<&'static str>,
 }
 
 /// How the busiest rank takes its share of a batch.
@@ -50,7 +53,7 @@ struct Split {
 struct Planner<'a, T: Task> {
     args: &'a Args,
     task: &'a T,
-    inputs: Inputs<MicroBatch<T>>,
+    inputs: Inputs<'a, MicroBatch<T>>,
     ranks: usize,
     stored: DType,
     lora: Option<Lora>,
@@ -88,16 +91,21 @@ fn world_size(args: &Args) -> Result<usize> {
 
 impl Plan {
     /// Rehearses the run. `inputs` is called only once the flags have been checked, as it may read all the data.
-    pub fn new<T: Task>(
-        task: &T,
-        args: &Args,
+    pub fn new<'a, T: Task>(
+        task: &'a T,
+        args: &'a Args,
         files: &ModelFiles,
-        inputs: impl FnOnce() -> Result<Inputs<MicroBatch<T>>>,
+        inputs: impl FnOnce() -> Result<Inputs<'a, MicroBatch<T>>>,
     ) -> Result<Self> {
-        let (ranks, stored) = (world_size(args)?, stored_dtype(args, files));
-        let lora = args.lora.initial(files)?.map(|adapters| adapters.lora()).or(args.lora.lora());
+        let (ranks, stored, lora) =
+            (world_size(args)?, stored_dtype(args, files), lora(args, files)?);
         Planner { args, task, inputs: inputs()?, ranks, stored, lora }.plan()
     }
+}
+
+/// Every rank must call it.
+fn lora(args: &Args, files: &ModelFiles) -> Result<Option<Lora>> {
+    Ok(args.lora.initial(files)?.map(|adapters| adapters.lora()).or(args.lora.lora()))
 }
 
 fn stored_dtype(args: &Args, files: &ModelFiles) -> DType {
@@ -115,7 +123,8 @@ fn stored_dtype(args: &Args, files: &ModelFiles) -> DType {
 impl<T: Task> Planner<'_, T> {
     fn plan(&self) -> Result<Plan> {
         let (args, hardware) = (self.args, self.args.ranks.hardware());
-        let split = self.split(args.data.micro_batch_size.get());
+        let sequence = args.sharding.sequence_parallel.get();
+        let split = self.split(args.data.micro_batch_size.get(), sequence);
         Ok(Plan {
             ranks: self.ranks,
             hardware,
@@ -123,15 +132,17 @@ impl<T: Task> Planner<'_, T> {
             stored: self.stored,
             split,
             tokens: self.inputs.tokens,
-            has_lora: self.lora.is_some(),
-            idle_ranks: self.ranks.saturating_sub(args.data.batch_size as usize),
-            forecast: self.rehearse(&args.sharding, args.ranks.shard_size, split)?,
+            lossy_savings: args.lossy_savings(),
+            idle_ranks: self
+                .ranks
+                .saturating_sub((args.data.batch_size as usize).saturating_mul(sequence)),
+            forecast: self.rehearse(&self.inputs, &args.sharding, args.ranks.shard_size, split)?,
             advice: args.planning.memory_limit.map(|limit| self.search(limit)).transpose()?,
         })
     }
 
-    fn split(&self, micro_batch_size: usize) -> Split {
-        let share = (self.args.data.batch_size as usize).div_ceil(self.ranks);
+    fn split(&self, micro_batch_size: usize, sequence: usize) -> Split {
+        let share = (self.args.data.batch_size as usize).div_ceil((self.ranks / sequence).max(1));
         Split {
             micro_batches: share.div_ceil(micro_batch_size),
             samples: share.min(micro_batch_size),
@@ -140,22 +151,23 @@ impl<T: Task> Planner<'_, T> {
 
     fn rehearse(
         &self,
+        inputs: &Inputs<MicroBatch<T>>,
         sharding: &ShardingArgs,
         shard_size: Option<usize>,
         split: Split,
     ) -> Result<Forecast> {
-        let Self { args, task, inputs, ranks, stored, lora } = self;
+        let Self { args, task, ranks, stored, lora, .. } = self;
         let tokens = split.samples.saturating_mul(inputs.tokens.unwrap_or(0));
         ensure!(
             tokens <= MAX_TOKENS,
             "a micro-batch has {tokens} tokens, but --plan takes at most {MAX_TOKENS}"
         );
         let hardware = args.ranks.hardware();
-        let config = sharding.config(args.model.compute_dtype_on(hardware));
-        let config = lora.iter().cloned().fold(config, ShardConfig::lora);
+        let config = lora.iter().cloned().fold(args.shard_config(sharding), ShardConfig::lora);
         let experts = task.parallel_plan().filter(|_| args.experts.are_parallel());
         let rehearsal = Rehearsal::new(*ranks)
-            .ranks_per_host(args.ranks.nproc)
+            .optimizer(args.optimizer.config())
+            .ranks_per_host(args.ranks.nproc.min(*ranks))
             .hardware(hardware)
             .stored_dtype(*stored)
             .micro_batches(split.micro_batches)
@@ -163,7 +175,7 @@ impl<T: Task> Planner<'_, T> {
             .ema(args.optimizer.ema_decay.is_some())
             .asynchronous_checkpoints(args.checkpoints.async_checkpoints);
         Ok(rehearsal.run(
-            |world| args.experts.mesh(Mesh::hybrid(world, shard_size.unwrap_or(*ranks))?),
+            |world| args.mesh_with(world, sharding, shard_size),
             experts.into_iter().fold(config, ShardConfig::parallel_plan),
             |vb| task.build(vb),
             |model| T::loss_sum(model, (inputs.micro_batch)(split.samples)?),

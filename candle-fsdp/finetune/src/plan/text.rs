@@ -2,7 +2,6 @@
 
 use std::fmt::{Display, Formatter, Result};
 
-use candle_core::DType;
 use candle_fsdp::train::{Footprint, Forecast};
 use candle_fsdp::{Collective, Hardware, UnitRecord};
 use indicatif::{HumanBytes, HumanCount};
@@ -71,14 +70,21 @@ impl Plan {
         )?;
         if trained_parameters < parameters {
             let (trained, stored) = (count(trained_parameters), self.stored.as_str());
-            writeln!(f, "{trained} train; the rest are kept in {stored} (--stored-dtype)")?;
+            writeln!(
+                f,
+                "{trained} train; the rest are frozen, and stored in {stored} (--stored-dtype)"
+            )?;
         }
         let (micro_batches, samples) = (self.split.micro_batches, self.split.samples);
         let unit =
             self.tokens.map_or("sample(s)".into(), |tokens| format!("× {} tokens", count(tokens)));
         writeln!(f, "A rank's step is {micro_batches} micro-batch(es) of {samples} {unit}")?;
         if self.idle_ranks > 0 {
-            writeln!(f, "{} rank(s) have no sample: raise --batch-size", self.idle_ranks)?;
+            writeln!(
+                f,
+                "{} rank(s) have no sample: raise --batch-size or --sequence-parallel",
+                self.idle_ranks
+            )?;
         }
         Ok(())
     }
@@ -154,10 +160,22 @@ fn advise(f: &mut Formatter, plan: &Plan, advice: &Advice) -> Result {
         host.iter().try_for_each(|host| write!(f, ", and {} on its host,", size(host.total())))?;
         writeln!(f, " and sends {} a step.", size(traffic.total().bytes as usize))?;
     }
+    if let Some(flag) = &advice.longest {
+        writeln!(f, "The longest sample that fits with those is {flag}.")?;
+    }
+    let ways = &plan.lossy_savings;
     if !advice.fits() {
-        let lora = if plan.has_lora { "" } else { "LoRA, " };
-        let bf16 = if plan.compute == DType::F32 { "--param-dtype bf16, " } else { "" };
-        writeln!(f, "Try {lora}{bf16}more ranks or smaller samples.")?;
+        writeln!(
+            f,
+            "Try {}.",
+            [&ways[..], &["more ranks or smaller samples"]].concat().join(", ")
+        )?;
+    } else if advice.offloads_weights() && !ways.is_empty() {
+        writeln!(
+            f,
+            "These change the result, but may let the weights stay on the GPU: {}.",
+            ways.join(", ")
+        )?;
     }
     Ok(())
 }

@@ -25,8 +25,8 @@ pub fn train<T: Task>(
     args: &Args,
     files: &ModelFiles,
     world: &World,
-    mesh: &Mesh,
 ) -> Result<()> {
+    let mesh = &args.mesh(world)?;
     // Whatever can be refused is refused before the weights are read.
     let adapters = args.lora.initial(files)?;
     let source = DataSource::training(args, files, world);
@@ -69,10 +69,10 @@ fn build<T: Task>(
     report: &Report,
 ) -> Result<Sharded<T::Model>> {
     let plan = task.parallel_plan().filter(|_| args.experts.are_parallel());
-    let config = plan
-        .into_iter()
-        .fold(args.shard_config(args.model.compute_dtype(mesh)), ShardConfig::parallel_plan);
-    let config = adapters.iter().map(|adapters| adapters.lora()).fold(config, ShardConfig::lora);
+    let config =
+        plan.into_iter().fold(args.shard_config(&args.sharding), ShardConfig::parallel_plan);
+    let lora = adapters.as_ref().map(|adapters| adapters.lora()).or(args.lora.lora());
+    let config = lora.into_iter().fold(config, ShardConfig::lora);
     let builder = match args.random_init {
         true => ShardedVarBuilder::from_seed(args.data.seed, mesh, config),
         false => ShardedVarBuilder::from_files(files, mesh, config)

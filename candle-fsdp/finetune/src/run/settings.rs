@@ -7,7 +7,7 @@ use candle_fsdp::Mesh;
 use candle_fsdp::data::Dataset;
 use serde::Serialize;
 
-use crate::args::{DataArgs, ExpertArgs, LoraArgs, OptimizerArgs, Rounding};
+use crate::args::{Base, DataArgs, ExpertArgs, LoraArgs, OptimizerArgs, Rounding};
 use crate::data::DataSource;
 use crate::task::Task;
 
@@ -27,6 +27,9 @@ pub struct Settings<'a> {
     /// Recorded only if buckets change the order of the samples.
     buckets: Option<bool>,
     param_dtype: &'a str,
+    /// Recorded only if it changes the weights that are computed with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    base_dtype: Option<Base>,
     #[serde(flatten)]
     sampling: &'a DataArgs,
     #[serde(flatten)]
@@ -53,9 +56,10 @@ impl<'a> Settings<'a> {
             data_contents: checksum.contents.map(|sum| format!("{sum:08x}")),
             steps: args.optimizer.decays().then_some(steps),
             micro_batch_size: task.depends_on_split().then_some(args.data.micro_batch_size),
-            ranks: task.depends_on_split().then_some(mesh.all().size()),
+            ranks: task.depends_on_split().then_some(mesh.data_group().size()),
             buckets: args.data.buckets(data).then_some(true),
             param_dtype: args.model.compute_dtype(mesh).as_str(),
+            base_dtype: args.lora.lossy_base(args.model.compute_dtype(mesh)),
             sampling: &args.data,
             optimizer: &args.optimizer,
             rounding: &args.sharding.rounding,

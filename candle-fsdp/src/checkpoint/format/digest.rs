@@ -2,6 +2,8 @@
 //!
 //! A digest is a sum over elements, so each rank adds up its own and every mesh gets the same.
 
+use std::sync::atomic::Ordering;
+
 use candle_core::{DType, Tensor};
 use candle_fsdp_kernels::cpu::digest_term;
 use serde::{Deserialize, Serialize};
@@ -43,19 +45,24 @@ pub(crate) fn of_weights(group: &Group, params: &[&Param], undither: bool) -> Re
     if params.is_empty() {
         return Ok(Vec::new());
     }
-    let own = params.iter().map(|param| {
-        let region = param.layout.own_region();
-        let is_rounded = undither && param.is_dithered() && param.shard.elem_count() > 0;
+    // A weight that is held rounded counts as its file has it, so the base dtype makes no other model.
+    let of_file = |param: &Param| {
+        let term = param.digest_of_file.as_ref().filter(|_| !param.is_state());
+        term.map(
+            |term| if param.layout.is_first_replica() { term.load(Ordering::Relaxed) } else { 0 },
+        )
+    };
+    let started = params.iter().filter(|param| of_file(param).is_none()).map(|param| {
+        let (region, values) = (param.layout.own_region(), param.values()?);
+        let is_rounded = undither && param.is_dithered() && values.elem_count() > 0;
         start_digest_of_runs(
-            &param.shard.detach().to_dtype(if is_rounded {
-                DType::BF16
-            } else {
-                param.shard.dtype()
-            })?,
+            &values.to_dtype(if is_rounded { DType::BF16 } else { values.dtype() })?,
             region.runs().filter(|_| param.layout.is_first_replica()),
         )
     });
-    let own = finish_digests(&own.collect::<candle_core::Result<Vec<_>>>()?)?;
+    let mut held = finish_digests(&started.collect::<candle_core::Result<Vec<_>>>()?)?.into_iter();
+    let own =
+        Vec::from_iter(params.iter().filter_map(|param| of_file(param).or_else(|| held.next())));
     let all = group.all_gather_integers(format!("the digests of {} weights", own.len()), &own)?;
     let sum = |at: usize| all.iter().fold(0u64, |sum, words| sum.wrapping_add(words[at]));
     Ok((0..own.len()).map(sum).map(Digest).collect())

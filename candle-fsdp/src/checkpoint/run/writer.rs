@@ -18,7 +18,7 @@ use crate::checkpoint::format::{
     FORMAT, Manifest, OutgoingTensor, TensorData, claim, digest, write_part,
 };
 use crate::checkpoint::fs::{discard, scratch_name};
-use crate::checkpoint::state::{Contents, Entry};
+use crate::checkpoint::state::Contents;
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
 use crate::hash::stable_hash;
@@ -203,7 +203,8 @@ fn assign_writers(
     }
 
     let mut tensors = Vec::new();
-    for (turn, (key, Entry { tensor, layout })) in contents.tensors.into_iter().enumerate() {
+    for (turn, (key, entry)) in contents.tensors.into_iter().enumerate() {
+        let (tensor, layout) = (entry.values()?, entry.layout);
         let (is_ours, region) = match layout {
             Some(layout) => {
                 let replicas = layout.mesh.replicate_group();

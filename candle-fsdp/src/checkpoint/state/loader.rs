@@ -87,6 +87,12 @@ impl<'a> Loader<'a> {
         Ok(self.read(key, layout.as_deref(), Some(whole))?.to_device(var.device())?)
     }
 
+    /// [`shard`](Self::shard) for a tensor that has a `layout` of its own. It stays on the CPU.
+    pub(crate) fn laid_out(&mut self, var: &Tensor, slot: &str, layout: &Layout) -> Result<Tensor> {
+        let (key, _) = self.scope.key_for(var, slot);
+        self.read(key, Some(layout), Some(layout.shape.dims()))
+    }
+
     /// A whole tensor, on this rank's device.
     pub fn tensor(&mut self, name: &str) -> Result<Tensor> {
         Ok(self.read(self.scope.key(name), None, None)?.to_device(&self.group.device())?)

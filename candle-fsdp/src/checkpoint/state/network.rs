@@ -110,7 +110,12 @@ impl Saver<'_> {
         for param in network.params() {
             let digest = digests.get(&param.name).copied();
             if digest.is_none() {
-                self.add(self.scope.key(&param.name), &param.shard, Some(param.layout.clone()))?;
+                self.add(
+                    self.scope.key(&param.name),
+                    &param.shard,
+                    Some(param.layout.clone()),
+                    param.code,
+                )?;
             }
             weights.insert(param.name.clone(), describe(param, digest));
         }

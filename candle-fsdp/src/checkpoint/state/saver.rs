@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use candle_core::Tensor;
+use candle_fsdp_kernels::Code;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -12,7 +13,7 @@ use super::{Provenance, Scope, State};
 use crate::checkpoint::format::{NetworkInfo, TensorInfo, from_exact, to_exact};
 use crate::comm::Group;
 use crate::error::{Error, Result};
-use crate::shard::Layout;
+use crate::shard::{Layout, values_of};
 
 /// Collects the tensors and values that a [`State`] consists of.
 pub struct Saver<'a> {
@@ -35,6 +36,15 @@ pub struct Entry {
     pub tensor: Tensor,
     /// How the tensor is sharded; `None` if each rank has a full tensor of its own.
     pub(crate) layout: Option<Arc<Layout>>,
+    /// The form of a frozen weight in eight bits. It is widened only when its turn comes.
+    pub(crate) code: Option<Code>,
+}
+
+impl Entry {
+    pub(crate) fn values(&self) -> Result<Tensor> {
+        let Some(layout) = &self.layout else { return Ok(self.tensor.clone()) };
+        Ok(values_of(&self.tensor, self.code, layout)?)
+    }
 }
 
 impl Contents {
@@ -51,7 +61,7 @@ impl Contents {
     }
 
     pub fn tensor_infos(&self) -> BTreeMap<String, TensorInfo> {
-        let info = |Entry { tensor, layout }: &Entry| TensorInfo {
+        let info = |Entry { tensor, layout, .. }: &Entry| TensorInfo {
             dtype: tensor.dtype().into(),
             shape: layout.as_ref().map_or(tensor.dims(), |layout| layout.shape.dims()).into(),
             part_of_rank: Vec::new(),
@@ -75,12 +85,24 @@ impl Saver<'_> {
                 var.shape()
             )));
         }
-        self.add(key, tensor, layout)
+        self.add(key, tensor, layout, None)
+    }
+
+    /// [`shard`](Self::shard) for a tensor that has a `layout` of its own.
+    pub(crate) fn laid_out(
+        &mut self,
+        var: &Tensor,
+        slot: &str,
+        tensor: &Tensor,
+        layout: Arc<Layout>,
+    ) -> Result<()> {
+        let (key, _) = self.scope.key_for(var, slot);
+        self.add(key, tensor, Some(layout), None)
     }
 
     /// A whole tensor, which may differ by rank. Equal copies are stored once.
     pub fn tensor(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
-        self.add(self.scope.key(name), tensor, None)
+        self.add(self.scope.key(name), tensor, None, None)
     }
 
     /// A small value, which may differ by rank. Its floats must be finite, and come back to the last bit.
@@ -111,6 +133,7 @@ impl Saver<'_> {
         key: String,
         tensor: &Tensor,
         layout: Option<Arc<Layout>>,
+        code: Option<Code>,
     ) -> Result<()> {
         let ranks = &self.group.members().ranks;
         if let Some(theirs) = layout.as_ref().map(|layout| &layout.mesh.all().members().ranks)
@@ -120,7 +143,7 @@ impl Saver<'_> {
                 "`{key}` is spread over ranks {theirs:?}, but is being saved by ranks {ranks:?}"
             )));
         }
-        insert_new(&mut self.contents.tensors, key, Entry { tensor: tensor.detach(), layout })
+        insert_new(&mut self.contents.tensors, key, Entry { tensor: tensor.detach(), layout, code })
     }
 
     fn add_value<T: Serialize + DeserializeOwned>(&mut self, key: String, value: &T) -> Result<()> {

@@ -16,6 +16,7 @@ mod values;
 
 pub(crate) use all_to_all::{Routes, check_counts};
 pub(super) use gpu::SideStreamWork;
+pub(crate) use gpu::{Offloaded, PinnedPool};
 pub use group::Group;
 pub(super) use link::Link;
 pub(crate) use queue::Pending;

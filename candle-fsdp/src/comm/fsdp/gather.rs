@@ -1,7 +1,7 @@
 //! Gathering weights, beside the computation. On a GPU, `gpu::gather` does it.
 
 use candle_core::{Result, Tensor};
-use candle_fsdp_kernels::{self as kernels, Fp8Run, Input, Output};
+use candle_fsdp_kernels::{self as kernels, Code, Fp8Run, Input, Output, Strided};
 
 use super::gpu::{self, GpuGathering};
 use super::options::TransferOptions;
@@ -16,6 +16,8 @@ pub(crate) struct Weight {
     pub shard: Tensor,
     pub len: usize,
     pub float: Float,
+    /// If the shard is the words of a code, they travel as they are.
+    pub code: Option<Code>,
     pub transfer_options: TransferOptions,
 }
 
@@ -40,49 +42,60 @@ impl Gathering {
 pub(super) struct Packing {
     pub float: Float,
     pub len: usize,
-    /// If the shards travel in fp8: their encoding, and the dtype and the length of the unsharded weight.
-    fp8: Option<(Fp8Run, Float, usize)>,
+    /// If the shards travel in eight bits: how, and the dtype and the length of the unsharded weight.
+    encoded: Option<(Encoding, Float, usize)>,
+}
+
+#[derive(Clone, Copy)]
+enum Encoding {
+    /// The shard is rounded for the journey.
+    Fp8(Fp8Run),
+    /// The shard is held so.
+    Held(Code),
 }
 
 impl Packing {
     pub fn of(weight: &Weight, members: &Members) -> Self {
         let (len, travels) = (weight.shard.elem_count(), members.size() > 1);
-        match weight
+        let fp8 = weight
             .transfer_options
             .fp8
-            .filter(|fp8| travels && fp8.gathers && fp8.takes(weight.len))
-        {
-            None => Self { float: weight.float, len, fp8: None },
-            Some(fp8) => {
-                let run = fp8.run_of(len);
-                Self {
-                    float: Float::F32,
-                    len: run.words(),
-                    fp8: Some((run, weight.float, weight.len)),
-                }
-            }
-        }
+            .filter(|fp8| travels && fp8.gathers && fp8.takes(weight.len));
+        let (encoding, len) = match (weight.code, fp8.map(|fp8| fp8.run_of(len))) {
+            (Some(code), _) => (Encoding::Held(code), len),
+            (None, Some(run)) => (Encoding::Fp8(run), run.words()),
+            (None, None) => return Self { float: weight.float, len, encoded: None },
+        };
+        Self { float: Float::F32, len, encoded: Some((encoding, weight.float, weight.len)) }
+    }
+
+    fn fp8(self) -> Option<Fp8Run> {
+        if let Some((Encoding::Fp8(run), ..)) = self.encoded { Some(run) } else { None }
     }
 
     pub fn pack(self, shard: Input, out: Output) -> Result<()> {
-        match self.fp8 {
-            Some((run, ..)) => kernels::fp8_encode(run, None, shard, out),
+        match self.encoded {
+            Some((Encoding::Fp8(run), ..)) => kernels::fp8_encode(run, None, shard, out),
+            Some((Encoding::Held(_), ..)) => {
+                kernels::copy_strided(Strided::whole(self.len), shard, out)
+            }
             None => kernels::copy(shard, out),
         }
     }
 
     /// The weight, from every member's packed shard. This member's own is rounded like the rest.
     pub fn unpack(self, packed: Buffer) -> Result<Buffer> {
-        let Some((run, float, len)) = self.fp8 else { return Ok(packed) };
-        Buffer::filled(packed.place(), float, len, |out| {
-            kernels::fp8_decode(run, packed.input(), out)
+        let Some((encoding, float, len)) = self.encoded else { return Ok(packed) };
+        Buffer::filled(packed.place(), float, len, |out| match encoding {
+            Encoding::Fp8(run) => kernels::fp8_decode(run, packed.input(), out),
+            Encoding::Held(code) => kernels::dequantize(code, packed.input(), out),
         })
     }
 
     /// `name` with the fp8 format, if there is one, since ranks must agree on that too.
     pub fn describe(name: &str, all: &[Self]) -> String {
-        match all.iter().find_map(|packing| packing.fp8) {
-            Some((run, ..)) => format!("{name} in {:?}", run.format),
+        match all.iter().find_map(|packing| packing.fp8()) {
+            Some(run) => format!("{name} in {:?}", run.format),
             None => name.into(),
         }
     }
@@ -109,16 +122,14 @@ fn gather(
     let encoded = packings.iter().zip(&shards).map(|(packing, shard)| {
         let pack = |out: Output| packing.pack(shard.input(), out);
         packing
-            .fp8
+            .fp8()
             .map(|_| Buffer::filled(&Place::Cpu, packing.float, packing.len, pack))
             .transpose()
     });
     let encoded = encoded.collect::<Result<Vec<_>>>()?;
     let pieces = (0..weights.len()).map(|at| {
-        let (shard, len) = match &encoded[at] {
-            Some(words) => (words.input(), members.size() * words.len()),
-            None => (shards[at].input(), weights[at].len),
-        };
+        let shard = encoded[at].as_ref().map_or(shards[at].input(), Buffer::input);
+        let len = packings[at].encoded.map_or(weights[at].len, |_| members.size() * shard.count());
         Ok(Piece { shard: shard.on_cpu()?, len, float: packings[at].float })
     });
     let (pieces, name) = (pieces.collect::<Result<Vec<_>>>()?, Packing::describe(name, &packings));

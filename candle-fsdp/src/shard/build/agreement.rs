@@ -20,6 +20,8 @@ pub(crate) fn agree_on_plan(
         format!("a network named {:?}", config.name),
         format!("a shard size of {}", mesh.shard_group().size()),
         format!("an expert-parallel size of {}", mesh.expert_group().size()),
+        format!("a sequence-parallel size of {}", mesh.sequence_group().size()),
+        format!("a base dtype of {:?}", config.base_dtype),
         format!("{:?}", config.parallel_plan),
         format!("fusion and overlap {}", if config.unfused { "off" } else { "on" }),
         format!("a budget of {} gathered bytes", config.gathered_budget),

@@ -1,10 +1,11 @@
 //! From a model's constructor to an engine.
 //!
-//! [`spec`] runs the constructor and notes its weights and [`modules`], and [`adapters`] adds LoRA. Once each
-//! module has a role, [`units`] groups the weights, [`shards`] places them, and the ranks reach [`agreement`].
+//! [`spec`] runs the constructor and notes its weights and [`modules`], [`base`] picks the form of the frozen
+//! ones, and [`adapters`] adds LoRA. Once each module has a role, [`units`] groups the weights, [`shards`] places them, and the ranks reach [`agreement`].
 
 mod adapters;
 mod agreement;
+mod base;
 mod modules;
 mod patterns;
 mod shards;
@@ -33,6 +34,8 @@ pub(crate) fn build_engine(spec: ModelSpec, roles: &[Role], origin: &str) -> Res
         unit_names: units.iter().map(|unit| unit.name.clone()).collect(),
         lora: config.lora.clone(),
         unfused: config.unfused,
+        offloads_activations: config.offloads_activations && mesh.all().place().gpu().is_some(),
+        token_tiles: config.token_tiles,
         mesh,
         units,
         ties,

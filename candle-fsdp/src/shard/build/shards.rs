@@ -1,6 +1,7 @@
 //! Choosing each weight's layout, and making its shard.
 
 use candle_core::Result;
+use candle_fsdp_kernels::Code;
 use candle_fsdp_kernels::memory::ledger;
 
 use crate::autograd::Switch;
@@ -47,6 +48,10 @@ pub(crate) fn place_weights(
             .placement
             .as_ref()
             .map_or(Placement::default(), |choose| choose.0(&param.name, &param.shape));
+        let placement = match placement {
+            Placement::Elements if param.code.is_some() => Placement::Blocks(Code::BLOCK),
+            placement => placement,
+        };
         let layout = match (param.expert_dim, policy.replicated) {
             (None, false) => Layout::new(&param.name, shape, mesh, placement)?,
             (None, true) => Layout::new(&param.name, shape, &mesh.replicated(), placement)?,
@@ -55,6 +60,13 @@ pub(crate) fn place_weights(
                 Layout::of_experts(&param.name, shape, dim, mesh, Placement::Replicated)?
             }
         };
+        if param.code.is_some() && !layout.has_whole_blocks(Code::BLOCK) {
+            refuse!(
+                "`{}` is held in blocks of {} codes, which its placement or the parallel plan would cut through",
+                param.name,
+                Code::BLOCK
+            );
+        }
         Ok((param, layout, policy))
     };
     let placed = params.into_iter().zip(owners).map(place).collect::<Result<Vec<_>>>()?;
@@ -63,7 +75,10 @@ pub(crate) fn place_weights(
     });
     check_room(
         on_host
-            .map(|(param, layout, _)| layout.shard_len() * param.master.size())
+            .map(|(param, layout, _)| {
+                param.code.map_or(layout.shard_len(), |_| Code::words(layout.shard_len()))
+                    * param.master.size()
+            })
             .fold(0, usize::saturating_add),
     )?;
     placed

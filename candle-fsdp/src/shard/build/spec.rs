@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Shape, Tensor, Var};
+use candle_fsdp_kernels::Code;
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
@@ -22,6 +23,11 @@ pub(crate) trait WeightSource: Send + Sync {
 
     /// The dtype that a weight is stored in, or why it cannot be supplied.
     fn check(&self, name: &str, shape: &Shape) -> Result<Float>;
+
+    /// The form of a weight that is stored as codes, if those can be held as they are.
+    fn code_of(&self, _name: &str, _shape: &Shape) -> Result<Option<Code>> {
+        Ok(None)
+    }
 
     /// Reads the whole of a buffer, on every rank.
     fn buffer(&self, name: &str, shape: &Shape, init: Init) -> Result<Tensor>;
@@ -95,6 +101,7 @@ impl ModelSpec {
             false => error,
         })?;
         let mut spec = Arc::into_inner(spec).ok_or(candle_core::Error::UnwrapNone)?.into_inner();
+        spec.choose_base()?;
         spec.add_adapters()?;
         Ok((model, spec))
     }

@@ -63,6 +63,12 @@ pub(crate) fn plan_units(
         weights.dedup();
     }
     check_patterns(spec, roles, &units)?;
+    if config.offloads_activations && !units.iter().any(|unit| unit.checkpointed) {
+        refuse!("only checkpointed units offload their activations, and there are none");
+    }
+    if config.token_tiles == Some(0) {
+        refuse!("a tile needs at least one token");
+    }
     Ok((units, bindings))
 }
 

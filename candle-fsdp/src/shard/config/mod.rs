@@ -15,7 +15,7 @@ pub use parallel::ParallelPlan;
 pub use placement::Placement;
 pub use policy::{BackwardPrefetch, Policy, Reshard, Strategy};
 pub(crate) use policy::{KeepAfterBackward, ResolvedPolicy};
-pub use precision::MixedPrecision;
+pub use precision::{BaseDtype, MixedPrecision};
 pub use wrap::{AutoWrap, ModuleInfo};
 pub(super) use wrap::{Choice, ModuleTest};
 
@@ -36,6 +36,9 @@ pub struct ShardConfig {
     pub(super) parallel_plan: ParallelPlan,
     pub(super) recompute: Option<Recompute>,
     pub(super) keeps_attention: bool,
+    pub(super) offloads_activations: bool,
+    pub(super) token_tiles: Option<usize>,
+    pub(super) base_dtype: Option<BaseDtype>,
     pub(super) unfused: bool,
     pub(super) gathered_budget: usize,
     pub(super) lora: Option<Lora>,
@@ -158,6 +161,24 @@ impl ShardConfig {
     /// compute those again. The results are the same to the bit.
     pub fn keep_attention(self, enabled: bool) -> Self {
         Self { keeps_attention: enabled, ..self }
+    }
+
+    /// What checkpointed units keep waits in pinned host memory, and is fetched one unit ahead of its backward
+    /// pass. On CPU ranks that is where it is anyway.
+    pub fn offload_activations(self, enabled: bool) -> Self {
+        Self { offloads_activations: enabled, ..self }
+    }
+
+    /// The model's calls of [`crate::nn::in_tiles`] work on at most this many tokens at a time. That costs
+    /// those layers one more forward pass.
+    pub fn token_tiles(self, tokens: usize) -> Self {
+        Self { token_tiles: Some(tokens), ..self }
+    }
+
+    /// The form in which the frozen matrices of the blocks are held and gathered. They are widened to the
+    /// compute dtype while their unit runs. Without it a weight keeps the form of its file, fp8 included.
+    pub fn base_dtype(self, dtype: BaseDtype) -> Self {
+        Self { base_dtype: Some(dtype), ..self }
     }
 
     /// With `false`, no unit is gathered before it is needed, in either pass. A [`Policy`] has finer settings.

@@ -7,6 +7,9 @@ pub enum Placement {
     /// The flattened weight is cut into equal parts, and a shard is flat. This is the fastest.
     #[default]
     Elements,
+    /// As `Elements`, but each shard is padded to whole blocks of this many elements. What is computed block
+    /// by block then does not depend on the mesh.
+    Blocks(usize),
     /// It is cut along this dimension, and a shard keeps the others. The size need not divide. Past
     /// the first dimension, each gather and each gradient costs a copy more.
     Dimension(usize),

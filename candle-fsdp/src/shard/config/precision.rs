@@ -32,3 +32,17 @@ impl Default for MixedPrecision {
         Self::new(DType::F32)
     }
 }
+
+/// How frozen weights are held; see [`crate::ShardConfig::base_dtype`]. The values do not depend on the mesh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BaseDtype {
+    /// As stored, but f32 weights that are computed with in bf16 are held in bf16. The result does not change.
+    Computed,
+    /// Rounded to bf16.
+    Bf16,
+    /// e4m3, with a scale for each 64 values. A file's own fp8 codes and scales are kept.
+    Fp8,
+    /// Integers, with a scale for each 64 values. Their error is a quarter of fp8's.
+    Int8,
+}

@@ -13,6 +13,8 @@ use crate::memory::{Buffer, Float};
 use crate::mesh::Mesh;
 use crate::shard::config::Placement;
 
+const MAX_BLOCK: usize = 1 << 20;
+
 /// Which elements of one weight each rank holds.
 #[derive(Debug)]
 pub(crate) struct Layout {
@@ -51,6 +53,16 @@ impl Layout {
         let (mut dims, shards) = (shape.dims().to_vec(), mesh.shard_group().size());
         match placement {
             Placement::Elements => dims = vec![shape.elem_count().div_ceil(shards)],
+            Placement::Blocks(block @ 1..=MAX_BLOCK) => {
+                // A lone shard is the weight itself, which has no padding.
+                let block = if shards == 1 { 1 } else { block };
+                dims = vec![shape.elem_count().div_ceil(shards).next_multiple_of(block)];
+            }
+            Placement::Blocks(block) => {
+                refuse!(
+                    "`{name}` cannot be cut into blocks of {block}; they have 1 to {MAX_BLOCK} elements"
+                )
+            }
             Placement::Dimension(dim) if dim < dims.len() => dims[dim] = dims[dim].div_ceil(shards),
             Placement::Dimension(dim) => {
                 refuse!("`{name}` is {shape:?}, so it cannot be cut along dimension {dim}")
@@ -94,6 +106,31 @@ impl Layout {
             placement,
             shard_shape: local.shard_shape.clone(),
             split: Some((dim, local.into())),
+        })
+    }
+
+    /// Whether each rank's shard is one run of the weight that starts at a multiple of `block` elements.
+    pub fn has_whole_blocks(&self, block: usize) -> bool {
+        let local = self.local();
+        let is_cut_between =
+            local.mesh.shard_group().size() == 1 || local.shard_len().is_multiple_of(block);
+        let parts_fit = |dim| dim == 0 && local.shape.elem_count().is_multiple_of(block);
+        is_cut_between
+            && self.expert_dim().is_none_or(parts_fit)
+            && !matches!(self.placement, Placement::Dimension(_))
+    }
+
+    /// The layout of a tensor that has a row of `width` for each `block` of this weight's elements, on the rank
+    /// that has those. `None` if the shards cut through blocks.
+    pub fn of_blocks(&self, block: usize, width: usize) -> Option<Self> {
+        let local = self.split.as_ref().map(|(_, local)| local.of_blocks(block, width));
+        self.has_whole_blocks(block).then(|| Self {
+            name: self.name.clone(),
+            shape: (self.shape.elem_count().div_ceil(block), width).into(),
+            mesh: self.mesh.clone(),
+            placement: Placement::Blocks(width),
+            shard_shape: (self.shard_len().div_ceil(block) * width).into(),
+            split: local.flatten().map(|local| (0, local.into())),
         })
     }
 
@@ -200,7 +237,7 @@ impl Layout {
         float: Float,
         transfer_options: TransferOptions,
     ) -> Weight {
-        Weight { shard, len: self.joined_len(), float, transfer_options }
+        Weight { shard, len: self.joined_len(), float, code: None, transfer_options }
     }
 
     /// The length of the shards laid end to end, less any padding at the very end.

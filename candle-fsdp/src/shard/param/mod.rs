@@ -7,10 +7,11 @@ mod region;
 mod spec;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use candle_core::{Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_fsdp_kernels::memory::ledger::{Purpose, Scope};
+use candle_fsdp_kernels::{self as kernels, Code, Strided};
 use candle_nn::Init;
 pub(crate) use file_tensor::{FileTensor, INDEX, is_stack};
 pub(crate) use hollow::{is_about_a_hollow_weight, storage_address};
@@ -47,8 +48,12 @@ pub(crate) struct Param {
     /// Whether its first values came from no file.
     pub drawn: AtomicBool,
     pub layout: Arc<Layout>,
-    /// This rank's share of the master weight: f32, or the stored dtype if it is frozen.
+    /// This rank's share of the master weight: f32 or, if it is frozen, the stored dtype or the base dtype. With a
+    /// `code` it is that code's words, which only [`Self::values`] and a gather may read.
     pub shard: Var,
+    pub code: Option<Code>,
+    /// If the shard holds less than the file did, its term in the digest of the file's values.
+    pub digest_of_file: Option<AtomicU64>,
     /// The policy of this weight's unit; for a tied weight, of the first unit.
     pub(crate) policy: ResolvedPolicy,
     /// `None` if the weight is frozen.
@@ -88,7 +93,7 @@ impl Param {
             is_embedding,
             ..
         } = spec;
-        let ParamSpec { trainable, is_watched, is_adapted, is_transposed, .. } = spec;
+        let ParamSpec { trainable, is_watched, is_adapted, is_transposed, code, .. } = spec;
         let policy = if is_embedding {
             ResolvedPolicy { fp8: policy.fp8.map(Fp8::for_embedding), ..policy }
         } else {
@@ -112,7 +117,9 @@ impl Param {
             })
         });
         let _scope = Scope::of(Purpose::Weights);
-        let shard = home.zeros(&layout.shard_shape, dtype_of(master))?;
+        let words = code.map(|_| Code::words(layout.shard_len()).into());
+        let shard = home.zeros(words.as_ref().unwrap_or(&layout.shard_shape), dtype_of(master))?;
+        let is_rounded = code.is_some() || master.size() < stored.size();
         Ok(Self {
             gradient: gradient.transpose()?,
             changed: AtomicBool::new(false),
@@ -131,6 +138,8 @@ impl Param {
             is_new,
             layout,
             shard,
+            code,
+            digest_of_file: is_rounded.then(AtomicU64::default),
             policy,
         })
     }
@@ -161,7 +170,8 @@ impl Param {
     pub(crate) fn can_be_lent(&self) -> bool {
         let shards = self.layout.local().mesh.shard_group();
         let is_away = self.policy.cpu_offload.is_some() && shards.place().gpu().is_some();
-        shards.size() == 1 && self.shard.dtype() == self.unsharded.dtype() && !is_away
+        let is_as_needed = self.shard.dtype() == self.unsharded.dtype() && self.code.is_none();
+        shards.size() == 1 && is_as_needed && !is_away
     }
 
     /// Gives the hollow weight its data. Every view of the weight, and every edge of a graph that holds it, sees the data.
@@ -176,14 +186,59 @@ impl Param {
 
     /// Sets the shard's elements from `start` on.
     pub fn fill(&self, start: usize, values: &Tensor) -> Result<()> {
-        let (values, range) =
-            (values.to_device(self.shard.device())?, start..start + values.elem_count());
+        self.fill_with_scales(start, values, |_| None)
+    }
+
+    /// [`Self::fill`], where `scale_at` may give the scale for the block of codes that starts at an element of
+    /// the weight. A weight in codes is filled in whole blocks, but for its very end.
+    pub fn fill_with_scales(
+        &self,
+        mut start: usize,
+        values: &Tensor,
+        scale_at: impl Fn(usize) -> Option<f32> + Sync,
+    ) -> Result<()> {
+        let mut values = values.clone();
+        if let Some(code) = self.code {
+            let mut wide =
+                values.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
+            wide.resize(wide.len().next_multiple_of(Code::BLOCK), 0.);
+            let own = self.layout.own_region().runs().next().map_or(0..0, |(_, run)| run);
+            let scale_of = |block: usize| {
+                Some(own.start + start + block * Code::BLOCK)
+                    .filter(|at| own.contains(at))
+                    .and_then(&scale_at)
+            };
+            let words = kernels::cpu::quantize(code, &wide, scale_of);
+            (start, values) = (Code::words(start), Tensor::new(words, &Device::Cpu)?);
+        }
+        let (values, len) = (values.to_device(self.shard.device())?, values.elem_count());
         update(&self.shard, |shard| {
-            candle_fsdp_kernels::copy(read(&values)?.input(), shard.narrow(range))
+            kernels::copy_strided(
+                Strided::whole(len),
+                read(&values)?.input(),
+                shard.narrow(start..start + len),
+            )
         })
+    }
+
+    /// This rank's share of the weight's values.
+    pub fn values(&self) -> Result<Tensor> {
+        values_of(&self.shard, self.code, &self.layout)
+    }
+
+    /// The whole weight, in f32. Every rank of its shard group must ask for it.
+    pub fn gather(&self) -> crate::error::Result<Tensor> {
+        self.layout.gather(&self.values()?, Float::F32)
     }
 
     pub(crate) fn shares_memory_with(&self, tensor: &Tensor) -> bool {
         storage_address(&self.unsharded) == storage_address(tensor)
     }
+}
+
+/// The values in a shard, which are widened to f32 if it is the words of a `code`.
+pub(crate) fn values_of(shard: &Tensor, code: Option<Code>, layout: &Layout) -> Result<Tensor> {
+    let Some(code) = code else { return Ok(shard.detach()) };
+    let widen = |out: kernels::Output| kernels::dequantize(code, read(shard)?.input(), out);
+    Ok(Buffer::like(shard, layout.shard_len(), widen)?.into_tensor(&layout.shard_shape))
 }

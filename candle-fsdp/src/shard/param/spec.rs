@@ -1,6 +1,7 @@
 //! A weight as a constructor asks for it, before it is sharded.
 
 use candle_core::{Result, Shape, Tensor};
+use candle_fsdp_kernels::Code;
 use candle_nn::Init;
 
 use crate::memory::{Buffer, Float, Place, leaf, swap_storage};
@@ -18,6 +19,8 @@ pub(crate) struct ParamSpec {
     pub stored: Float,
     /// The dtype of its shard.
     pub master: Float,
+    /// Its form in eight bits, if it is frozen and held so.
+    pub code: Option<Code>,
     pub init: Init,
     /// Whether it is added to the model, as an adapter is.
     pub is_new: bool,
@@ -51,6 +54,7 @@ impl ParamSpec {
             compute_dtype,
             stored,
             master,
+            code: None,
             init,
             is_new: false,
             is_embedding: false,

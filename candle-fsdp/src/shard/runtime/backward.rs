@@ -9,10 +9,11 @@ use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor};
 
 use super::audit::CURE;
-use super::call_stack::Pass;
+use super::call_stack::{Pass, Split};
 use super::engine::{Engine, Replay, State};
 use super::fingerprint::Fingerprint;
 use super::kept_attention::{Kept, OTHER_INPUTS, reusing};
+use super::offloader::Stash;
 use super::reducer::{GradMode, GradSync};
 use super::store::Variable;
 use super::trace::{Trace, Tracked};
@@ -21,6 +22,7 @@ use crate::autograd::{InputGrads, grad_hook, set_grad, token_after};
 use crate::comm::Pending;
 use crate::error::refuse;
 use crate::memory::Buffer;
+use crate::shard::config::BackwardPrefetch;
 
 const OTHER_OUTPUTS: &str = "the second run gave other outputs than the first";
 
@@ -52,12 +54,23 @@ pub(super) struct Checkpointed {
     pub replay: Replay,
     pub first_run: Fingerprint,
     pub attention: Option<Vec<Kept>>,
+    pub split: Option<Split>,
+    /// Those of [`Self::tensors`] that wait in host memory.
+    pub stash: Option<Stash>,
+}
+
+impl Checkpointed {
+    /// The large tensors that are kept: the inputs, and then the outputs of attention.
+    pub fn tensors(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        let attention = self.attention.iter_mut().flatten();
+        self.inputs.iter_mut().chain(attention.map(|kept| &mut kept.output))
+    }
 }
 
 impl Engine {
     /// The backward of a call's node, from the `gradients` of its outputs.
     pub(super) fn backward(
-        &self,
+        self: &Arc<Self>,
         call: RecordedCall,
         gradients: Vec<Option<Buffer>>,
         input_grads: &InputGrads,
@@ -112,9 +125,10 @@ impl Engine {
     }
 
     /// candle's walk of each rank's loss orders the outermost calls. For sums over ranks any order will do,
-    /// but experts would send one call's gradients along another's routes.
+    /// but an all-to-all would send one call's gradients along another's routes.
     fn check_order_of_calls(&self, serial: usize) {
-        if self.plan.units.iter().any(|unit| unit.experts.is_some()) {
+        let has_experts = self.plan.units.iter().any(|unit| unit.experts.is_some());
+        if has_experts || self.plan.mesh.sequence_group().size() > 1 {
             let description = format!("the backward pass of call {serial} of `{}`", self.plan.name);
             self.plan
                 .mesh
@@ -124,8 +138,13 @@ impl Engine {
     }
 
     /// The second run of a checkpointed unit, which makes the graph.
-    fn recompute(&self, unit: usize, saved: Checkpointed) -> Result<Trace> {
-        let Checkpointed { inputs, tracked, replay, first_run, attention } = saved;
+    fn recompute(&self, unit: usize, mut saved: Checkpointed) -> Result<Trace> {
+        if let Some(stash) = saved.stash.take() {
+            let prefetch = self.plan.units[unit].policy.backward_prefetch != BackwardPrefetch::Off;
+            stash.restore(saved.tensors(), prefetch)?;
+        }
+        let Checkpointed { inputs, tracked, replay, first_run, attention, split, .. } = saved;
+        self.state().calls.split = split;
         let (_recording, _span) = (set_grad(true), self.plan.span("recompute", unit));
         let (traced, of_attention) =
             reusing(attention, || self.trace(unit, inputs, &tracked, replay, true));
@@ -171,7 +190,7 @@ impl Engine {
 
     fn finish_backward(&self) -> Result<()> {
         let _span = self.plan.span("wait for the gradients of", 0);
-        let State { calls, unsharder, reducer, audit } = &mut *self.state();
+        let State { calls, unsharder, reducer, audit, .. } = &mut *self.state();
         let (mode, all) = (reducer.mode(), self.plan.mesh.all());
         if mode.sync == GradSync::Full {
             reducer.reduce_deferred()?;

@@ -6,6 +6,7 @@ use candle_core::{Result, Tensor};
 
 use crate::autograd::Switch;
 use crate::error::refuse;
+use crate::shard::sequence::Tokens;
 
 /// The forward or the backward of an outermost call of a unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,12 +21,22 @@ pub(crate) enum Pass {
 
 /// A unit's body that is running.
 pub(crate) struct Frame {
+    pub unit: usize,
     /// The token of the last call that the body made. Each call depends on the one before, and the
     /// body's backward on the last, so backward visits every call, in reverse, on every rank:
     /// whether or not its outputs were used, and however candle walks the rest of the graph.
     pub last: Tensor,
     /// Whether this is a recomputation, whose calls stay gathered for their imminent backward.
     pub replaying: bool,
+}
+
+/// How a call has shared its tokens among the sequence group, and what it has done with them since.
+#[derive(Clone, Copy)]
+pub(crate) struct Split {
+    pub tokens: Tokens,
+    pub has_attended: bool,
+    /// Whether the ranks have gathered or summed their results.
+    pub is_joined: bool,
 }
 
 #[derive(Default)]
@@ -41,6 +52,13 @@ pub(crate) struct CallStack {
     pub finished_backwards: usize,
     /// Set from the first unit's backward until the root token's.
     pub backward_is_unfinished: bool,
+    /// The split of the running forward pass or, during a recomputation, of the call that is run again.
+    pub split: Option<Split>,
+    pub is_in_a_tile: bool,
+    /// Whether the model has ever split its tokens.
+    pub has_split: bool,
+    /// Whether the model has ever asked for tiles.
+    pub has_tiled: bool,
     pass: Option<Pass>,
     /// On during the passes that give the weights gradients. The weights' edges share it.
     gradients_wanted: Switch,
@@ -64,7 +82,7 @@ impl CallStack {
     }
 
     pub fn end_pass(&mut self) {
-        self.pass = None;
+        (self.pass, self.split) = (None, None);
         self.gradients_wanted.set(false);
     }
 
@@ -105,6 +123,14 @@ impl CallStack {
             refuse!(
                 "an earlier backward pass failed part of the way, so the gradients are incomplete"
             );
+        }
+        Ok(())
+    }
+
+    /// Ranks may have different numbers of tiles, so nothing in one may need the other ranks.
+    pub fn check_outside_tiles(&self, what: &str) -> Result<()> {
+        if self.is_in_a_tile {
+            refuse!("{what} cannot run inside candle_fsdp::nn::in_tiles");
         }
         Ok(())
     }

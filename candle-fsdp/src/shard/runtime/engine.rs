@@ -1,5 +1,6 @@
 //! The engine's parts, the lock around them, and what the forward and the backward pass share.
 
+use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{Result, Tensor};
@@ -7,6 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::audit::GradAudit;
 use super::call_stack::{CallStack, Frame, Pass};
+use super::offloader::Offloader;
 use super::plan::{ModelPlan, UnitPlan};
 use super::reducer::GradReducer;
 use super::store::ParamStore;
@@ -31,6 +33,7 @@ pub(crate) struct State {
     pub calls: CallStack,
     pub unsharder: Unsharder,
     pub reducer: GradReducer,
+    pub offloader: Offloader,
     pub audit: GradAudit,
 }
 
@@ -58,7 +61,25 @@ impl Drop for Release<'_> {
     }
 }
 
+thread_local! {
+    /// The engine whose pass this thread is in. A body is plain model code, so layers find their engine here.
+    static RUNNING: RefCell<Option<Arc<Engine>>> = const { RefCell::new(None) };
+}
+
+/// Puts back the engine that the thread was running before, also after a panic.
+struct Running(Option<Arc<Engine>>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        RUNNING.set(self.0.take());
+    }
+}
+
 impl Engine {
+    pub fn running() -> Option<Arc<Self>> {
+        RUNNING.with_borrow(Clone::clone)
+    }
+
     pub fn new(
         plan: ModelPlan,
         store: ParamStore,
@@ -70,6 +91,7 @@ impl Engine {
             calls: CallStack::new(gradients_wanted),
             unsharder: Unsharder::new(plan.clone(), store.clone(), config.gathered_budget),
             reducer: GradReducer::new(plan.clone(), store.clone()),
+            offloader: Offloader::default(),
             audit: GradAudit::new(plan.clone(), store.clone(), &config.possibly_unused),
         };
         Self { plan, store, state: Mutex::new(state) }
@@ -90,11 +112,12 @@ impl Engine {
 
     /// Runs `work` as `pass`. A call inside another has no pass of its own.
     pub fn in_pass<T>(
-        &self,
+        self: &Arc<Self>,
         pass: Option<Pass>,
         gradients_wanted: bool,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
+        let _running = Running(RUNNING.replace(Some(self.clone())));
         let Some(pass) = pass else { return work() };
         if let Pass::Forward { .. } = pass {
             self.expire_gathered();
@@ -132,12 +155,18 @@ impl Engine {
         replaying: bool,
     ) -> Result<(Vec<Tensor>, Trace)> {
         let tracer = Tracer::start(&self.plan, &mut inputs, tracked)?;
-        let frame = Frame { last: tracer.first_token(), replaying };
+        let frame = Frame { unit, last: tracer.first_token(), replaying };
         let (outputs, last_call) = self.in_frame(frame, || body(inputs))?;
         let is_first = !self.state().audit.has_run_backward(unit);
         let name = &self.plan.units[unit].name;
         let trace = tracer.finish(name, &self.store, &outputs, last_call, is_first)?;
         Ok((outputs, trace))
+    }
+
+    /// Whether the values of a recomputation are compared with the first run's. That makes the host wait for a
+    /// GPU, so there only a unit's first backward does it.
+    pub fn checks_recomputation(&self, unit: usize) -> bool {
+        self.plan.mesh.all().place().gpu().is_none() || !self.state().audit.has_run_backward(unit)
     }
 
     /// Gives the unit's weights their data, until a matching [`Self::reshard`].

@@ -27,6 +27,7 @@ impl Engine {
         replay: Option<Replay>,
     ) -> Result<Vec<Tensor>> {
         self.ending_job_on_error(|| {
+            self.state().calls.check_outside_tiles("a sharded unit")?;
             self.plan.check_device(&inputs).map_err(|error| self.plan.blame(unit, error))?;
             let (policy, grad) = (&self.plan.units[unit].policy, grad_enabled());
             let inputs = cast(inputs, policy.input_dtype)?;
@@ -64,11 +65,16 @@ impl Engine {
         let pass = outermost.then_some(Pass::Forward { unit, recorded });
         self.in_pass(pass, self.trains(unit), || {
             self.unshard(unit)?;
-            if !recorded {
-                return Ok((self.run_unrecorded(unit, inputs, body)?, None));
+            let (outputs, token) = if recorded {
+                self.run_recorded(unit, inputs, body, replay)
+                    .map(|(outputs, token)| (outputs, Some(token)))?
+            } else {
+                (self.run_unrecorded(unit, inputs, body)?, None)
+            };
+            if outermost {
+                self.check_split()?;
             }
-            let (outputs, token) = self.run_recorded(unit, inputs, body, replay)?;
-            Ok((outputs, Some(token)))
+            Ok((outputs, token))
         })
     }
 
@@ -77,7 +83,7 @@ impl Engine {
         let inputs: Vec<Tensor> = inputs.iter().map(Tensor::detach).collect();
         let outputs = match grad_enabled() {
             true => self.run_frozen(unit, inputs, body)?,
-            false => self.run_without_grad(inputs, body)?,
+            false => self.run_without_grad(unit, inputs, body)?,
         };
         let outputs =
             outputs.iter().map(|output| self.detached(unit, output)).collect::<Result<_>>()?;
@@ -118,9 +124,18 @@ impl Engine {
         };
         let mut node = Node::new(&inputs, earlier)?;
 
-        let inputs: Vec<Tensor> = inputs.iter().map(Tensor::detach).collect();
+        let ids = inputs.iter().map(Tensor::id).collect();
+        // This lets go of the caller's tensors, so that one that is copied for the trace is not held twice.
+        let inputs: Vec<Tensor> = inputs.into_iter().map(|input| input.detach()).collect();
         let (mut outputs, saved) = if checkpointed {
-            self.run_checkpointed(unit, inputs, tracked, body, replay)?
+            let (outputs, mut saved) =
+                self.run_checkpointed(unit, inputs, tracked, body, replay)?;
+            // The backward of a call inside a recomputation follows at once.
+            if self.plan.offloads_activations && !replaying {
+                let (all, tensors) = (self.plan.mesh.all(), saved.tensors());
+                saved.stash = Some(self.state().offloader.stash(all, ids, tensors)?);
+            }
+            (outputs, Saved::Checkpointed(saved))
         } else {
             let (outputs, trace) = self.trace(unit, inputs, &tracked, body, replaying)?;
             (outputs, Saved::Graph(trace))
@@ -163,7 +178,7 @@ impl Engine {
         tracked: Vec<Tracked>,
         body: Body,
         replay: Option<Replay>,
-    ) -> Result<(Vec<Tensor>, Saved)> {
+    ) -> Result<(Vec<Tensor>, Checkpointed)> {
         let plan = &self.plan.units[unit];
         let Some(replay) = replay else {
             refuse!(
@@ -171,10 +186,9 @@ impl Engine {
                 plan.name
             );
         };
-        // Comparing the two runs' values makes the host wait for a GPU, so there only the first backward does it.
-        let is_checked = self.plan.mesh.all().place().gpu().is_none()
-            || !self.state().audit.has_run_backward(unit);
-        let run = || self.run_without_grad(inputs.clone(), body);
+        let is_checked = self.checks_recomputation(unit);
+        let split = self.state().calls.split;
+        let run = || self.run_without_grad(unit, inputs.clone(), body);
         let (outputs, attention) = if plan.keeps_attention {
             let (outputs, attention) = keeping(is_checked, run);
             (outputs?, Some(attention))
@@ -182,10 +196,8 @@ impl Engine {
             (run()?, None)
         };
         let first_run = Fingerprint::of(&outputs, is_checked)?;
-        Ok((
-            outputs,
-            Saved::Checkpointed(Checkpointed { inputs, tracked, replay, first_run, attention }),
-        ))
+        let stash = None;
+        Ok((outputs, Checkpointed { inputs, tracked, replay, first_run, attention, split, stash }))
     }
 
     /// A frozen unit is traced all the same, to check that it captures nothing that needs a gradient.
@@ -202,9 +214,14 @@ impl Engine {
         Ok(outputs)
     }
 
-    fn run_without_grad(&self, inputs: Vec<Tensor>, body: Body) -> Result<Vec<Tensor>> {
+    fn run_without_grad(
+        &self,
+        unit: usize,
+        inputs: Vec<Tensor>,
+        body: Body,
+    ) -> Result<Vec<Tensor>> {
         let _not_recording = no_grad();
-        let frame = Frame { last: self.plan.fresh_token()?, replaying: false };
+        let frame = Frame { unit, last: self.plan.fresh_token()?, replaying: false };
         Ok(self.in_frame(frame, || body(inputs))?.0)
     }
 

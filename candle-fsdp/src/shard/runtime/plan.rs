@@ -28,6 +28,10 @@ pub(crate) struct ModelPlan {
     pub ties: Vec<[String; 2]>,
     /// Whether each weight travels in a collective of its own, which is waited for at once.
     pub unfused: bool,
+    /// Whether what checkpointed calls keep waits in host memory. On CPU ranks it is there anyway.
+    pub offloads_activations: bool,
+    /// The most tokens in a tile.
+    pub token_tiles: Option<usize>,
     /// A hash of the sharding plan. Ranks compare it to check that they run the same model.
     pub fingerprint: u64,
 }

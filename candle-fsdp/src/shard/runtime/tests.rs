@@ -51,6 +51,8 @@ fn one_weight(world: &World) -> Result<(Arc<ModelPlan>, Arc<ParamStore>)> {
         lora: None,
         ties: Vec::new(),
         unfused: false,
+        offloads_activations: false,
+        token_tiles: None,
         fingerprint: 0,
     };
     let store = ParamStore::new(vec![param], Default::default(), std::iter::empty(), &place);

@@ -237,18 +237,19 @@ impl Unsharder {
                 Origin::Shards => {
                     let (shard, options) =
                         (param.shard.as_tensor(), param.policy.transfer_options());
-                    (
-                        at,
-                        layout.mesh.shard_group(),
-                        false,
-                        layout.piece(shard.clone(), float, options),
-                    )
+                    let piece = layout.piece(shard.clone(), float, options);
+                    (at, layout.mesh.shard_group(), false, Weight { code: param.code, ..piece })
                 }
                 Origin::Parts(part, group) => {
                     // Parts are on the device, and in fp8 they have been rounded once already.
                     let transfer_options = TransferOptions::default();
                     let len = param.unsharded.elem_count();
-                    (at, group, true, Weight { shard: part.clone(), len, float, transfer_options })
+                    (
+                        at,
+                        group,
+                        true,
+                        Weight { shard: part.clone(), len, float, code: None, transfer_options },
+                    )
                 }
             })
         });

@@ -29,7 +29,7 @@ use crate::checkpoint::state::{Contents, Entry, ModelAssets, Saver, State};
 use crate::comm::Group;
 use crate::error::Result;
 use crate::load::ModelFiles;
-use crate::memory::float_of;
+use crate::memory::{Float, float_of};
 use crate::shard::Network;
 
 /// A folder on rank 0's disk that a model, an adapter or an optimizer's state is going to be saved in.
@@ -109,7 +109,7 @@ impl Export {
     }
 
     /// Saves weights and optimizer state as `dtype`. By default a weight has the dtype that it was
-    /// loaded from, and any other tensor keeps its own. SnapshotBuffers always keep theirs. A value that
+    /// loaded from, and any other tensor keeps its own. Buffers always keep theirs. A value that
     /// overflows f16 fails the save.
     pub fn dtype(mut self, dtype: DType) -> Self {
         self.options.dtype = Some(dtype);
@@ -236,8 +236,14 @@ impl Export {
 
     fn gather_and_write(&self, plan: &Plan, contents: &Contents) -> Result<()> {
         let whole = |key: &str| match &contents.tensors[key] {
-            Entry { tensor, layout: Some(layout) } if layout.is_first_replica() => {
-                layout.gather(tensor, float_of(tensor.dtype())?)
+            entry @ Entry { layout: Some(layout), .. } if layout.is_first_replica() => {
+                match entry.values()? {
+                    // Only floats are gathered, and f32 holds every byte exactly.
+                    bytes if bytes.dtype() == DType::U8 => Ok(layout
+                        .gather(&bytes.to_dtype(DType::F32)?, Float::F32)?
+                        .to_dtype(DType::U8)?),
+                    values => layout.gather(&values, float_of(values.dtype())?),
+                }
             }
             Entry { tensor, .. } => Ok(tensor.clone()),
         };
