@@ -3,15 +3,17 @@
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Module, Tensor};
-use candle_fsdp::Collective::{AllGather, AllReduce, ReduceScatter};
+use candle_fsdp::Collective::{AllGather, AllReduce, AllToAll, ReduceScatter};
+use candle_fsdp::optim::ParamsAdamW8bit;
 use candle_fsdp::{
-    AutoWrap, Collective, CpuOffload, Fp8, Fp8Format, Lora, Mesh, MixedPrecision, Placement,
-    Policy, Reshard, ShardConfig, ShardedVarBuilder, Strategy, World,
+    AutoWrap, BaseDtype, Collective, CpuOffload, Fp8, Fp8Format, Lora, Mesh, MixedPrecision,
+    Placement, Policy, Reshard, ShardConfig, ShardedVarBuilder, Strategy, World,
 };
 use candle_fsdp_models::llama::Llama;
+use candle_fsdp_models::wan::Wan;
 
 use crate::compare::{Tally, error};
-use crate::networks::Sizes;
+use crate::networks::{Model, Sizes};
 use crate::training::{EXACT, Manner, Recipe, Run, Sync};
 
 /// Of the losses, the gradient norms and the update. Rounding to e4m3 is off by up to 6%.
@@ -173,7 +175,59 @@ pub fn check(world: &World) -> Result<()> {
     if world.size() > 1 {
         tally.add("a weight in fp8", fp8_against_candles(world), 1e-6);
     }
+    check_long_samples::<Wan>("Wan", &Sizes::wan(16), world, &mut tally)?;
+    check_long_samples::<Llama>("Llama", &Sizes::llama(16), world, &mut tally)?;
+    check_8_bits(world, &mut tally)?;
     tally.finish()
+}
+
+/// Sequence parallelism, tiles and offloaded activations. On four ranks, some have no head.
+fn check_long_samples<M: Model>(
+    name: &str,
+    sizes: &Sizes,
+    world: &World,
+    tally: &mut Tally,
+) -> Result<()> {
+    let train = |mesh: Mesh, config| {
+        Recipe { sizes, steps: 2, batch: 2 }.train::<M>(&mesh, config, Manner::default())
+    };
+    let want = train(Mesh::sharded(&World::single()?)?, ShardConfig::new())?;
+    let lean = ShardConfig::new()
+        .activation_checkpointing(true)
+        .keep_attention(true)
+        .offload_activations(true)
+        .token_tiles(2);
+    let in_bf16 = lean.clone().mixed_precision(MixedPrecision::bf16());
+    for (settings, config, limits) in [("f32", lean, EXACT), ("bf16", in_bf16, [5e-3, 3e-2, 0.1])] {
+        let case = format!("{name} on shared samples, in tiles and offloaded, in {settings}");
+        let run = train(Mesh::sharded(world)?.with_sequence(world.size())?, config)?;
+        run.compare(&want, &case, limits, tally);
+        tally.expect(
+            &format!("the exchanges of {case}"),
+            world.size() == 1 || run.sent.of(AllToAll).bytes > 0,
+        );
+    }
+    Ok(())
+}
+
+/// Each against one CPU rank with the same settings.
+fn check_8_bits(world: &World, tally: &mut Tally) -> Result<()> {
+    let (sizes, alone) = (&Sizes::llama(128), World::single()?);
+    let base = |dtype| ShardConfig::new().lora(Lora::new(2)).base_dtype(dtype);
+    let offloaded = Policy::new().cpu_offload(CpuOffload::new());
+    for (case, config, moments_in_8_bits) in [
+        ("an int8 base", base(BaseDtype::Int8), false),
+        ("an offloaded fp8 base", base(BaseDtype::Fp8).policy(offloaded), false),
+        ("8-bit moments", ShardConfig::new().placement(ParamsAdamW8bit::placement), true),
+    ] {
+        let (recipe, manner) = (
+            Recipe { sizes, steps: 3, batch: 2 },
+            Manner { moments_in_8_bits, ..Manner::default() },
+        );
+        let train = |world| recipe.train::<Llama>(&Mesh::sharded(world)?, config.clone(), manner);
+        train(world)?.compare(&train(&alone)?, case, EXACT, tally);
+    }
+    Ok(())
 }
 
 /// A linear layer's product with the identity is the weight that was gathered.

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor, Var};
-use candle_fsdp::optim::{AdamW, LossScaler};
+use candle_fsdp::optim::{LossScaler, OptimizerConfig, ParamsAdamW8bit};
 use candle_fsdp::{
     Mesh, MixedPrecision, ShardConfig, Sharded, ShardedVarBuilder, Traffic, World,
     defer_all_reduce, no_grad, no_sync,
@@ -10,7 +10,7 @@ use candle_fsdp::{
 use candle_fsdp_kernels::gpu::attention_paths;
 use candle_fsdp_models::llama::Llama;
 use candle_fsdp_models::wan::Wan;
-use candle_nn::{Optimizer, ParamsAdamW};
+use candle_nn::ParamsAdamW;
 
 use crate::compare::{Tally, error};
 use crate::networks::{Model, Sizes};
@@ -31,6 +31,8 @@ pub(crate) struct Recipe<'a> {
 pub(crate) struct Manner {
     pub sync: Sync,
     pub loss_scale: Option<f64>,
+    /// This does change the result, a little.
+    pub moments_in_8_bits: bool,
 }
 
 /// How far each micro-batch but the last is reduced.
@@ -82,8 +84,11 @@ impl Recipe<'_> {
             ShardedVarBuilder::from_seed(3, mesh, config).build(|vb| M::build(self.sizes, vb))?,
         );
         let shards = model.vars();
-        let mut optimizer =
-            AdamW::new(shards.clone(), ParamsAdamW { lr: 2e-3, eps: 1e-3, ..Default::default() })?;
+        let params = ParamsAdamW { lr: 2e-3, eps: 1e-3, ..Default::default() };
+        let mut optimizer = match manner.moments_in_8_bits {
+            true => ParamsAdamW8bit(params).build(shards.clone())?,
+            false => params.build(shards.clone())?,
+        };
         let mut scaler = manner.loss_scale.map(LossScaler::starting_at).transpose()?;
         let (before, mut losses, mut norms, mut overflows) =
             (weights(&model)?, Vec::new(), Vec::new(), 0);
@@ -125,7 +130,7 @@ impl Recipe<'_> {
         sync: Sync,
         scale: f64,
     ) -> Result<f32> {
-        let ranks = model.mesh().all();
+        let ranks = model.mesh().data_group();
         let mut sum = Tensor::zeros((), DType::F32, &ranks.device())?;
         for first in (0..self.batch).step_by(ranks.size()) {
             let _scope = match sync {

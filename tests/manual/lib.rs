@@ -15,6 +15,7 @@ include!(concat!(env!("OUT_DIR"), "/manual/unplaced.rs"));
 
 mod extensions;
 mod files;
+mod memory;
 mod models;
 mod ranks;
 mod sharding;

@@ -170,6 +170,15 @@ const std::map<std::string, std::function<void()>> PROGRAMS = {
        if (!is_planted) cuStreamSynchronize(gpu.first);
        *host = 2;
      }},
+    {"upload-during-download", [] {
+       Gpu gpu;
+       float* host;
+       cuMemHostAlloc((void**)&host, sizeof *host, 0);
+       CUdeviceptr from = gpu.zeros(), to = gpu.zeros();
+       follow(gpu.second, gpu.first);
+       cuMemcpyDtoHAsync(host, from, sizeof *host, gpu.first);
+       cuMemcpyHtoDAsync(to, host, sizeof *host, is_planted ? gpu.second : gpu.first);
+     }},
     {"other-count", [] {
        on_two_ranks([](int rank, Gpu& gpu, ncclComm_t comm, float* values) {
          ncclAllReduce(values, values, COUNT - (is_planted ? rank : 0), ncclFloat32, ncclSum, comm, gpu.second);

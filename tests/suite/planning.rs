@@ -64,6 +64,8 @@ fn the_bytes_of_a_step_are_those_that_a_run_counts() {
         "--nproc 2 --batch-size 6 --sharding-strategy grad-op --no-sync --reduce-dtype bf16",
         "--nproc 2 --batch-size 2 --lora-rank 2 --gathered-budget 1",
         "--nproc 2 --batch-size 4 --sharding-strategy none",
+        "--nproc 4 --batch-size 4 --sequence-parallel 2 --lora-rank 2 --base-dtype int8",
+        "--nproc 3 --batch-size 3 --optimizer adamw-8bit --token-tiles 2",
     ] {
         let flags = format!("--random-init {flags}");
         let planned = plan(model.path(), &format!("{flags} --seq-len 4"));
@@ -87,6 +89,14 @@ fn the_peak_is_within_a_tenth_of_a_runs() {
     for (model, tokens, flags, most) in [
         (llama(32, 128, 24), 32, "--batch-size 128 --micro-batch-size 128", "activations"),
         (llama(512, 1024, 6), 2, "--batch-size 2 --param-dtype bf16", "optimizer"),
+        (llama(512, 1024, 12), 2, "--batch-size 2 --optimizer adamw-8bit", "weights"),
+        (llama(512, 2048, 24), 2, "--batch-size 1 --lora-rank 1 --base-dtype int8", "weights"),
+        (
+            llama(64, 1024, 16),
+            32,
+            "--batch-size 256 --micro-batch-size 256 --token-tiles 512",
+            "activations",
+        ),
     ] {
         let flags = format!("--random-init {flags}");
         let planned = plan(model.path(), &format!("{flags} --seq-len {tokens}"));
@@ -222,10 +232,61 @@ fn the_advice_fits_and_gives_way_as_the_limit_falls() {
     assert!(!tight.contains("--keep-attention"), "{tight}");
     let keeping = advice_in(1.01 * limit_for("--activation-checkpointing --keep-attention"));
     assert_says(&keeping, &["--activation-checkpointing --keep-attention"]);
-    let too_tight = advice_in(0.99 * limit_for("--activation-checkpointing --no-prefetch"));
-    assert_says(&too_tight, &["--cpu-offload"]);
+    let tighter = advice_in(0.99 * limit_for("--activation-checkpointing"));
+    assert!(
+        tighter.contains("--offload-activations") && !tighter.contains("--cpu-offload"),
+        "{tighter}"
+    );
+    let lean = "--offload-activations --no-prefetch --sequence-parallel 2 --token-tiles";
+    assert_says(&advice_in(0.99 * limit_for(lean)), &["--cpu-offload"]);
     let refusal = fails(&mut finetune(model.path(), &format!("{flags} --plan --memory-limit 0.1")));
     assert_says(&refusal, &["model.layers.*", "do not fit", "None do", "no settings fit"]);
+}
+
+#[test]
+fn a_wan_14b_lora_fits_small_cards() {
+    let (model, flags) =
+        (wan(40), "--device cuda --lora-rank 32 --batch-size 1 --offload-activations");
+    for (more, limit) in [
+        ("--clip-size 81x480x832 --cpu-offload --token-tiles", 8.),
+        ("--clip-size 81x720x1280 --cpu-offload --token-tiles --no-prefetch", 12.),
+        ("--clip-size 81x720x1280 --nproc 8 --sequence-parallel 8 --no-prefetch", 8.),
+    ] {
+        let peak = number(&plan(model.path(), &format!("{flags} {more}")), "/peak/total") / GIB;
+        assert!(peak <= 0.9 * limit, "{more} needs {peak} GiB");
+    }
+}
+
+#[test]
+fn when_nothing_fits_the_plan_gives_the_longest_clip_that_would() {
+    let (model, flags) =
+        (wan(1), "--device cuda --lora-rank 4 --batch-size 1 --memory-limit 3 --plan=json");
+    let advice = |size: &str| {
+        let output = finetune(model.path(), &format!("{flags} {size}")).output().unwrap();
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()["advice"].take()
+    };
+    let longest = advice("--clip-size 81x480x832")["longest"].as_str().unwrap().to_owned();
+    let frames: usize = longest.split([' ', 'x']).nth(1).unwrap().parse().unwrap();
+    assert_eq!(advice(&longest)["fits"], true);
+    assert_eq!(advice(&format!("--clip-size {}x480x832", frames + 4))["fits"], false);
+}
+
+#[test]
+fn a_run_applies_the_choice_and_keeps_flags_of_its_own_that_fit() {
+    let (model, flags) = (llama(32, 512, 8), "--random-init --nproc 2 --batch-size 2");
+    let peak = |more: &str| {
+        number(&plan(model.path(), &format!("{flags} --seq-len 256 {more}")), "/peak/total") / GIB
+    };
+    let (plain, limit) =
+        (train(model.path(), 256, flags).1, 1.01 * peak("--activation-checkpointing") / 0.9);
+    let (printed, step) = train(model.path(), 256, &format!("{flags} --memory-limit {limit}"));
+    assert_says(&printed, &["to fit in", "--activation-checkpointing"]);
+    assert_eq!(step["loss"], plain["loss"]);
+    let printed = train(model.path(), 256, &format!("{flags} --memory-limit 1 --no-prefetch")).0;
+    assert!(!printed.contains("to fit in"), "{printed}");
+    let mut too_little = finetune(model.path(), &format!("{flags} --memory-limit 0.001 --data"));
+    let refusal = fails(too_little.arg(model.path().join("rows.safetensors")));
+    assert_says(&refusal, &["no settings fit", "--optimizer adamw-8bit"]);
 }
 
 #[test]

@@ -189,8 +189,8 @@ fn files_that_cannot_be_trained_are_refused_with_the_cause() -> Result<()> {
     let open = || wan::open(Source::new(&file), None, &world);
     assert_fails(open(), &["there is no file"]);
     for (added, removed, cause) in [
-        ("blocks.0.ffn.0.scale_weight", "", "scaled fp8"),
-        ("blocks.0.ffn.0.weight_scale", "", "scaled fp8"),
+        ("blocks.0.ffn.0.scale_weight", "", "not in fp8"),
+        ("blocks.0.ffn.0.weight_scale", "", "not in fp8"),
         (
             "vace_patch_embedding.weight",
             "",
@@ -217,13 +217,33 @@ fn files_that_cannot_be_trained_are_refused_with_the_cause() -> Result<()> {
         std::fs::write(folder.path().join("config.json"), config.to_string())?;
         assert_fails(open(), &[cause]);
     }
+    Ok(())
+}
+
+#[test]
+fn a_scaled_fp8_file_under_wans_own_names_loads() -> Result<()> {
+    let (folder, world) = (tempfile::tempdir()?, World::single()?);
+    let (original, file) = (variant("t2v/original"), folder.path().join("wan.safetensors"));
     std::fs::copy(original.join("config.json"), folder.path().join("config.json"))?;
+    let codes = (&read_tensors(&original.join(WEIGHTS))["blocks.0.ffn.0.weight"] * 64.)?
+        .to_dtype(DType::F8E4M3)?;
     save_changed(&original.join(WEIGHTS), &file, |tensors| {
-        let weight = tensors.get_mut("blocks.0.ffn.0.weight").unwrap();
-        *weight = weight.to_dtype(DType::F8E4M3).unwrap();
+        tensors.insert("blocks.0.ffn.0.weight".into(), codes.clone());
+        let scale = Tensor::new(1f32 / 64., &candle_core::Device::Cpu).unwrap();
+        tensors.extend(
+            ["scale_weight", "scale_input"]
+                .map(|name| (format!("blocks.0.ffn.0.{name}"), scale.clone())),
+        );
+        tensors.insert("scaled_fp8".into(), noise(2, 0).to_dtype(DType::F8E4M3).unwrap());
     });
-    let unscaled = build(&open()?, &Mesh::sharded(&world)?, ShardConfig::new());
-    assert_fails(unscaled, &["stored as F8_E4M3", "must be F32, BF16 or F16"]);
+    let opened = wan::open(Source::new(&file), None, &world)?;
+    let model = build(
+        &opened,
+        &Mesh::sharded(&world)?,
+        ShardConfig::new().lora(candle_fsdp::Lora::new(2)),
+    )?;
+    let want = (codes.to_dtype(DType::F32)? / 64.)?;
+    assert_eq!(values(&model.full_tensor("blocks.0.ffn.net.0.proj.weight")?), values(&want));
     Ok(())
 }
 

@@ -15,7 +15,7 @@ fn a_host_that_cannot_train_says_what_to_do() {
     for (variable, value, advice) in [
         ("STAND_IN_DRIVER", "12040", &["supports CUDA 12.4", "update the driver"]),
         ("STAND_IN_COMPUTE_CAP", "75", &["cannot run candle's kernels", "CUDA_COMPUTE_CAP"]),
-        ("STAND_IN_MEMORY", "30000", &["is out of memory", "--plan"]),
+        ("STAND_IN_MEMORY", "30000", &["is out of memory", "--offload-activations"]),
         ("STAND_IN_GPUS", "1", &["Duplicate GPU", "NCCL"]),
     ] {
         let run = job();

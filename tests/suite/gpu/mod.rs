@@ -7,6 +7,8 @@ mod hub;
 #[cfg(feature = "cuda")]
 mod machine_code;
 #[cfg(feature = "cuda")]
+mod peaks;
+#[cfg(feature = "cuda")]
 mod plans;
 #[cfg(feature = "cuda")]
 mod planted;

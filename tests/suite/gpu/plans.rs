@@ -22,6 +22,8 @@ fn cases() -> Vec<(Float, Attention, bool)> {
     let wan =
         |keys| Attention { batch: 1, heads: 12, head_size: 128, ..sizes(32_760, keys, 12, false) };
     let mut cases = vec![(Float::Bf16, wan(32_760), false), (Float::Bf16, wan(512), true)];
+    // The backward pass of the 14B model takes some of its heads at a time.
+    cases.push((Float::Bf16, Attention { heads: 40, key_heads: 40, ..wan(32_760) }, false));
     for (float, key_heads) in [(Float::F16, 6), (Float::Bf16, 2)] {
         cases.push((float, sizes(256, 256, key_heads, true), false));
         cases.push((float, sizes(200, 200, key_heads, true), true));

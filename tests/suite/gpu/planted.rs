@@ -21,6 +21,7 @@ fn each_planted_fault_is_found_and_none_once_it_is_mended() {
         ("no-context", "no context"),
         ("short-stride", "leading dimension"),
         ("pinned-memory-reused", "pinned memory changed"),
+        ("upload-during-download", "uploaded during a download"),
         ("other-count", "mismatched collectives"),
         ("other-collective", "mismatched collectives"),
         ("event-before-collective", "race"),

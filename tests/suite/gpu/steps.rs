@@ -130,6 +130,21 @@ fn offloaded_shards_cross_on_the_side_stream_through_pinned_memory_that_is_kept(
 }
 
 #[test]
+fn offloaded_activations_cross_once_each_way_and_the_host_does_not_wait_for_them() {
+    let flags = "--offload-activations --sequence-parallel 2 --batch-size 1 --token-tiles 8";
+    let [shallow, deep] = [3, 4].map(|blocks| SteadyStep::of(Model::Wan, blocks, flags));
+    // A rank has 16 tokens in bf16.
+    for kind in ["download", "upload"] {
+        let pinned = |event: &Event| {
+            if event.kind == kind && event.name == "pinned" { event.bytes } else { 0 }
+        };
+        assert_eq!(deep.sum(pinned) - shallow.sum(pinned), 16 * 2 * WIDTH as i64, "{kind}");
+    }
+    assert_eq!(deep.count(|event| event.kind == "wait" && event.thread != "nccl-watchdog"), 2);
+    assert_eq!(deep.count(|event| event.kind == "pin"), 0);
+}
+
+#[test]
 fn a_wan_block_takes_few_launches_and_with_kept_attention_attends_once() {
     for (flags, most_launches, forward_passes) in [
         ("", 340, 2),

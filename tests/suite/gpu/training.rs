@@ -64,6 +64,15 @@ fn other_meshes_and_options() {
 }
 
 #[test]
+fn shared_samples_tiles_and_offloaded_activations() {
+    let runs = [
+        "--param-dtype f32 --nproc 2 --sequence-parallel 2 --micro-batch-size 2 --token-tiles 4",
+        "--param-dtype f32 --nproc 5 --sequence-parallel 5 --offload-activations --keep-attention",
+    ];
+    ["wan", "llama-indexed", "moe"].into_iter().for_each(|case| check_runs(case, &runs, finetune));
+}
+
+#[test]
 fn a_deterministic_run_resumes_to_the_last_bit() {
     let run =
         || Run::new("llama-indexed", "--device cuda --nproc 2 --deterministic --ema-decay 0.9");
