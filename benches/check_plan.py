@@ -45,6 +45,9 @@ def decoder(width: int, layers: int, vocabulary: int, **more: Any) -> dict[str, 
 
 
 EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 512}
+SHARED, TILED = "--nproc 2 --sequence-parallel 2", "--offload-activations --token-tiles 1024"
+INT8_BASE, MOMENTS = "--lora-rank 16 --base-dtype int8", "--optimizer adamw-8bit"
+MANY_CLIPS = "--batch-size 64 --micro-batch-size 64"
 RUNS = {
     "wan": Run(wan(8, 4), (1, 256, 256), "--nproc 2 --batch-size 2"),
     "wan-lora": Run(
@@ -67,6 +70,13 @@ RUNS = {
         decoder(512, 4, 8000, model_type="qwen3_moe", **EXPERTS),
         (256,),
         "--nproc 2 --batch-size 2 --expert-parallel 2",
+    ),
+    "sequence": Run(wan(2, 16, 256), (9, 512, 384), f"--batch-size 1 {SHARED}"),
+    "tiles": Run(wan(2, 4, 256), (1, 256, 256), f"{MANY_CLIPS} {TILED}"),
+    "int8-base": Run(decoder(1024, 24, 4000), (16,), f"--nproc 2 --batch-size 2 {INT8_BASE}"),
+    "8-bit-moments": Run(decoder(512, 24, 4000), (16,), f"--nproc 2 --batch-size 2 {MOMENTS}"),
+    "all-together": Run(
+        wan(4, 6, 256), (1, 256, 256), f"{MANY_CLIPS} {SHARED} {TILED} {INT8_BASE} {MOMENTS}"
     ),
 }
 

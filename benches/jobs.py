@@ -72,6 +72,11 @@ class Run(NamedTuple):
             sys.exit("the losses or gradient norms differ, so the times cannot be compared")
 
 
+def spread(values: list[float], form: str, unit: str = "") -> str:
+    """The median, and the range."""
+    return f"{median(values):{form}}{unit} ({min(values):{form}}–{max(values):{form}})"
+
+
 def prepare(job: str, folder: Path, tiny: bool = False) -> list[str]:
     """Returns its flags. `tiny` cuts Wan and Llama 1B down to what a rehearsal can run."""
     torch.manual_seed(0)

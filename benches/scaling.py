@@ -1,4 +1,4 @@
-"""How the cost of `finetune` grows: with ranks, blocks and tokens, with LoRA, and at full size."""
+"""How the cost of `finetune` grows: with ranks, tokens, LoRA and shared clips, and at full size."""
 
 import argparse
 import json
@@ -7,7 +7,18 @@ import time
 from pathlib import Path
 
 import torch
-from jobs import COMMON, OURS, SMOLLM2, SMOLLM2_VOCABULARY, prepare, run, save_clips, save_rows
+from jobs import (
+    COMMON,
+    OURS,
+    SMOLLM2,
+    SMOLLM2_VOCABULARY,
+    Run,
+    prepare,
+    run,
+    save_clips,
+    save_rows,
+    spread,
+)
 from wan_model import BLOCKS, save_random
 from watch import GIB, watch
 
@@ -45,6 +56,25 @@ def size(folder: Path) -> None:
         )
 
 
+def sequence(folder: Path) -> None:
+    """One clip of `wan-long`, on one rank with one core and shared among several."""
+    flags = [*prepare("wan-long", folder), *COMMON, "--batch-size=1", "--steps=2"]
+
+    def shared_by(count: int) -> Run:
+        mesh = [f"--nproc={count}", f"--sequence-parallel={count}"]
+        return run(["env", "RAYON_NUM_THREADS=1", *OURS, *flags, *mesh])
+
+    rounds = [(shared_by(1), shared_by(2)) for _ in range(3)]
+    alone, four = rounds[0][0], shared_by(4)
+    for other in (rounds[0][1], four):
+        other.check_against(alone, in_bf16=False)
+    speed = spread([one.seconds / two.seconds for one, two in rounds], ".2f", "×")
+    print(f"one rank takes {spread([one.seconds for one, _ in rounds], '.1f', ' s')} a step")
+    print(f"two ranks have {speed} its speed")
+    share = four.rank_gibibytes / alone.rank_gibibytes
+    print(f"a rank of four peaks at {share:.2f}× its {alone.rank_gibibytes:.2f} GiB")
+
+
 def lora(folder: Path) -> None:
     """The `wan` job in full and with LoRA of rank 32."""
     flags = [*prepare("wan", folder), *COMMON, "--steps=3"]
@@ -78,7 +108,7 @@ def time_start(model: Path, flags: list[str]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (ranks, size, lora, whole)}
+    parts = {part.__name__: part for part in (ranks, size, sequence, lora, whole)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     for name in parser.parse_args().parts:

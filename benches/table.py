@@ -10,12 +10,11 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 import kernel_rates
 from chart import draw
-from jobs import COMMON, OURS, PEER, Run, prepare, run
+from jobs import COMMON, OURS, PEER, Run, prepare, run, spread
 from watch import PROGRAMS
 
 # The GFLOP of a step: its matrix products, forward and backward, with no recomputation.
@@ -77,10 +76,6 @@ def load(file: Path) -> list[Round]:
         Round(peak, {name: Run(*fields) for name, fields in runs.items()})
         for peak, runs in json.loads(file.read_text())
     ]
-
-
-def spread(values: list[float], form: str, unit: str = "") -> str:
-    return f"{median(values):{form}}{unit} ({min(values):{form}}–{max(values):{form}})"
 
 
 def column(job: str, rounds: list[Round]) -> dict[str, str]:
