@@ -258,6 +258,36 @@ fn a_wan_14b_lora_fits_small_cards() {
 }
 
 #[test]
+fn a_plan_is_for_a_rank_with_the_most_heads() {
+    let model = folder_of(
+        json!({"_class_name": "WanTransformer3DModel", "num_layers": 1, "num_attention_heads": 1}),
+    );
+    let planned =
+        plan(model.path(), "--clip-size 1x64x64 --batch-size 1 --nproc 2 --sequence-parallel 2");
+    let again = plan(
+        model.path(),
+        "--clip-size 1x64x64 --batch-size 1 --nproc 2 --sequence-parallel 2 --activation-checkpointing",
+    );
+    // The rank that has the one head sends back half of its output in a forward pass, and nothing else.
+    assert_eq!(
+        number(&again, "/sent/all_to_all") - number(&planned, "/sent/all_to_all"),
+        8. * 128. * 4.
+    );
+}
+
+#[test]
+fn a_run_plans_with_the_dtype_of_its_files() {
+    let folder = Folder::with("llama-indexed");
+    let held = || {
+        let printed = succeeds(&mut folder.finetune("--lora-rank 1 --memory-limit 1 --steps 1"));
+        printed.lines().find(|line| line.starts_with("to fit")).unwrap().to_owned()
+    };
+    let truly = held();
+    folder.change_json("model/config.json", |config| config["dtype"] = "float32".into());
+    assert_eq!(held(), truly);
+}
+
+#[test]
 fn when_nothing_fits_the_plan_gives_the_longest_clip_that_would() {
     let (model, flags) =
         (wan(1), "--device cuda --lora-rank 4 --batch-size 1 --memory-limit 3 --plan=json");

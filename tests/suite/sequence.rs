@@ -236,6 +236,32 @@ fn a_model_that_splits_wrongly_is_refused() {
 }
 
 #[test]
+fn noise_that_each_rank_draws_for_itself_is_refused() {
+    let outcome = sharing(2, |mesh| {
+        let (model, time) = (
+            seeded(mesh, ShardConfig::new(), wan(json!({})))?,
+            Tensor::new(&[1f32], &Device::Cpu)?,
+        );
+        let latents = noise((1, 3, 1, 2, 3), mesh.all().rank() as u64);
+        Ok(model.run(|wan| wan.forward(&latents, &time, &noise((1, 5, 7), 1)))?)
+    });
+    assert_fails(outcome, &["have different values"]);
+}
+
+#[test]
+fn another_network_cannot_attend_inside_a_split() {
+    let outcome = sharing(2, |mesh| {
+        let outer = seeded(mesh, ShardConfig::new(), projection)?;
+        let inner = seeded(mesh, ShardConfig::new().named("inner").freeze("*"), projection)?;
+        Ok(outer.run(|_| {
+            let x = TokenSplit::new(6)?.own(&noise((1, 6, 4), 0), 1)?;
+            inner.run(|_| Attention::new(2).forward(&x, &x, &x))
+        })?)
+    });
+    assert_fails(outcome, &["`inner` mixes tokens"]);
+}
+
+#[test]
 fn a_tile_that_draws_its_own_random_numbers_is_refused() {
     let outcome = sharing(1, |mesh| {
         let model = seeded(mesh, ShardConfig::new().token_tiles(2), projection)?;

@@ -1,9 +1,10 @@
 //! A model's files, as every rank sees them through rank 0.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use candle_core::DType;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -172,6 +173,19 @@ impl ModelFiles {
             catalog.entries.into_iter().map(|(name, entry)| (name, entry.shape)).collect()
         };
         Ok(catalog.map(shapes))
+    }
+
+    /// The dtype that most of the weights' elements are stored in, for [`crate::train::Rehearsal::stored_dtype`].
+    /// Either kind of fp8 is `F8E4M3`. Every rank must call it.
+    pub fn dtype(&self) -> Result<DType> {
+        let mut counts = HashMap::<DType, usize>::new();
+        for entry in Catalog::of(self)?.entries.values() {
+            let dtype = entry.code().map_or(entry.dtype.try_into().ok(), |_| Some(DType::F8E4M3));
+            *counts.entry(dtype.filter(DType::is_float).unwrap_or(DType::F32)).or_default() +=
+                entry.len();
+        }
+        let most = counts.into_iter().max_by_key(|(dtype, count)| (*count, dtype.as_str()));
+        Ok(most.map_or(DType::F32, |(dtype, _)| dtype))
     }
 
     /// The model's `config.json`.

@@ -85,6 +85,9 @@ impl Attention {
     }
 
     fn over_ranks(&self, operands: [&Tensor; 3], key_lengths: Option<&[usize]>) -> Result<Tensor> {
+        if !self.cross {
+            TokenSplit::check_is_own_network()?;
+        }
         let Some(split) = TokenSplit::current() else { return self.compute(operands, key_lengths) };
         if self.cross && self.causal {
             refuse!("cross-attention cannot be causal while the queries are split over ranks");

@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
+use candle_fsdp_kernels::memory::ledger;
 use candle_fsdp_kernels::{self as kernels, Strided};
 
 use crate::autograd::record;
 use crate::error::refuse;
-use crate::memory::{Buffer, float_of, read};
+use crate::memory::{Buffer, finish_digests, float_of, read, start_digest};
 use crate::shard::sequence::{Regroup, Tokens, key_heads_for, share_of};
 use crate::shard::{Engine, Split, Towards};
 
@@ -24,6 +25,8 @@ pub struct TokenSplit {
     tokens: Tokens,
     /// The running model's engine, if its ranks share samples.
     engine: Option<Arc<Engine>>,
+    /// Whether the ranks compare their data. That makes the host wait for a GPU, so only a model's first split does.
+    is_checked: bool,
 }
 
 impl TokenSplit {
@@ -35,7 +38,8 @@ impl TokenSplit {
     /// Gives each rank the same range of each of `runs` runs of `len` tokens, such as the frames of a clip.
     /// Attention then sees the tokens in another order, so it must not be causal.
     pub fn of_runs(runs: usize, len: usize) -> Result<Self> {
-        let tokens = Tokens { runs, len };
+        Self::check_is_own_network()?;
+        let (tokens, mut is_checked) = (Tokens { runs, len }, false);
         let engine =
             Engine::running().filter(|engine| engine.plan.mesh.sequence_group().size() > 1);
         if let Some(engine) = &engine {
@@ -44,9 +48,9 @@ impl TokenSplit {
                 refuse!("the tokens are split again before the first split was gathered or summed");
             }
             calls.split = Some(Split { tokens, has_attended: false, is_joined: false });
-            calls.has_split = true;
+            is_checked = !std::mem::replace(&mut calls.has_split, true);
         }
-        Ok(Self { tokens, engine })
+        Ok(Self { tokens, engine, is_checked })
     }
 
     /// How many ranks share the samples of the running call.
@@ -58,7 +62,39 @@ impl TokenSplit {
     pub(super) fn current() -> Option<Self> {
         let engine = Engine::running()?;
         let split = engine.state().calls.split?;
-        Some(Self { tokens: split.tokens, engine: Some(engine) })
+        Some(Self { tokens: split.tokens, engine: Some(engine), is_checked: false })
+    }
+
+    /// A network that another calls cannot tell whether its inputs are that one's own tokens, or whole samples.
+    pub(super) fn check_is_own_network() -> Result<()> {
+        match Engine::running() {
+            Some(inner) if inner.state().calls.is_in_anothers_split => refuse!(
+                "`{}` mixes tokens, but was called while another network's were split; call it before that \
+                 TokenSplit is made, or after it is gathered",
+                inner.plan.name
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses data that differ between the ranks, as noise does that each has drawn for itself.
+    fn check_is_shared(&self, engine: &Engine, x: &Tensor) -> Result<()> {
+        if self.is_checked && !x.track_op() && x.elem_count() > 0 && !ledger::is_kept() {
+            let (group, own) =
+                (engine.plan.mesh.sequence_group(), finish_digests(&[start_digest(x)?])?);
+            if group
+                .all_gather_integers("the digest of a shared sample".into(), &own)?
+                .iter()
+                .any(|theirs| *theirs != own)
+            {
+                refuse!(
+                    "the ranks that share a sample have different values in a tensor of {:?}; they need the same \
+                     data and the same noise, so deal batches to the mesh's data_group and seed noise by the Draw",
+                    x.shape()
+                );
+            }
+        }
+        Ok(())
     }
 
     /// This rank's tokens, within each run.
@@ -73,9 +109,8 @@ impl TokenSplit {
     pub fn own(&self, x: &Tensor, dim: usize) -> Result<Tensor> {
         let (Tokens { runs, len }, own) = (self.tokens, self.range());
         let ([outer, inner], shape) = around(x, dim, runs * len, runs * own.len())?;
-        if self.engine.is_none() {
-            return Ok(x.clone());
-        }
+        let Some(engine) = &self.engine else { return Ok(x.clone()) };
+        self.check_is_shared(engine, x)?;
         if float_of(x.dtype()).is_err() {
             let by_run = x.reshape((outer * runs, len, inner))?;
             return by_run.narrow(1, own.start, own.len())?.contiguous()?.reshape(shape);
@@ -113,6 +148,9 @@ impl TokenSplit {
     /// The sum of `counts` over the ranks, on the host.
     pub(super) fn total(&self, counts: Vec<usize>) -> Result<Vec<usize>> {
         let Some(engine) = &self.engine else { return Ok(counts) };
+        if engine.state().calls.split.is_some_and(|split| split.is_joined) {
+            refuse!("the load of experts must be taken before the tokens are gathered or summed");
+        }
         let group = engine.plan.mesh.sequence_group();
         let all = group.all_gather_integers("the loads of the experts".into(), &counts)?;
         Ok((0..counts.len()).map(|at| all.iter().map(|counts| counts[at]).sum()).collect())

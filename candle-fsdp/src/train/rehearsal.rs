@@ -2,6 +2,7 @@
 
 use candle_core::{DType, Device, Shape, Tensor, Var};
 use candle_fsdp_kernels::memory::ledger::{self, Purpose, Scope};
+use candle_fsdp_kernels::{Code, Fp8Format};
 use candle_nn::{Init, ParamsAdamW, VarBuilder};
 
 use super::forecast::{Footprint, Forecast};
@@ -116,7 +117,7 @@ impl<C: OptimizerConfig> Rehearsal<C> {
         Self { hardware, ..self }
     }
 
-    /// The dtype of the model's files, which frozen weights are kept in; f32 by default.
+    /// The dtype of the model's files, which frozen weights are kept in: f32 by default, bf16, f16 or `F8E4M3`.
     pub fn stored_dtype(self, dtype: DType) -> Self {
         Self { stored: dtype, ..self }
     }
@@ -197,7 +198,7 @@ impl<C: OptimizerConfig> Rehearsal<C> {
         config: &ShardConfig,
         construct: impl FnOnce(VarBuilder) -> candle_core::Result<M>,
     ) -> Result<Sharded<M>> {
-        let weight_source = std::sync::Arc::new(Zeros(float_of(self.stored)?));
+        let weight_source = std::sync::Arc::new(Zeros(self.stored));
         let (model, spec) = ModelSpec::record(mesh, config, weight_source, construct)?;
         let sizes = spec.tensors().map(|(_, shape, _)| shape.elem_count());
         if sizes.fold(0, usize::saturating_add) > MAX_PARAMETERS {
@@ -295,7 +296,7 @@ impl<C: OptimizerConfig> Rehearsal<C> {
 }
 
 /// Stands in for model files of this dtype that hold every tensor that is asked for.
-struct Zeros(Float);
+struct Zeros(DType);
 
 impl WeightSource for Zeros {
     fn shape_of(&self, _: &str) -> Option<Shape> {
@@ -303,7 +304,11 @@ impl WeightSource for Zeros {
     }
 
     fn check(&self, _: &str, _: &Shape) -> candle_core::Result<Float> {
-        Ok(self.0)
+        if self.0 == DType::F8E4M3 { Ok(Float::F32) } else { float_of(self.0) }
+    }
+
+    fn code_of(&self, _: &str, _: &Shape) -> candle_core::Result<Option<Code>> {
+        Ok((self.0 == DType::F8E4M3).then_some(Code::Fp8(Fp8Format::E4m3)))
     }
 
     fn buffer(&self, _: &str, shape: &Shape, _: Init) -> candle_core::Result<Tensor> {

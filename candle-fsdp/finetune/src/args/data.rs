@@ -39,6 +39,10 @@ pub struct DataArgs {
     #[arg(long, value_name = "B", default_value = "1")]
     #[serde(skip)]
     pub micro_batch_size: NonZeroUsize,
+    /// Set when `--memory-limit` has chosen the size above, which it does for the training samples alone.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub validation_micro_batch_size: Option<NonZeroUsize>,
     /// Take the samples in order, wrapping round
     #[arg(long)]
     no_shuffle: bool,
@@ -106,6 +110,8 @@ impl DataArgs {
         let sampler = Sampler::new(data.samples(), data.samples(), LastBatch::Uneven)?;
         let loader = DataLoader::new(data, sampler, &mesh.data_group())?;
         // What a thread read ahead would stay in memory throughout training.
-        Ok(loader.micro_batch_size(self.micro_batch_size).prefetch(0))
+        Ok(loader
+            .micro_batch_size(self.validation_micro_batch_size.unwrap_or(self.micro_batch_size))
+            .prefetch(0))
     }
 }

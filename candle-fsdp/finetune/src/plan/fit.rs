@@ -3,11 +3,12 @@
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, bail};
+use candle_core::DType;
 use candle_fsdp::{ModelFiles, World, say};
 use indicatif::HumanBytes;
 
 use super::search::{Settings, fits};
-use super::{Inputs, MicroBatch, Planner, lora, stored_dtype};
+use super::{Inputs, MicroBatch, Planner, lora};
 use crate::args::Args;
 use crate::task::Task;
 
@@ -21,8 +22,11 @@ pub fn fit<'a, T: Task>(
     inputs: impl FnOnce() -> Result<Inputs<'a, MicroBatch<T>>>,
 ) -> Result<()> {
     let Some(limit) = args.planning.memory_limit else { return Ok(()) };
-    let (stored, lora, size) =
-        (stored_dtype(args, files), lora(args, files)?, HumanBytes(limit as u64));
+    let (stored, lora, size) = (
+        if args.random_init { DType::F32 } else { files.dtype()? },
+        lora(args, files)?,
+        HumanBytes(limit as u64),
+    );
     let chosen: Option<Settings> = world.share(|| {
         let planner = Planner { args, task, inputs: inputs()?, ranks: world.size(), stored, lora };
         let (shard_size, micro_batch_size) = (args.ranks.shard_size, args.data.micro_batch_size.get());
@@ -48,6 +52,7 @@ pub fn fit<'a, T: Task>(
     if let Some(settings) = chosen {
         args.sharding = args.sharding.with_flags(&settings.sharding_flags())?;
         args.ranks.shard_size = settings.shard_size;
+        args.data.validation_micro_batch_size = Some(args.data.micro_batch_size);
         args.data.micro_batch_size = NonZeroUsize::try_from(settings.micro_batch_size)?;
     }
     Ok(())

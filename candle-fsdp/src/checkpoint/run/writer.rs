@@ -204,7 +204,12 @@ fn assign_writers(
 
     let mut tensors = Vec::new();
     for (turn, (key, entry)) in contents.tensors.into_iter().enumerate() {
-        let (tensor, layout) = (entry.values()?, entry.layout);
+        // A widened weight is four times its codes, so it waits on the host.
+        let tensor = match entry.code {
+            Some(_) => entry.values()?.to_device(&candle_core::Device::Cpu)?,
+            None => entry.tensor,
+        };
+        let layout = entry.layout;
         let (is_ours, region) = match layout {
             Some(layout) => {
                 let replicas = layout.mesh.replicate_group();

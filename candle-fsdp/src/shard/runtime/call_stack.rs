@@ -54,6 +54,8 @@ pub(crate) struct CallStack {
     pub backward_is_unfinished: bool,
     /// The split of the running forward pass or, during a recomputation, of the call that is run again.
     pub split: Option<Split>,
+    /// Whether this network was called by another while that one's tokens were split.
+    pub is_in_anothers_split: bool,
     pub is_in_a_tile: bool,
     /// Whether the model has ever split its tokens.
     pub has_split: bool,

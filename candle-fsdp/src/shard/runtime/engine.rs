@@ -117,10 +117,14 @@ impl Engine {
         gradients_wanted: bool,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let _running = Running(RUNNING.replace(Some(self.clone())));
+        let outer = Running(RUNNING.replace(Some(self.clone())));
         let Some(pass) = pass else { return work() };
         if let Pass::Forward { .. } = pass {
             self.expire_gathered();
+            let is_split =
+                |outer: &Arc<Self>| outer.state().calls.split.is_some_and(|split| !split.is_joined);
+            let is_in_a_split = outer.0.as_ref().is_some_and(is_split);
+            self.state().calls.is_in_anothers_split = is_in_a_split;
         }
         let mut state = self.state();
         state.calls.begin_pass(pass, gradients_wanted);

@@ -9,9 +9,10 @@ use std::ops::Range;
 
 pub(crate) use regroup::Regroup;
 
-/// The part of `0..count` that one of `members` takes. It may be empty.
+/// The part of `0..count` that one of `members` takes. It may be empty. No member's is longer than the
+/// first's, since that is the rank that a rehearsal measures.
 pub(crate) fn share_of(count: usize, member: usize, members: usize) -> Range<usize> {
-    member * count / members..(member + 1) * count / members
+    (member * count).div_ceil(members)..((member + 1) * count).div_ceil(members)
 }
 
 /// The tokens of a sample, as equal runs of which a rank takes the same share each.

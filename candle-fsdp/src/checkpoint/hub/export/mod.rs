@@ -27,7 +27,7 @@ use crate::checkpoint::fs::{Lock, Scratch, check_shared, discard, make_folder, w
 use crate::checkpoint::run::{SaveJob, Writer};
 use crate::checkpoint::state::{Contents, Entry, ModelAssets, Saver, State};
 use crate::comm::Group;
-use crate::error::Result;
+use crate::error::{Result, refuse};
 use crate::load::ModelFiles;
 use crate::memory::{Float, float_of};
 use crate::shard::Network;
@@ -194,6 +194,12 @@ impl Export {
         collect: impl FnOnce(&mut Saver) -> Result<()>,
     ) -> Result<(Contents, Plan)> {
         let contents = Contents::of(&self.group, None, collect)?;
+        let has_codes = contents.tensors.values().any(|entry| entry.code.is_some());
+        if has_codes && self.writer.is_some() && matches!(kind, ExportKind::Model) {
+            refuse!(
+                "an asynchronous export would hold all of an 8-bit base in f32 at once; save the adapter, or use an export that is not asynchronous"
+            );
+        }
         let (networks, tensors) = (&contents.networks, &contents.tensor_infos());
         let sources = Sources {
             name: STATE_NAME,
