@@ -6,6 +6,7 @@ mod json;
 mod search;
 mod text;
 
+use std::cell::OnceCell;
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -14,6 +15,7 @@ use candle_core::DType;
 use candle_fsdp::data::Dataset;
 use candle_fsdp::train::{Forecast, Rehearsal};
 use candle_fsdp::{Hardware, Lora, ModelFiles, ShardConfig, World, say};
+use candle_fsdp_kernels::memory::ledger::Scope;
 use serde_json::Value;
 
 pub use self::fit::fit;
@@ -24,6 +26,9 @@ use crate::task::Task;
 
 /// The inputs and the loss of a rehearsal are real tensors, so they cannot be of any size.
 const MAX_TOKENS: usize = 1 << 20;
+
+/// The default of `DataLoader::prefetch`.
+const READ_AHEAD: usize = 2;
 
 type MicroBatch<T> = <<T as Task>::Data as Dataset>::MicroBatch;
 
@@ -174,11 +179,20 @@ impl<T: Task> Planner<'_, T> {
             .accumulation(sharding.accumulation())
             .ema(args.optimizer.ema_decay.is_some())
             .asynchronous_checkpoints(args.checkpoints.async_checkpoints);
+        // The loader's thread holds micro-batches on the host, besides the one that is in use.
+        let read_ahead = OnceCell::new();
+        let loss = move |model: &_| {
+            read_ahead.get_or_init(|| {
+                let _place = Scope::on_host(true);
+                [(); READ_AHEAD].map(|()| (inputs.micro_batch)(split.samples))
+            });
+            T::loss_sum(model, (inputs.micro_batch)(split.samples)?)
+        };
         Ok(rehearsal.run(
             |world| args.mesh_with(world, sharding, shard_size),
             experts.into_iter().fold(config, ShardConfig::parallel_plan),
             |vb| task.build(vb),
-            |model| T::loss_sum(model, (inputs.micro_batch)(split.samples)?),
+            loss,
         )?)
     }
 }
