@@ -71,7 +71,7 @@ impl Task for Regression {
         let mut points = Vec::new();
         for path in source.paths() {
             let name = || path.display().to_string();
-            let text = std::fs::read_to_string(path).with_context(name)?;
+            let text = source.read_text(path).with_context(name)?;
             for point in serde_json::Deserializer::from_str(&text).into_iter() {
                 let (x, y): (Vec<f32>, f32) = point.with_context(name)?;
                 anyhow::ensure!(x.len() == self.inputs, "{} has {} inputs", name(), x.len());

@@ -55,6 +55,11 @@ impl<'a> DataSource<'a> {
         if self.is_validation { &data.validation.validation_data } else { &data.paths }
     }
 
+    /// Reads a text file as people save them: in UTF-8 or UTF-16, with or without a byte-order mark.
+    pub fn read_text(&self, path: &Path) -> Result<String> {
+        crate::text_file::read(path)
+    }
+
     /// Whether the flag is `--validation-data`, whose samples should get no random augmentation.
     pub fn is_validation(&self) -> bool {
         self.is_validation
