@@ -23,10 +23,10 @@ def losses(folder: Path, flags: list[str]) -> list[float]:
 
 
 def compare(name: str, got: list[float], want: list[float]) -> float:
-    worst = max(abs(one / other - 1) for one, other in zip(got, want, strict=True))
-    first, last = got[0] / want[0] - 1, mean(got[-LAST:]) / mean(want[-LAST:]) - 1
-    print(f"{name}: first {first:+.2%}, last {LAST} {last:+.2%}, worst {worst:.2%}", flush=True)
-    return worst
+    gaps = [abs(one / other - 1) for one, other in zip(got, want, strict=True)]
+    last = mean(got[-LAST:]) / mean(want[-LAST:]) - 1
+    print(f"{name}: mean gap {mean(gaps):.2%}, worst {max(gaps):.2%}, last {LAST} {last:+.2%}")
+    return max(gaps)
 
 
 def main() -> None:

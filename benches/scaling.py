@@ -57,8 +57,16 @@ def size(folder: Path) -> None:
 
 
 def sequence(folder: Path) -> None:
-    """One clip of `wan-long`, on one rank with one core and shared among several."""
-    flags = [*prepare("wan-long", folder), *COMMON, "--batch-size=1", "--steps=2"]
+    """Two blocks of Wan 1.3B on one clip: on one rank with one core, and shared among several."""
+    for frames in (4, 8):
+        share_a_clip(folder, frames)
+
+
+def share_a_clip(folder: Path, frames: int) -> None:
+    save_random(folder / "model", 2, torch.float32)
+    flags = [f"--model={folder / 'model'}", save_clips(folder / f"{frames}", (frames, 64, 64))]
+    flags += [*COMMON, "--batch-size=1", "--steps=2"]
+    print(f"{frames * 1024} tokens")
 
     def shared_by(count: int) -> Run:
         mesh = [f"--nproc={count}", f"--sequence-parallel={count}"]

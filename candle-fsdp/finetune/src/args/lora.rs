@@ -48,7 +48,7 @@ pub enum Base {
     Bf16,
     /// e4m3, with a scale for each 64 values
     Fp8,
-    /// The same size as fp8, with a quarter of its error
+    /// Integers, with a scale for each 64 values
     Int8,
 }
 

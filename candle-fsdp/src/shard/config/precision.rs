@@ -43,6 +43,6 @@ pub enum BaseDtype {
     Bf16,
     /// e4m3, with a scale for each 64 values. A file's own fp8 codes and scales are kept.
     Fp8,
-    /// Integers, with a scale for each 64 values. Their error is a quarter of fp8's.
+    /// Integers, with a scale for each 64 values.
     Int8,
 }
