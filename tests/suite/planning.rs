@@ -152,7 +152,9 @@ fn each_flag_moves_the_memory_that_it_should() {
     let offloaded = plan("--cpu-offload");
     assert_eq!(number(&offloaded, "/peak/weights") + number(&offloaded, "/peak/optimizer"), 0.);
     assert!((4. ..4.4).contains(&(number(&offloaded, "/host/total") / shards)), "{offloaded:#}");
-    assert!(number(&usual, "/host/total") < 0.01 * shards);
+    // Two micro-batches are read ahead, each with a caption, noisy latents and their flow.
+    let read_ahead = 2. * 4. * (512. * 4096. + 2. * 16. * 2. * 60. * 104.);
+    assert!((0. ..0.01 * shards).contains(&(number(&usual, "/host/total") - read_ahead)));
 }
 
 #[test]
