@@ -36,7 +36,7 @@ def check(base: Path, data: Path, folder: Path) -> bool:
     first, *_, ours = (json.loads(line)["loss"] for line in metrics.read_text().splitlines())
 
     def opened(path: Path) -> Any:
-        return load(argparse.Namespace(model=path, data=data, activation_checkpointing=False))
+        return load(path, data)
 
     plain, _, samples = opened(base)
     models = {"PEFT": PeftModel.from_pretrained(plain, adapter), "merged": opened(merged)[0]}

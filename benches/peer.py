@@ -56,26 +56,28 @@ def options() -> argparse.Namespace:
     return args
 
 
-def load(args: argparse.Namespace) -> tuple[Any, list[torch.nn.Module], list[Sample]]:
+def load(
+    path: Path, data: Path, *, checkpointing: bool = False, compiled: bool = False
+) -> tuple[Any, list[torch.nn.Module], list[Sample]]:
     """The model, its units from the inside out, and the samples."""
     model: Any
-    if args.data.is_dir():
+    if data.is_dir():
         from diffusers import WanTransformer3DModel
 
-        model = WanTransformer3DModel.from_pretrained(args.model)
-        if args.activation_checkpointing:
+        model = WanTransformer3DModel.from_pretrained(path)
+        if checkpointing:
             model.enable_gradient_checkpointing()
         nested = [unit for b in model.blocks for unit in (b.attn1, b.attn2, b.ffn, b)]
         # A unit inside a block would cut its compiled graph.
-        units = list(model.blocks) if args.compile else nested
-        return model, units, [load_file(path) for path in sorted(args.data.glob("*.safetensors"))]
+        units = list(model.blocks) if compiled else nested
+        return model, units, [load_file(path) for path in sorted(data.glob("*.safetensors"))]
 
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    if args.activation_checkpointing:
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    table = load_file(args.data)
+    table = load_file(data)
     table.setdefault("labels", table["input_ids"])
     rows = [{key: table[key][row] for key in table} for row in range(len(table["labels"]))]
     return model, list(model.model.layers), rows
@@ -146,7 +148,9 @@ def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
         torch.cuda.set_device(rank)
     backend = {"cpu": "gloo", "cuda": "nccl"}[args.device]
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=args.nproc)
-    model, units, samples = load(args)
+    model, units, samples = load(
+        args.model, args.data, checkpointing=args.activation_checkpointing, compiled=args.compile
+    )
     dtype = torch.bfloat16 if args.param_dtype == "bf16" else torch.float32
     if args.device == "cuda" and rank == 0:
         print(describe_gpu_run(dtype))
