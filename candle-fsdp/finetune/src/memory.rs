@@ -94,6 +94,11 @@ pub fn report_out_of_memory(size: usize) -> bool {
     has_room
 }
 
+/// Lists `ways` to save memory, and then those that are always open.
+pub(crate) fn list_savings(ways: &[&str]) -> String {
+    [ways, &["more ranks or smaller samples"]].concat().join(", ")
+}
+
 /// What to do about a lack of memory.
 pub(crate) fn advice() -> String {
     let ways = ADVICE.get().map_or("a smaller job", String::as_str);

@@ -44,6 +44,7 @@ pub use self::ranks::RankArgs;
 pub use self::sharding::{Rounding, ShardingArgs};
 pub use self::text::TEMPLATE;
 use self::text::TextArgs;
+use crate::memory::list_savings;
 
 const EXAMPLES: &str = "Examples:
   finetune --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --data clips/ --nproc 4 --lora-rank 16 --checkpoint-dir run --resume --output tuned
@@ -147,8 +148,7 @@ impl Args {
         let smaller = (self.data.micro_batch_size.get() > 1, "a lower --micro-batch-size");
         let ways = [smaller].into_iter().chain(self.sharding.savings(self.ranks.hardware(), ranks));
         let exact = ways.filter(|(is_open, _)| *is_open).map(|(_, way)| way);
-        let all = exact.chain(self.lossy_savings()).chain(["more ranks or smaller samples"]);
-        Vec::from_iter(all).join(", ")
+        list_savings(&Vec::from_iter(exact.chain(self.lossy_savings())))
     }
 
     /// What would save memory but change the result, and so is only ever advised.

@@ -10,6 +10,7 @@ use indicatif::HumanBytes;
 use super::search::{Settings, fits};
 use super::{Inputs, MicroBatch, Planner, lora};
 use crate::args::Args;
+use crate::memory::list_savings;
 use crate::task::Task;
 
 /// Changes the flags for memory and traffic to the fastest that fit, if there is a limit. Flags of the user's
@@ -39,7 +40,7 @@ pub fn fit<'a, T: Task>(
         let (flags, peak) = (advice.flags().join(" "), HumanBytes(advice.forecast.peak.total() as u64));
         if !advice.fits() {
             let longest = advice.longest.map(|flag| format!(" Samples up to {flag} would fit.")).unwrap_or_default();
-            let ways = [&args.lossy_savings()[..], &["more ranks or smaller samples"]].concat().join(", ");
+            let ways = list_savings(&args.lossy_savings());
             bail!(
                 "no settings fit in a --memory-limit of {size} with a tenth to spare; the leanest, {flags}, need \
                  {peak}.{longest} Try {ways}"

@@ -8,6 +8,7 @@ use indicatif::{HumanBytes, HumanCount};
 
 use super::Plan;
 use super::search::{Advice, fits};
+use crate::memory::list_savings;
 
 pub const COLLECTIVES: [(&str, Collective); 5] = [
     ("all-gather", Collective::AllGather),
@@ -165,11 +166,7 @@ fn advise(f: &mut Formatter, plan: &Plan, advice: &Advice) -> Result {
     }
     let ways = &plan.lossy_savings;
     if !advice.fits() {
-        writeln!(
-            f,
-            "Try {}.",
-            [&ways[..], &["more ranks or smaller samples"]].concat().join(", ")
-        )?;
+        writeln!(f, "Try {}.", list_savings(ways))?;
     } else if advice.offloads_weights() && !ways.is_empty() {
         writeln!(
             f,
