@@ -81,6 +81,27 @@ fn cases(batch: usize, tokens: usize, width: usize) -> Vec<Case> {
         }),
         case("gated add", &[x, x, per_sample], |t| ops::gated_add(&t[0], &t[1], &t[2])),
         case("gelu", &[x], |t| ops::gelu(&t[0])),
+        case("exact gelu", &[x], |t| ops::gelu_erf(&t[0])),
+        case("gelu_mul", &[x, x], |t| ops::gelu_mul(&t[0], &t[1])),
+        case("split and scale", &[&[batch, tokens, 3 * width]], move |t| {
+            let [first, _, last] = ops::split(&t[0], [width; 3])?;
+            ops::add(&ops::scale(&first, 0.3)?, &last)
+        }),
+        case("zero-centered rms norm", &[x, row], |t| {
+            nn::RmsNorm::zero_centered(t[1].clone(), 0.1).forward(&t[0])
+        }),
+        case("partial rope", &[heads], move |t| {
+            let table = |seed| noise((tokens, pairs / 2), seed).to_device(t[0].device());
+            rotary_emb::partial_rope_thd(&t[0], &table(7)?, &table(8)?, 2 * pairs)
+        }),
+        case("cross-entropy of capped logits", &[x, &[2 * width, width]], move |t| {
+            let (head, targets) =
+                (nn::Linear::new(t[1].clone(), None), ids(batch, tokens, width, loss::IGNORED)?);
+            let sum = |cap| {
+                head.cross_entropy_sum_with(&t[0], &targets, loss::LogitScale::new(0.7, cap)?)
+            };
+            sum(Some(1.5))? + sum(None)?
+        }),
         case("silu_mul", &[x, x], |t| ops::silu_mul(&t[0], &t[1])),
         case("softmax", &[x], |t| ops::softmax_last_dim(&t[0])),
         case(

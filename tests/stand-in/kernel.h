@@ -24,6 +24,7 @@ float fminf(float, float) noexcept;
 float logf(float) noexcept;
 float rintf(float) noexcept;
 float sqrtf(float) noexcept;
+float tanhf(float) noexcept;
 }
 
 #define __expf __builtin_expf

@@ -210,6 +210,11 @@ fn norms() -> Result<()> {
             |[x, w]| nn::RmsNorm::new(w.clone(), 0.25).forward(x),
             |[x, w]| normalized(x, false)?.broadcast_mul(w),
         )?;
+        check(
+            [x, width],
+            |[x, w]| nn::RmsNorm::zero_centered(w.clone(), 0.25).forward(x),
+            |[x, w]| normalized(x, false)?.broadcast_mul(&(w + 1.)?),
+        )?;
         let plain =
             |[x, w, b]: &[Tensor; 3]| normalized(x, true)?.broadcast_mul(w)?.broadcast_add(b);
         check([x, width, width], |[x, w, b]| ops::layer_norm(x, w, b, 0.25), plain)?;
@@ -278,6 +283,31 @@ fn rope() -> Result<()> {
 }
 
 #[test]
+fn partial_rope_copies_the_rest_of_each_head() -> Result<()> {
+    let angles = (noise((7, 3), 5) * 3.)?;
+    let (cos, sin) = (angles.cos()?, angles.sin()?);
+    let plain = |[x]: &[Tensor; 1]| {
+        let heads = x.reshape((2, 7, 3, 10))?.transpose(1, 2)?;
+        let (cos, sin) = (cos.to_dtype(DType::F64)?, sin.to_dtype(DType::F64)?);
+        let turned = rope_slow(&heads.narrow(3, 0, 6)?, &cos, &sin)?;
+        Tensor::cat(&[turned, heads.narrow(3, 6, 4)?], 3)?.transpose(1, 2)?.reshape(x.shape())
+    };
+    let x = noise((2, 7, 12), 0);
+    assert_fails(rotary_emb::partial_rope_thd(&x, &cos, &sin, 4), &["tables of [7, 3]"]);
+    check([&[2, 7, 30]], |[x]| rotary_emb::partial_rope_thd(x, &cos, &sin, 10), plain)
+}
+
+#[test]
+fn split_with_a_part_that_goes_unused() -> Result<()> {
+    let ours = |[x]: &[Tensor; 1]| {
+        let [first, _, last] = ops::split(x, [4, 3, 4])?;
+        ops::silu_mul(&first, &last)
+    };
+    assert_fails(ops::split(&noise((2, 5), 0), [2, 2]), &["[2, 5]", "widths [2, 2]"]);
+    check([&[2, 5, 11]], ours, |[x]| x.narrow(2, 0, 4)?.silu()? * x.narrow(2, 7, 4)?)
+}
+
+#[test]
 fn activations() -> Result<()> {
     for x in [&[3, 14][..], &[259, 262]] {
         let tanh_form = |[x]: &[Tensor; 1]| {
@@ -286,6 +316,14 @@ fn activations() -> Result<()> {
         };
         check([x], |[x]| ops::gelu(x), tanh_form)?;
         check([x, x], |[gate, up]| ops::silu_mul(gate, up), |[gate, up]| gate.silu()? * up)?;
+        let exact_form = |[x]: &[Tensor; 1]| ((x / 2f64.sqrt())?.erf()? + 1.)? * (x * 0.5)?;
+        check([x], |[x]| ops::gelu_erf(x), exact_form)?;
+        check(
+            [x, x],
+            |[gate, up]| ops::gelu_mul(gate, up),
+            |[gate, up]| tanh_form(std::array::from_ref(gate))? * up,
+        )?;
+        check([x], |[x]| ops::scale(x, 0.22), |[x]| x * 0.22)?;
         check([x], |[x]| ops::swiglu(x), |[x]| candle_nn::ops::swiglu(x))?;
         check([x], |[x]| ops::softmax_last_dim(x), |[x]| candle_nn::ops::softmax(x, D::Minus1))?;
     }
@@ -329,6 +367,18 @@ fn cross_entropy() -> Result<()> {
         |[x, w]| loss::linear_cross_entropy_sum(x, w, &targets),
         |[x, w]| plain(&x.matmul(&w.t()?)?)? * 3.,
     )?;
+    for cap in [None, Some(2.5)] {
+        let scale = loss::LogitScale::new(0.75, cap)?;
+        check(
+            [&[5, 9], &[1031, 9]],
+            |[x, w]| nn::Linear::new(w.clone(), None).cross_entropy_sum_with(x, &targets, scale),
+            |[x, w]| {
+                let logits = (x.matmul(&w.t()?)? * 0.75)?;
+                plain(&cap.into_iter().try_fold(logits, |x, cap| (x / cap)?.tanh()? * cap)?)? * 3.
+            },
+        )?;
+    }
+    assert_fails(loss::LogitScale::new(1., Some(0.)), &["a positive cap"]);
 
     let none = Tensor::new(&[loss::IGNORED; 5], &Device::Cpu)?;
     check(

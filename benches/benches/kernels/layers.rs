@@ -53,7 +53,8 @@ fn attention(c: &mut Criterion, name: &str, float: Float, sizes: [usize; 3], cau
 }
 
 fn norm(c: &mut Criterion, name: &str, sizes @ [count, width]: [usize; 2], remove_mean: bool) {
-    let norm = Norm { rows: Rows { count, width, groups: 1 }, remove_mean, eps: 1e-6 };
+    let norm =
+        Norm { rows: Rows { count, width, groups: 1 }, remove_mean, eps: 1e-6, scale_offset: 0. };
     let (x, row) = (f32s(count * width), f32s(width));
     let shift = f32s(if remove_mean { width } else { 0 });
     benchmark(c, name, &sizes).kernel([x, row, shift], [x], |[x, scale, shift], [y]| {
@@ -110,6 +111,7 @@ fn rope(c: &mut Criterion, name: &str, sizes: [usize; 3], interleaved: bool) {
         tokens,
         inner_heads: heads,
         head_size,
+        pairs: head_size / 2,
         interleaved,
         table_stride: 0,
         backwards: false,
@@ -132,7 +134,9 @@ fn cross_entropy(c: &mut Criterion, sizes @ [rows, classes]: [usize; 2]) {
     benchmark(c, "cross_entropy", &sizes).kernel(
         [],
         [f32s(rows * classes).in_place(), f32s(1)],
-        |[], [logits, loss]| kernels::cross_entropy(&targets, logits, loss),
+        |[], [logits, loss]| {
+            kernels::cross_entropy(&targets, kernels::LogitScale::NONE, logits, loss)
+        },
     );
 }
 

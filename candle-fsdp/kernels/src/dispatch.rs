@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use crate::cpu::{self, Target, Values};
 use crate::gpu::{self, Span, SpanMut, fault};
-use crate::{AdamWStep, Attention, Code, Dropout, Fp8Run, Norm, Product, Rope, Rows, Strided};
+use crate::{
+    AdamWStep, Attention, Code, Dropout, Fp8Run, LogitScale, Norm, Product, Rope, Rows, Strided,
+};
 
 /// What a kernel reads.
 #[derive(Clone, Copy)]
@@ -127,6 +129,12 @@ kernels! {
     /// GELU, in its tanh form.
     pointwise::gelu(; x; y);
     pointwise::gelu_backward(; x, dy; dx);
+    /// GELU, in its exact form.
+    pointwise::gelu_erf(; x; y);
+    pointwise::gelu_erf_backward(; x, dy; dx);
+    /// `gelu(gate) * up`, in the tanh form. With `dy` for `up`, it is also the gradient of `up`.
+    pointwise::gelu_mul(; gate, up; y);
+    pointwise::gelu_mul_backward(; gate, up, dy; d_gate);
     /// `silu(gate) * up`. With `dy` for `up`, it is also the gradient of `up`.
     pointwise::silu_mul(; gate, up; y);
     pointwise::silu_mul_backward(; gate, up, dy; d_gate);
@@ -156,7 +164,7 @@ kernels! {
     softmax::softmax_backward(width: usize; y, dy; dx);
     /// The summed loss of f32 `logits`, which have a row for each target. The gradient replaces the logits.
     /// A row with no target counts for nothing.
-    softmax::cross_entropy(targets: &[Option<usize>];; logits, loss);
+    softmax::cross_entropy(targets: &[Option<usize>], scale: LogitScale;; logits, loss);
 
     /// Row `i` of `out` is row `rows[i]` of `table`.
     lookup::take_rows(rows: &[usize], width: usize; table; out);

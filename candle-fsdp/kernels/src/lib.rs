@@ -20,7 +20,7 @@ mod settings;
 pub use dispatch::*;
 pub use fp8::{Code, Fp8Format, Fp8Run};
 pub use settings::{
-    AdamWStep, Attention, Dropout, Float, Moments8, Norm, Product, Rope, Rows, Strided,
+    AdamWStep, Attention, Dropout, Float, LogitScale, Moments8, Norm, Product, Rope, Rows, Strided,
 };
 
 #[cfg(test)]

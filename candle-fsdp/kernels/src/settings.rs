@@ -71,24 +71,37 @@ impl Product {
     }
 }
 
-/// `y = normalize(x) * scale + shift`, where each group of rows has its own row of both.
+/// `y = normalize(x) * (scale_offset + scale) + shift`, where each group of rows has its own row of both.
 #[derive(Clone, Copy, Debug)]
 pub struct Norm {
     pub rows: Rows,
     pub remove_mean: bool,
     pub eps: f32,
+    pub scale_offset: f32,
+}
+
+/// What a loss does to each logit first: `cap * tanh(logit * factor / cap)`, or without a cap `logit * factor`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LogitScale {
+    pub factor: f32,
+    pub cap: Option<f32>,
+}
+
+impl LogitScale {
+    pub const NONE: Self = Self { factor: 1., cap: None };
 }
 
 /// Rotates pairs of channels of `[batch, outer heads, tokens, inner heads, head size]`. One of the two
-/// counts of heads is 1, which covers both usual layouts. The tables have half a head of elements for each
-/// token.
+/// counts of heads is 1, which covers both usual layouts. The tables have `pairs` elements for each token.
 #[derive(Clone, Copy, Debug)]
 pub struct Rope {
     pub outer_heads: usize,
     pub tokens: usize,
     pub inner_heads: usize,
     pub head_size: usize,
-    /// Whether pairs are neighbours, not channels half a head apart.
+    /// How many pairs turn. They are the first channels of a head, and the others are copied.
+    pub pairs: usize,
+    /// Whether a pair's channels are neighbours, not `pairs` apart.
     pub interleaved: bool,
     /// The stride from one sample's angles to the next one's, or zero if all samples share them.
     pub table_stride: usize,

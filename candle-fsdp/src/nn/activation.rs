@@ -1,48 +1,34 @@
 //! Activation functions. Their outputs are recomputed in the backward pass, not kept.
 
 use candle_core::{D, Result, Tensor};
-use candle_fsdp_kernels::{self as kernels, Output};
+use candle_fsdp_kernels::{self as kernels, Input, Output};
 
 use super::operand::{check_same_shape, for_kernel, in_full_precision, record_recomputable};
+use super::split::split;
 
 use crate::error::refuse;
 use crate::memory::read;
 
 /// GELU in its tanh form, as `Tensor::gelu`.
 pub fn gelu(xs: &Tensor) -> Result<Tensor> {
-    let Some([x]) = for_kernel([xs])? else {
-        return in_full_precision([xs], |[x]| x.gelu());
-    };
-    let (input, saved) = (x.detach(), x.detach());
-    record_recomputable(
-        &[&x],
-        move |y| kernels::gelu(read(&input)?.input(), y),
-        move |dy, input_grads| {
-            kernels::gelu_backward(read(&saved)?.input(), dy.input(), input_grads.term(0)?.output())
-        },
-    )
+    activate(xs, Tensor::gelu, kernels::gelu, kernels::gelu_backward)
+}
+
+/// The exact GELU, as `Tensor::gelu_erf` and PyTorch's default.
+pub fn gelu_erf(xs: &Tensor) -> Result<Tensor> {
+    activate(xs, Tensor::gelu_erf, kernels::gelu_erf, kernels::gelu_erf_backward)
 }
 
 /// `silu(gate) · up`: SwiGLU, from two projections.
 pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     check_same_shape("silu_mul", gate, up)?;
-    let Some([gate, up]) = for_kernel([gate, up])? else {
-        return in_full_precision([gate, up], |[gate, up]| gate.silu()? * up);
-    };
-    let saved = (gate.detach(), up.detach());
-    let inputs = saved.clone();
-    let write =
-        move |y: Output| kernels::silu_mul(read(&inputs.0)?.input(), read(&inputs.1)?.input(), y);
-    record_recomputable(&[&gate, &up], write, move |dy, input_grads| {
-        let (gate, up) = (read(&saved.0)?, read(&saved.1)?);
-        kernels::silu_mul_backward(
-            gate.input(),
-            up.input(),
-            dy.input(),
-            input_grads.term(0)?.output(),
-        )?;
-        kernels::silu_mul(gate.input(), dy.input(), input_grads.term(1)?.output())
-    })
+    gated([gate, up], Tensor::silu, kernels::silu_mul, kernels::silu_mul_backward)
+}
+
+/// `gelu(gate) · up`, in GELU's tanh form: GeGLU, from two projections.
+pub fn gelu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    check_same_shape("gelu_mul", gate, up)?;
+    gated([gate, up], Tensor::gelu, kernels::gelu_mul, kernels::gelu_mul_backward)
 }
 
 /// [`silu_mul`] of the two halves of the last dimension, as `candle_nn::ops::swiglu`.
@@ -51,5 +37,44 @@ pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
     if !width.is_multiple_of(2) {
         refuse!("swiglu needs an even last dimension, not {:?}", xs.shape());
     }
-    silu_mul(&xs.narrow(D::Minus1, 0, width / 2)?, &xs.narrow(D::Minus1, width / 2, width / 2)?)
+    let [gate, up] = split(xs, [width / 2; 2])?;
+    silu_mul(&gate, &up)
+}
+
+fn activate(
+    xs: &Tensor,
+    plain: fn(&Tensor) -> Result<Tensor>,
+    forward: fn(Input, Output) -> Result<()>,
+    backward: fn(Input, Input, Output) -> Result<()>,
+) -> Result<Tensor> {
+    let Some([x]) = for_kernel([xs])? else {
+        return in_full_precision([xs], |[x]| plain(&x));
+    };
+    let (input, saved) = (x.detach(), x.detach());
+    record_recomputable(
+        &[&x],
+        move |y| forward(read(&input)?.input(), y),
+        move |dy, input_grads| {
+            backward(read(&saved)?.input(), dy.input(), input_grads.term(0)?.output())
+        },
+    )
+}
+
+fn gated(
+    operands: [&Tensor; 2],
+    plain: fn(&Tensor) -> Result<Tensor>,
+    forward: fn(Input, Input, Output) -> Result<()>,
+    gate_backward: fn(Input, Input, Input, Output) -> Result<()>,
+) -> Result<Tensor> {
+    let Some([gate, up]) = for_kernel(operands)? else {
+        return in_full_precision(operands, |[gate, up]| plain(&gate)? * up);
+    };
+    let saved = (gate.detach(), up.detach());
+    let inputs = saved.clone();
+    let write = move |y: Output| forward(read(&inputs.0)?.input(), read(&inputs.1)?.input(), y);
+    record_recomputable(&[&gate, &up], write, move |dy, input_grads| {
+        let (gate, up) = (read(&saved.0)?, read(&saved.1)?);
+        gate_backward(gate.input(), up.input(), dy.input(), input_grads.term(0)?.output())?;
+        forward(gate.input(), dy.input(), input_grads.term(1)?.output())
+    })
 }

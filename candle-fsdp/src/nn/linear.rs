@@ -4,7 +4,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_fsdp_kernels as kernels;
 use candle_nn::VarBuilder;
 
-use super::loss::{IGNORED, cross_entropy, linear_cross_entropy_sum};
+use super::loss::{IGNORED, LogitScale, cross_entropy, scaled_linear_cross_entropy_sum};
 use super::operand::{for_product, integers};
 use crate::autograd::{Saved, record};
 use crate::error::refuse;
@@ -48,15 +48,25 @@ impl Linear {
     }
 
     /// The summed loss of this layer's outputs as logits, against integer targets. Without a bias or an
-    /// adapter this is [`linear_cross_entropy_sum`], and the logits never exist all at once.
+    /// adapter this is [`super::loss::linear_cross_entropy_sum`], and the logits never exist all at once.
     pub fn cross_entropy_sum(&self, x: &Tensor, target: &Tensor) -> Result<Tensor> {
+        self.cross_entropy_sum_with(x, target, LogitScale::NONE)
+    }
+
+    /// [`cross_entropy_sum`](Self::cross_entropy_sum) for a model that scales or caps its logits.
+    pub fn cross_entropy_sum_with(
+        &self,
+        x: &Tensor,
+        target: &Tensor,
+        scale: LogitScale,
+    ) -> Result<Tensor> {
         self.layer.call(x, |x| match (&self.bias, self.layer.adapter()) {
-            (None, None) => linear_cross_entropy_sum(x, &self.weight, target),
+            (None, None) => scaled_linear_cross_entropy_sum(x, &self.weight, target, scale),
             _ => {
                 let counted = integers("the targets of a cross-entropy", target)?
                     .into_iter()
                     .filter(|id| *id != IGNORED);
-                cross_entropy(&self.compute(x)?, target)? * counted.count() as f64
+                cross_entropy(&self.compute(x)?.apply(&scale)?, target)? * counted.count() as f64
             }
         })
     }

@@ -2,10 +2,10 @@
 //!
 //! Targets are checked on the host, so they are best left on the CPU even if the rest is on a GPU.
 
-use candle_core::{D, DType, Result, Tensor};
+use candle_core::{D, DType, Module, Result, Tensor};
 use candle_fsdp_kernels as kernels;
 
-use super::operand::{for_kernel, for_product, full_precision, integers};
+use super::operand::{for_kernel, for_product, full_precision, in_full_precision, integers};
 pub use super::routing::load_balancing;
 use crate::autograd::Node;
 use crate::error::refuse;
@@ -21,6 +21,40 @@ const LOGITS_AT_ONCE: usize = 32 << 20;
 /// each batch would take longer than the products.
 const ROWS_AT_ONCE_ON_A_GPU: usize = 2048;
 
+/// What a model does to its head's outputs to get its logits: a factor, and then `cap · tanh(x / cap)`.
+///
+/// [`Linear::cross_entropy_sum_with`](super::Linear::cross_entropy_sum_with) fuses it into the loss. As a
+/// [`Module`] it gives the logits themselves.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LogitScale(kernels::LogitScale);
+
+impl LogitScale {
+    /// Leaves the outputs as they are.
+    pub const NONE: Self = Self(kernels::LogitScale::NONE);
+
+    /// The factor must be finite, and a cap positive and finite.
+    pub fn new(factor: f64, cap: Option<f64>) -> Result<Self> {
+        let scale = kernels::LogitScale { factor: factor as f32, cap: cap.map(|cap| cap as f32) };
+        if !scale.factor.is_finite() || scale.cap.is_some_and(|cap| !cap.is_normal() || cap < 0.) {
+            refuse!("logits need a finite factor and a positive cap, not {factor} and {cap:?}");
+        }
+        Ok(Self(scale))
+    }
+}
+
+impl Module for LogitScale {
+    fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+        let factor = f64::from(self.0.factor);
+        match self.0.cap.map(f64::from) {
+            // candle's CUDA kernels fail on an empty tensor.
+            Some(cap) if xs.elem_count() > 0 => {
+                in_full_precision([xs], |[x]| (x * (factor / cap))?.tanh()? * cap)
+            }
+            _ => super::ops::scale(xs, factor),
+        }
+    }
+}
+
 /// The mean, over the targets that are not [`IGNORED`], of the loss of logits `[..., classes]`
 /// against integer targets `[...]`. The loss is zero if every target is ignored.
 pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
@@ -34,7 +68,7 @@ pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
         kernels::copy(read(&logits)?.input(), out)
     })?;
     let sum = Buffer::filled(&place, Float::F32, 1, |sum| {
-        kernels::cross_entropy(&targets, gradient.output(false), sum)
+        kernels::cross_entropy(&targets, kernels::LogitScale::NONE, gradient.output(false), sum)
     })?;
     record_loss(Node::new([&logits], None)?, sum, vec![Some(gradient)])? * mean
 }
@@ -48,13 +82,23 @@ pub fn linear_cross_entropy_sum(
     weight: &Tensor,
     target: &Tensor,
 ) -> Result<Tensor> {
+    scaled_linear_cross_entropy_sum(hidden, weight, target, LogitScale::NONE)
+}
+
+pub(super) fn scaled_linear_cross_entropy_sum(
+    hidden: &Tensor,
+    weight: &Tensor,
+    target: &Tensor,
+    scale: LogitScale,
+) -> Result<Tensor> {
     let (count, width) = weight.dims2()?;
     if hidden.dim(D::Minus1)? != width {
         refuse!("a head of {:?} cannot take {:?}", weight.shape(), hidden.shape());
     }
     let targets = classes(hidden, target, count)?;
     let Some((hidden, matrix)) = for_product(hidden, weight)? else {
-        return plain_sum(&hidden.apply(&super::Linear::new(weight.clone(), None))?, &targets);
+        let outputs = hidden.apply(&super::Linear::new(weight.clone(), None))?;
+        return plain_sum(&outputs.apply(&scale)?, &targets);
     };
     let (node, weight) = (Node::new([&hidden, &matrix.stored], None)?, matrix.values()?);
     let (place, float) = (Place::of(hidden.device())?, float_of(hidden.dtype())?);
@@ -83,7 +127,7 @@ pub fn linear_cross_entropy_sum(
             kernels::matmul(matrix.forward(rows.len()), x.input(), weight, none, logits)
         })?;
         let classes: Vec<_> = rows.iter().map(|row| targets[*row]).collect();
-        kernels::cross_entropy(&classes, logits.output(false), sum.output(true))?;
+        kernels::cross_entropy(&classes, scale.0, logits.output(false), sum.output(true))?;
         // A bf16 matrix unit takes only two bf16 operands. PyTorch rounds this gradient too.
         if is_all_bf16 {
             logits = Buffer::filled(&place, float, logits.len(), |out| {

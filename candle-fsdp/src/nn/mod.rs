@@ -26,6 +26,7 @@ mod residual;
 pub mod rotary_emb;
 mod routing;
 mod softmax;
+mod split;
 mod tiles;
 mod token_split;
 
@@ -42,12 +43,13 @@ pub use token_split::TokenSplit;
 
 /// Fused functions without weights of their own.
 pub mod ops {
-    pub use super::activation::{gelu, silu_mul, swiglu};
+    pub use super::activation::{gelu, gelu_erf, gelu_mul, silu_mul, swiglu};
     pub use super::dropout::dropout;
     pub use super::grouped::grouped_linear;
     pub use super::norm::functions::{
         layer_norm, modulated_layer_norm, modulated_rms_norm, rms_norm,
     };
-    pub use super::residual::{add, gated_add};
+    pub use super::residual::{add, gated_add, scale};
     pub use super::softmax::softmax_last_dim;
+    pub use super::split::split;
 }

@@ -16,8 +16,21 @@ use crate::shard::Layer;
 pub struct LayerNorm {
     weight: Tensor,
     bias: Option<Tensor>,
+    settings: Settings,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Settings {
     remove_mean: bool,
     eps: f64,
+    /// Added to the weight, in f32.
+    scale_offset: f64,
+}
+
+impl Settings {
+    fn new(remove_mean: bool, eps: impl Into<f64>) -> Self {
+        Self { remove_mean, eps: eps.into(), scale_offset: 0. }
+    }
 }
 
 impl LayerNorm {
@@ -32,7 +45,11 @@ impl LayerNorm {
     }
 
     fn of(weight: Tensor, bias: Option<Tensor>, remove_mean: bool, eps: f64) -> Self {
-        Self { weight: Layer::scale_of_norm(weight), bias, remove_mean, eps }
+        Self {
+            weight: Layer::scale_of_norm(weight),
+            bias,
+            settings: Settings::new(remove_mean, eps),
+        }
     }
 
     /// The scale.
@@ -48,7 +65,7 @@ impl LayerNorm {
 
 impl Module for LayerNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        normalize(x, &self.weight, self.bias.as_ref(), self.remove_mean, self.eps)
+        normalize(x, &self.weight, self.bias.as_ref(), self.settings)
     }
 }
 
@@ -60,6 +77,13 @@ impl RmsNorm {
     /// `weight` is as long as the last dimension.
     pub fn new(weight: Tensor, eps: f64) -> Self {
         Self(LayerNorm::of(weight, None, false, eps))
+    }
+
+    /// A norm that multiplies by `1 + weight`, as Gemma's do. The sum is taken in f32.
+    pub fn zero_centered(weight: Tensor, eps: f64) -> Self {
+        let mut norm = Self::new(weight, eps);
+        norm.0.settings.scale_offset = 1.;
+        norm
     }
 
     /// The scale.
@@ -102,17 +126,16 @@ pub fn rms_norm(size: usize, eps: f64, vb: VarBuilder) -> Result<RmsNorm> {
 pub(super) mod functions {
     use candle_core::{Result, Tensor};
 
-    use super::normalize;
-    use crate::nn::operand::full_precision;
+    use super::{Settings, normalize};
 
     /// What [`crate::nn::RmsNorm`] computes.
     pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
-        normalize(xs, alpha, None, false, eps.into())
+        normalize(xs, alpha, None, Settings::new(false, eps))
     }
 
     /// What [`crate::nn::LayerNorm`] computes.
     pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
-        normalize(xs, alpha, Some(beta), true, eps.into())
+        normalize(xs, alpha, Some(beta), Settings::new(true, eps))
     }
 
     /// A layer norm without weights, times `1 + scale`, plus `shift`. For `[batch, tokens, width]`
@@ -123,7 +146,7 @@ pub(super) mod functions {
         scale: &Tensor,
         eps: f32,
     ) -> Result<Tensor> {
-        normalize(xs, &one_plus(scale)?, Some(shift), true, eps.into())
+        normalize(xs, scale, Some(shift), Settings { scale_offset: 1., ..Settings::new(true, eps) })
     }
 
     /// [`modulated_layer_norm`] with an RMS norm.
@@ -133,12 +156,12 @@ pub(super) mod functions {
         scale: &Tensor,
         eps: f32,
     ) -> Result<Tensor> {
-        normalize(xs, &one_plus(scale)?, Some(shift), false, eps.into())
-    }
-
-    /// Adds in f32, since in bf16 `1 + scale` would keep only two digits of a small scale.
-    fn one_plus(scale: &Tensor) -> Result<Tensor> {
-        scale.to_dtype(full_precision(scale.dtype()))? + 1.
+        normalize(
+            xs,
+            scale,
+            Some(shift),
+            Settings { scale_offset: 1., ..Settings::new(false, eps) },
+        )
     }
 }
 
@@ -146,17 +169,17 @@ fn normalize(
     x: &Tensor,
     scale: &Tensor,
     shift: Option<&Tensor>,
-    remove_mean: bool,
-    eps: f64,
+    Settings { remove_mean, eps, scale_offset }: Settings,
 ) -> Result<Tensor> {
-    let norm = Norm { rows: rows_sharing("a norm", x, scale)?, remove_mean, eps: eps as f32 };
+    let rows = rows_sharing("a norm", x, scale)?;
+    let norm = Norm { rows, remove_mean, eps: eps as f32, scale_offset: scale_offset as f32 };
     shift.map_or(Ok(()), |shift| check_same_shape("a norm's scale and shift", scale, shift))?;
     let Some([x, scale]) = for_kernel([x, scale])? else {
         return in_full_precision([x, scale], |[x, scale]| {
             let x = if remove_mean { x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)? } else { x };
             let y = x
                 .broadcast_div(&(x.sqr()?.mean_keepdim(D::Minus1)? + eps)?.sqrt()?)?
-                .broadcast_mul(&scale)?;
+                .broadcast_mul(&(scale + scale_offset)?)?;
             shift.iter().try_fold(y, |y, shift| y.broadcast_add(&shift.to_dtype(x.dtype())?))
         });
     };

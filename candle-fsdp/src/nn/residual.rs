@@ -20,6 +20,20 @@ pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     })
 }
 
+/// `xs · factor`. Unlike candle's product, it does not round `factor` to the dtype of `xs`, nor keep `xs`.
+pub fn scale(xs: &Tensor, factor: f64) -> Result<Tensor> {
+    if factor == 1. {
+        return Ok(xs.clone());
+    }
+    let Some([x]) = for_kernel([xs])? else {
+        return in_full_precision([xs], |[x]| x * factor);
+    };
+    let y = output_like(&x, |y| kernels::scale(factor as f32, read(&x)?.input(), y))?;
+    record([&x], y, x.shape(), move |dy, input_grads| {
+        kernels::scale(factor as f32, dy.input(), input_grads.term(0)?.output())
+    })
+}
+
 /// `residual + xs · gate`. For `[batch, tokens, width]` the gate is `[batch, 1, width]`,
 /// `[batch, tokens, width]` or `[width]`.
 pub fn gated_add(residual: &Tensor, xs: &Tensor, gate: &Tensor) -> Result<Tensor> {

@@ -17,27 +17,45 @@ use crate::memory::read;
 /// Rotates `[batch, heads, tokens, head size]`.
 pub fn rope(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     let (batch, heads, tokens, size) = xs.dims4()?;
-    rotate(xs, cos, sin, [batch, heads, tokens, 1, size], false)
+    rotate(xs, cos, sin, [batch, heads, tokens, 1, size], Pairs::Halves)
 }
 
 /// [`rope`] with interleaved pairs.
 pub fn rope_i(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     let (batch, heads, tokens, size) = xs.dims4()?;
-    rotate(xs, cos, sin, [batch, heads, tokens, 1, size], true)
+    rotate(xs, cos, sin, [batch, heads, tokens, 1, size], Pairs::Interleaved)
 }
 
 /// Rotates `[batch, tokens, heads, head size]` or `[batch, tokens, heads · head size]`.
 pub fn rope_thd(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
-    rotate(xs, cos, sin, tokens_first(xs, cos)?, false)
+    rotate(xs, cos, sin, tokens_first(xs, 2 * cos.dim(D::Minus1)?)?, Pairs::Halves)
 }
 
 /// [`rope_thd`] with interleaved pairs.
 pub fn rope_i_thd(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
-    rotate(xs, cos, sin, tokens_first(xs, cos)?, true)
+    rotate(xs, cos, sin, tokens_first(xs, 2 * cos.dim(D::Minus1)?)?, Pairs::Interleaved)
 }
 
-fn tokens_first(x: &Tensor, cos: &Tensor) -> Result<[usize; 5]> {
-    let size = 2 * cos.dim(D::Minus1)?;
+/// [`rope_thd`] on the first channels of each head: twice as many as the tables are wide. The others are copied.
+pub fn partial_rope_thd(
+    xs: &Tensor,
+    cos: &Tensor,
+    sin: &Tensor,
+    head_size: usize,
+) -> Result<Tensor> {
+    rotate(xs, cos, sin, tokens_first(xs, head_size)?, Pairs::LeadingHalves)
+}
+
+/// Which channels of a head turn together.
+#[derive(Clone, Copy, PartialEq)]
+enum Pairs {
+    Halves,
+    /// The halves of as many channels as the tables cover.
+    LeadingHalves,
+    Interleaved,
+}
+
+fn tokens_first(x: &Tensor, size: usize) -> Result<[usize; 5]> {
     match *x.dims() {
         [batch, tokens, heads, size] => Ok([batch, 1, tokens, heads, size]),
         [batch, tokens, width] if size > 0 && width.is_multiple_of(size) => {
@@ -52,16 +70,19 @@ fn rotate(
     cos: &Tensor,
     sin: &Tensor,
     dims: [usize; 5],
-    interleaved: bool,
+    layout: Pairs,
 ) -> Result<Tensor> {
     check_same_shape("rope's cos and sin", cos, sin)?;
     let [batch, outer_heads, tokens, inner_heads, head_size] = dims;
+    let (pairs, interleaved) = (cos.dim(D::Minus1)?, layout == Pairs::Interleaved);
+    let fits = match layout {
+        Pairs::LeadingHalves => head_size.is_multiple_of(2) && (1..=head_size / 2).contains(&pairs),
+        _ => 2 * pairs == head_size,
+    };
     let table_stride = match *cos.dims() {
-        [positions, half] if positions >= tokens && 2 * half == head_size => 0,
-        [samples, positions, half]
-            if samples == batch && positions >= tokens && 2 * half == head_size =>
-        {
-            positions * half
+        [positions, _] if positions >= tokens && fits => 0,
+        [samples, positions, _] if samples == batch && positions >= tokens && fits => {
+            positions * pairs
         }
         _ => refuse!("rope of {:?} cannot use tables of {:?}", x.shape(), cos.shape()),
     };
@@ -77,6 +98,7 @@ fn rotate(
         tokens,
         inner_heads,
         head_size,
+        pairs,
         interleaved,
         table_stride,
         backwards: false,
@@ -107,9 +129,12 @@ fn plain(
     interleaved: bool,
 ) -> Result<Tensor> {
     let [batch, outer_heads, tokens, inner_heads, head_size] = dims;
-    let (half, pair_dim) = (head_size / 2, if interleaved { 5 } else { 4 });
+    let (half, pair_dim) = (cos.dim(D::Minus1)?, if interleaved { 5 } else { 4 });
     let split = if interleaved { [half, 2] } else { [2, half] };
-    let pairs = x.reshape([&[batch, outer_heads, tokens, inner_heads][..], &split].concat())?;
+    let heads = x.reshape((batch * outer_heads * tokens * inner_heads, head_size))?;
+    let pairs = heads
+        .narrow(1, 0, 2 * half)?
+        .reshape([&[batch, outer_heads, tokens, inner_heads][..], &split].concat())?;
     let member = |at| pairs.narrow(pair_dim, at, 1)?.squeeze(pair_dim);
     let table =
         |table: &Tensor| table.narrow(D::Minus2, 0, tokens)?.reshape(((), 1, tokens, 1, half));
@@ -118,5 +143,9 @@ fn plain(
         (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?,
         (a.broadcast_mul(&sin)? + b.broadcast_mul(&cos)?)?,
     ];
-    Tensor::stack(&turned, pair_dim)?.reshape(x.shape())
+    let mut y = Tensor::stack(&turned, pair_dim)?.reshape((heads.dim(0)?, 2 * half))?;
+    if 2 * half < head_size {
+        y = Tensor::cat(&[y, heads.narrow(1, 2 * half, head_size - 2 * half)?], 1)?;
+    }
+    y.reshape(x.shape())
 }

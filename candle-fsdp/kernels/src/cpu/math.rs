@@ -28,6 +28,17 @@ pub(crate) fn sigmoid(x: f32) -> f32 {
     1. / (1. + exp(-x))
 }
 
+/// Near zero the usual quotient loses its digits, so a series takes over there.
+#[inline(always)]
+pub(crate) fn tanh(x: f32) -> f32 {
+    let mut series = 62f32 / 2835.;
+    for factor in [-17. / 315., 2. / 15., -1. / 3., 1.] {
+        series = series.mul_add(x * x, factor);
+    }
+    let decay = exp(-2. * x.abs());
+    if x.abs() < 0.3 { x * series } else { ((1. - decay) / (1. + decay)).copysign(x) }
+}
+
 /// The sum of `term(a[i], b[i])`.
 #[inline(always)]
 pub(crate) fn sum_of(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
@@ -114,5 +125,14 @@ mod tests {
         }
         assert_eq!(exp(f32::NEG_INFINITY), 0.);
         assert!(exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn tanh_is_accurate_and_keeps_nan() {
+        for x in (-50_000..50_000).map(|step| (step as f32 + 0.5) / 1000.) {
+            let error = f64::from(tanh(x)) / f64::from(x).tanh() - 1.;
+            assert!(error.abs() < 4e-7, "tanh({x}) is off by {error:e}");
+        }
+        assert!(tanh(f32::NAN).is_nan());
     }
 }

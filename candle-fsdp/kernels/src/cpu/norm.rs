@@ -1,11 +1,13 @@
 //! RMS and layer norm of each row, then a scale and a shift.
 
+use std::borrow::Cow;
+
 use super::isa::vectorized;
 use super::{Target, Values, math};
 use crate::Norm;
 
 pub fn norm(norm: Norm, x: Values, scale: Values, shift: Values, y: Target) {
-    let (width, scale, shift) = (norm.rows.width, scale.floats(), shift.floats());
+    let (width, scale, shift) = (norm.rows.width, with_offset(norm, scale), shift.floats());
     norm.rows.map(y, |rows, mut y| {
         let group = norm.rows.group_of(rows.start) * width;
         let (scale, shift) = (&scale[group..], shift.get(group..).unwrap_or_default());
@@ -42,7 +44,7 @@ pub fn norm_backward(
     d_scale: Target,
     d_shift: Target,
 ) {
-    let (width, scale) = (norm.rows.width, scale.floats());
+    let (width, scale) = (norm.rows.width, with_offset(norm, scale));
     let partials = norm.rows.map(dx, |rows, mut dx| {
         let scale = &scale[norm.rows.group_of(rows.start) * width..];
         let [mut wide_x, mut wide_dy, mut scaled, mut normal, mut row, mut d_scale, mut d_shift] =
@@ -85,6 +87,14 @@ pub fn norm_backward(
     });
     norm.rows.total(partials.iter().map(|partial| &partial.0), d_scale);
     norm.rows.total(partials.iter().map(|partial| &partial.1), d_shift);
+}
+
+fn with_offset(norm: Norm, scale: Values<'_>) -> Cow<'_, [f32]> {
+    let mut scale = scale.floats();
+    if norm.scale_offset != 0. {
+        scale.to_mut().iter_mut().for_each(|scale| *scale += norm.scale_offset);
+    }
+    scale
 }
 
 #[inline(always)]

@@ -74,12 +74,24 @@ pub fn scale_in_place(factor: Values, values: Target) {
 const LINEAR: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
 const CUBIC: f32 = LINEAR * 0.044_715;
 
+#[inline(always)]
+fn gelu_of(x: f32) -> f32 {
+    x * sigmoid(x * (x * x).mul_add(CUBIC, LINEAR))
+}
+
+#[inline(always)]
+fn gelu_gradient(x: f32, dy: f32) -> f32 {
+    let gate = sigmoid(x * (x * x).mul_add(CUBIC, LINEAR));
+    let slope = (x * x).mul_add(3. * CUBIC, LINEAR);
+    dy * gate * (x * slope).mul_add(1. - gate, 1.)
+}
+
 pub fn gelu(x: Values, y: Target) {
     zip(
         [x],
         y,
         #[inline(always)]
-        |[x]| x * sigmoid(x * (x * x).mul_add(CUBIC, LINEAR)),
+        |[x]| gelu_of(x),
     );
 }
 
@@ -88,10 +100,59 @@ pub fn gelu_backward(x: Values, dy: Values, dx: Target) {
         [x, dy],
         dx,
         #[inline(always)]
+        |[x, dy]| gelu_gradient(x, dy),
+    );
+}
+
+pub fn gelu_mul(gate: Values, up: Values, y: Target) {
+    zip(
+        [gate, up],
+        y,
+        #[inline(always)]
+        |[gate, up]| gelu_of(gate) * up,
+    );
+}
+
+pub fn gelu_mul_backward(gate: Values, up: Values, dy: Values, d_gate: Target) {
+    zip(
+        [gate, up, dy],
+        d_gate,
+        #[inline(always)]
+        |[gate, up, dy]| gelu_gradient(gate, dy * up),
+    );
+}
+
+/// The standard normal distribution's density at `x`, and its probability below `x`. The tail is formula
+/// 26.2.17 of Abramowitz and Stegun, which is off by less than 1e-7.
+#[inline(always)]
+fn normal(x: f32) -> (f32, f32) {
+    let density = 0.398_942_3 * math::exp(-0.5 * x * x);
+    let t = 1. / x.abs().mul_add(0.231_641_9, 1.);
+    let mut series = 1.330_274_5f32;
+    for factor in [-1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53] {
+        series = series.mul_add(t, factor);
+    }
+    let tail = density * series * t;
+    (density, if x < 0. { tail } else { 1. - tail })
+}
+
+pub fn gelu_erf(x: Values, y: Target) {
+    zip(
+        [x],
+        y,
+        #[inline(always)]
+        |[x]| x * normal(x).1,
+    );
+}
+
+pub fn gelu_erf_backward(x: Values, dy: Values, dx: Target) {
+    zip(
+        [x, dy],
+        dx,
+        #[inline(always)]
         |[x, dy]| {
-            let gate = sigmoid(x * (x * x).mul_add(CUBIC, LINEAR));
-            let slope = (x * x).mul_add(3. * CUBIC, LINEAR);
-            dy * gate * (x * slope).mul_add(1. - gate, 1.)
+            let (density, below) = normal(x);
+            dy * x.mul_add(density, below)
         },
     );
 }

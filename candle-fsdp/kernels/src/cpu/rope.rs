@@ -5,7 +5,7 @@ use super::{Target, Values};
 use crate::{Rope, Rows};
 
 pub fn rope(rope: Rope, x: Values, cos: Values, sin: Values, y: Target) {
-    let (width, half) = (rope.inner_heads * rope.head_size, rope.head_size / 2);
+    let (width, half) = (rope.inner_heads * rope.head_size, rope.pairs);
     let sign = if rope.backwards { -1. } else { 1. };
     Rows::of(x.len(), width).map(y, |rows, mut y| {
         let [mut row, mut wide_cos, mut wide_sin] = [width, half, half].map(|len| vec![0.; len]);

@@ -1,5 +1,6 @@
 //! Softmax of each row, and the cross-entropy built on it.
 
+use crate::LogitScale;
 use crate::cpu::isa::vectorized;
 use crate::cpu::{Rows, Target, Values, math, parallel};
 
@@ -39,7 +40,12 @@ pub fn softmax_backward(width: usize, y: Values, dy: Values, dx: Target) {
     });
 }
 
-pub fn cross_entropy(targets: &[Option<usize>], logits: Target, mut loss: Target) {
+pub fn cross_entropy(
+    targets: &[Option<usize>],
+    scale: LogitScale,
+    logits: Target,
+    mut loss: Target,
+) {
     let logits = logits.into_floats();
     let width = (logits.len() / targets.len().max(1)).max(1);
     let losses = parallel::map(logits.chunks_exact_mut(width).zip(targets), |(row, target)| {
@@ -47,15 +53,39 @@ pub fn cross_entropy(targets: &[Option<usize>], logits: Target, mut loss: Target
             row.fill(0.);
             return 0.;
         };
-        let logit = f64::from(row[target]);
-        let log_sum = vectorized(
+        vectorized(
             #[inline(always)]
-            || to_weights(row),
-        );
-        row[target] -= 1.;
-        log_sum - logit
+            || {
+                let slopes = rescale(scale, row);
+                let logit = f64::from(row[target]);
+                let log_sum = to_weights(row);
+                row[target] -= 1.;
+                for (gradient, slope) in row.iter_mut().zip(slopes) {
+                    *gradient *= slope;
+                }
+                log_sum - logit
+            },
+        )
     });
     loss.write(0, &[losses.iter().sum::<f64>() as f32]);
+}
+
+/// Applies `scale` to each logit, and returns the slope there; nothing if the logits stay as they are.
+#[inline(always)]
+fn rescale(scale @ LogitScale { factor, cap }: LogitScale, row: &mut [f32]) -> Vec<f32> {
+    if scale == LogitScale::NONE {
+        return Vec::new();
+    }
+    let mut slopes = vec![factor; row.len()];
+    let Some(cap) = cap else {
+        math::scale(row, factor);
+        return slopes;
+    };
+    for (logit, slope) in row.iter_mut().zip(&mut slopes) {
+        let squashed = math::tanh(*logit * (factor / cap));
+        (*logit, *slope) = (cap * squashed, factor * squashed.mul_add(-squashed, 1.));
+    }
+    slopes
 }
 
 /// Replaces `row` by its softmax, and returns the log of the denominator.

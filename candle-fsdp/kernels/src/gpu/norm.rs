@@ -8,6 +8,7 @@ impl Argument for Norm {
         self.rows.push(packed);
         self.remove_mean.push(packed);
         self.eps.push(packed);
+        self.scale_offset.push(packed);
     }
 }
 

@@ -45,6 +45,22 @@ pub fn gelu_backward(x: Span, dy: Span, dx: SpanMut) -> Result {
     zip("gelu_backward", &[x, dy], dx, &[])
 }
 
+pub fn gelu_erf(x: Span, y: SpanMut) -> Result {
+    zip("gelu_erf", &[x], y, &[])
+}
+
+pub fn gelu_erf_backward(x: Span, dy: Span, dx: SpanMut) -> Result {
+    zip("gelu_erf_backward", &[x, dy], dx, &[])
+}
+
+pub fn gelu_mul(gate: Span, up: Span, y: SpanMut) -> Result {
+    zip("gelu_mul", &[gate, up], y, &[])
+}
+
+pub fn gelu_mul_backward(gate: Span, up: Span, dy: Span, d_gate: SpanMut) -> Result {
+    zip("gelu_mul_backward", &[gate, up, dy], d_gate, &[])
+}
+
 pub fn silu_mul(gate: Span, up: Span, y: SpanMut) -> Result {
     zip("silu_mul", &[gate, up], y, &[])
 }

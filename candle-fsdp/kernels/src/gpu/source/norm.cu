@@ -29,7 +29,7 @@ template <int N, typename X, typename Scale, typename Shift, typename Y>
 KERNEL(norm_forward) {
   Reader read(arguments);
   Index count = read.index(), width = read.index(), per_group = read.index(), remove_mean = read.index();
-  float eps = read.real();
+  float eps = read.real(), offset = read.real();
   Span<N, X> xs(read);
   Span<N, Scale> scales(read);
   Span<N, Shift> shifts(read);
@@ -37,7 +37,7 @@ KERNEL(norm_forward) {
   EACH_ROW(row, count) {
     Index start = row * width, shared = row / per_group * width;
     Normalizer normal(xs, start, width, remove_mean, eps);
-    auto output = [=](float x, float scale, float shift) { return normal(x) * scale + shift; };
+    auto output = [=](float x, float scale, float shift) { return normal(x) * (offset + scale) + shift; };
     EACH_COLUMN(at, width) y.put(start + at, map<N>(output, xs[start + at], scales[shared + at], shifts[shared + at]));
   }
 }
@@ -48,7 +48,7 @@ template <int N, typename X, typename Scale, typename Dy, typename Dx, typename 
 KERNEL(norm_backward) {
   Reader read(arguments);
   Index count = read.index(), width = read.index(), per_group = read.index(), remove_mean = read.index();
-  float eps = read.real();
+  float eps = read.real(), offset = read.real();
   Span<N, X> xs(read);
   Span<N, Scale> scales(read);
   Span<N, Dy> dys(read);
@@ -61,13 +61,13 @@ KERNEL(norm_backward) {
     EACH_COLUMN(at, width) {
       Pack<N> x = xs[start + at], scale = scales[shared + at], dy = dys[start + at];
       EACH_LANE(lane) {
-        mean += dy[lane] * scale[lane];
-        along += dy[lane] * scale[lane] * normal(x[lane]);
+        mean += dy[lane] * (offset + scale[lane]);
+        along += dy[lane] * (offset + scale[lane]) * normal(x[lane]);
       }
     }
     mean = remove_mean ? across_block(mean, Sum()) / width : 0.f;
     along = across_block(along, Sum()) / width;
-    auto gradient = [=](float x, float scale, float dy) { return (dy * scale - mean - normal(x) * along) * normal.inverse_deviation; };
+    auto gradient = [=](float x, float scale, float dy) { return (dy * (offset + scale) - mean - normal(x) * along) * normal.inverse_deviation; };
     EACH_COLUMN(at, width) dx.put(start + at, map<N>(gradient, xs[start + at], scales[shared + at], dys[start + at]));
     if (threadIdx.x == 0) {
       statistics.put(2 * row, splat<1>(normal.mean));

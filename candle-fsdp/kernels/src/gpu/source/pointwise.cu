@@ -8,6 +8,25 @@ INLINE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 #define LINEAR 1.5957691216057308f
 #define CUBIC (LINEAR * 0.044715f)
 
+INLINE float gelu_of(float x) { return x * sigmoid(x * (LINEAR + CUBIC * x * x)); }
+
+INLINE float gelu_gradient(float x, float dy) {
+  float gate = sigmoid(x * (LINEAR + CUBIC * x * x));
+  return dy * gate * (1.f + x * (LINEAR + 3.f * CUBIC * x * x) * (1.f - gate));
+}
+
+// The standard normal distribution's density at x, and its probability below x, by the CPU's formula.
+struct Normal {
+  float density, below;
+
+  INLINE Normal(float x) {
+    density = 0.3989423f * __expf(-0.5f * x * x);
+    float t = __fdividef(1.f, 1.f + 0.2316419f * fabsf(x));
+    float tail = density * t * (0.31938153f + t * (-0.35656378f + t * (1.7814779f + t * (-1.8212559f + t * 1.3302745f))));
+    below = x < 0.f ? tail : 1.f - tail;
+  }
+};
+
 template <int N, typename X, typename Y>
 KERNEL(scale) {
   Reader read(arguments);
@@ -51,7 +70,7 @@ KERNEL(gelu) {
   Index count = read.index();
   Span<N, X> xs(read);
   Span<N, Y> y(read);
-  EACH_ELEMENT(at, count) y.put(at, map<N>([](float x) { return x * sigmoid(x * (LINEAR + CUBIC * x * x)); }, xs[at]));
+  EACH_ELEMENT(at, count) y.put(at, map<N>([](float x) { return gelu_of(x); }, xs[at]));
 }
 
 template <int N, typename X, typename Dy, typename Dx>
@@ -61,11 +80,52 @@ KERNEL(gelu_backward) {
   Span<N, X> xs(read);
   Span<N, Dy> dys(read);
   Span<N, Dx> dx(read);
+  EACH_ELEMENT(at, count) dx.put(at, map<N>([](float x, float dy) { return gelu_gradient(x, dy); }, xs[at], dys[at]));
+}
+
+template <int N, typename X, typename Y>
+KERNEL(gelu_erf) {
+  Reader read(arguments);
+  Index count = read.index();
+  Span<N, X> xs(read);
+  Span<N, Y> y(read);
+  EACH_ELEMENT(at, count) y.put(at, map<N>([](float x) { return x * Normal(x).below; }, xs[at]));
+}
+
+template <int N, typename X, typename Dy, typename Dx>
+KERNEL(gelu_erf_backward) {
+  Reader read(arguments);
+  Index count = read.index();
+  Span<N, X> xs(read);
+  Span<N, Dy> dys(read);
+  Span<N, Dx> dx(read);
   auto gradient = [](float x, float dy) {
-    float gate = sigmoid(x * (LINEAR + CUBIC * x * x));
-    return dy * gate * (1.f + x * (LINEAR + 3.f * CUBIC * x * x) * (1.f - gate));
+    Normal normal(x);
+    return dy * (normal.below + x * normal.density);
   };
   EACH_ELEMENT(at, count) dx.put(at, map<N>(gradient, xs[at], dys[at]));
+}
+
+template <int N, typename Gate, typename Up, typename Y>
+KERNEL(gelu_mul) {
+  Reader read(arguments);
+  Index count = read.index();
+  Span<N, Gate> gates(read);
+  Span<N, Up> ups(read);
+  Span<N, Y> y(read);
+  EACH_ELEMENT(at, count) y.put(at, map<N>([](float gate, float up) { return gelu_of(gate) * up; }, gates[at], ups[at]));
+}
+
+template <int N, typename Gate, typename Up, typename Dy, typename DGate>
+KERNEL(gelu_mul_backward) {
+  Reader read(arguments);
+  Index count = read.index();
+  Span<N, Gate> gates(read);
+  Span<N, Up> ups(read);
+  Span<N, Dy> dys(read);
+  Span<N, DGate> d_gate(read);
+  auto gradient = [](float gate, float up, float dy) { return gelu_gradient(gate, dy * up); };
+  EACH_ELEMENT(at, count) d_gate.put(at, map<N>(gradient, gates[at], ups[at], dys[at]));
 }
 
 template <int N, typename Gate, typename Up, typename Y>

@@ -31,11 +31,12 @@ KERNEL(resize_rows) {
   }
 }
 
-// A thread turns N pairs, which lie in two packs: side by side if pairs are interleaved, or half a head apart.
+// A thread turns N pairs, which lie in two packs: side by side if pairs are interleaved, or `turning` apart.
+// The channels past the pairs that turn are copied, also two packs at a time.
 template <int N, typename X, typename Cos, typename Sin, typename Y>
 KERNEL(rope) {
   Reader read(arguments);
-  Index count = read.index(), width = read.index(), half_head = read.index(), tokens = read.index();
+  Index count = read.index(), width = read.index(), half_head = read.index(), turning = read.index(), tokens = read.index();
   Index per_sample = read.index(), table_stride = read.index();
   bool interleaved = read.index();
   float direction = read.real();
@@ -44,11 +45,17 @@ KERNEL(rope) {
   Span<N, Sin> sines(read);
   Span<N, Y> y(read);
   EACH_ROW(row, count) {
-    Index angles = row / per_sample * table_stride + row % tokens * half_head;
+    Index angles = row / per_sample * table_stride + row % tokens * turning;
     EACH_COLUMN(pair, width / 2) {
       // The division is in 32 bits: one in 64 bits would cost more than the memory traffic.
       Index within = (unsigned)pair % (unsigned)half_head;
-      Index first = row * width + (interleaved ? 2 * pair : 2 * pair - within), second = first + (interleaved ? N : half_head);
+      bool is_copied = within >= turning, is_adjacent = interleaved || is_copied;
+      Index first = row * width + (is_adjacent ? 2 * pair : 2 * pair - within), second = first + (is_adjacent ? N : turning);
+      if (is_copied) {
+        y.put(first, xs[first]);
+        y.put(second, xs[second]);
+        continue;
+      }
       Pack<N> packs[2] = {xs[first], xs[second]}, cosine = cosines[angles + within], sine = sines[angles + within];
       auto turn = [&](int lane, float& a, float& b) {
         float turned = a * cosine[lane] - b * (direction * sine[lane]);

@@ -55,16 +55,19 @@ KERNEL(softmax_backward) {
   }
 }
 
-// A class of -1 counts for nothing. Each thread overwrites only the logits that it has read itself.
+// A class of -1 counts for nothing, and a cap of 0 is none. Each thread reads and overwrites only its own logits.
 template <int N, typename Logit, typename Loss>
 KERNEL(cross_entropy) {
   Reader read(arguments);
   Index count = read.index(), width = read.index();
+  float factor = read.real(), cap = read.real(), inverse_cap = cap > 0.f ? __fdividef(1.f, cap) : 0.f;
+  auto rescaled = [=](float x) { return cap > 0.f ? cap * tanhf(x * factor * inverse_cap) : x * factor; };
   const Index* classes = (const Index*)read.pointer();
   Span<N, Logit> logits(read);
   Span<1, Loss> losses(read);
   EACH_ROW(row, count) {
     Index start = row * width, target = classes[row];
+    if (factor != 1.f || cap > 0.f) EACH_COLUMN(at, width) logits.put(start + at, map<N>(rescaled, logits[start + at]));
     Softmax weight(logits, start, width);
     float log_sum = logf(weight.sum);
     if (target < 0 && threadIdx.x == 0) losses.put(row, splat<1>(0.f));
@@ -73,6 +76,8 @@ KERNEL(cross_entropy) {
       EACH_LANE(lane) {
         if (at + lane == target) losses.put(row, splat<1>(weight.largest - logit[lane] + log_sum));
         gradient[lane] = target < 0 ? 0.f : weight(logit[lane]) - (at + lane == target ? 1.f : 0.f);
+        float squashed = logit[lane] * inverse_cap;
+        gradient[lane] *= cap > 0.f ? factor * (1.f - squashed * squashed) : factor;
       }
       logits.put(start + at, gradient);
     }
