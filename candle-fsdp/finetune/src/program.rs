@@ -84,19 +84,25 @@ fn report_usage(error: anyhow::Error) -> ExitCode {
 }
 
 fn train_built_in(args: &mut Args, world: &World) -> Result<()> {
+    let reads_no_weights = args.random_init || args.text.show_sample.is_some();
     let (files, architecture) =
-        if args.random_init { args.model.open_config(world)? } else { args.model.open(world)? };
+        if reads_no_weights { args.model.open_config(world)? } else { args.model.open(world)? };
     match args.experts.apply(architecture)? {
         Architecture::Llama(config) => {
             args.data.refuse_flags_of_clips()?;
             let (task, files) = (NextToken(*config), args.text.apply(files, world)?);
             let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
+            let data = data.prepare(args, world.rank())?;
+            if let Some(number) = args.text.show_sample {
+                return data.training.show(number.get(), &files, world);
+            }
             let files = text::stopping_at(&data.training.turn_ends, files)?;
-            plan::fit(&task, args, &files, world, || Ok(Inputs::rows(data.training.longest())))?;
+            let inputs = Inputs::rows(data.training.longest(), args);
+            plan::fit(&task, args, &files, world, || Ok(inputs))?;
             train(&task, data, args, &files, world)
         }
         Architecture::Wan(config) => {
-            ensure!(args.text.chat_template.is_none(), "--chat-template needs a language model");
+            args.refuse_flags_of_text()?;
             let task = FlowMatching(*config);
             let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
             plan::fit(&task, args, &files, world, || {

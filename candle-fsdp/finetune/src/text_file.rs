@@ -1,23 +1,73 @@
 //! Reading the files that people type.
 
+use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use encoding_rs::{Decoder, DecoderResult};
 use serde_json::Value;
 
 /// The most characters of a file that a message quotes.
 const QUOTED: usize = 80;
 
+/// The bytes that are decoded at a time.
+const CHUNK: usize = 64 << 10;
+
 pub fn read(path: &Path) -> Result<String> {
     decode(std::fs::read(path)?)
 }
 
-/// Decodes UTF-8, or the UTF-16 that a byte-order mark announces. The result has no mark, and `\n` for each line end.
 pub fn decode(bytes: Vec<u8>) -> Result<String> {
-    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    let line = || line_at(text.as_bytes(), text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0));
-    ensure!(!is_malformed, "line {} is not {}; save the file as UTF-8", line(), encoding.name());
-    Ok(with_unix_line_ends(text.trim_start_matches('\u{feff}')))
+    Chunks::new(&bytes[..]).collect()
+}
+
+/// Decodes UTF-8, or the UTF-16 that a byte-order mark announces, a part at a time. The text has no mark, and
+/// `\n` for each line end.
+pub struct Chunks<R> {
+    reader: R,
+    decoder: Decoder,
+    /// The line that the text has reached, and its last character before line ends were changed.
+    line: usize,
+    last: Option<char>,
+    is_done: bool,
+}
+
+impl<R: Read> Chunks<R> {
+    pub fn new(reader: R) -> Self {
+        let decoder = encoding_rs::UTF_8.new_decoder();
+        Self { reader, decoder, line: 1, last: None, is_done: false }
+    }
+
+    fn read(&mut self) -> Result<String> {
+        let mut bytes = Vec::with_capacity(CHUNK);
+        self.is_done = self.reader.by_ref().take(CHUNK as u64).read_to_end(&mut bytes)? < CHUNK;
+        let room = self.decoder.max_utf8_buffer_length_without_replacement(bytes.len());
+        let mut decoded = String::with_capacity(room.context("a chunk is too large")?);
+        let (outcome, _) =
+            self.decoder.decode_to_string_without_replacement(&bytes, &mut decoded, self.is_done);
+        let text = with_unix_line_ends(match self.last {
+            None => decoded.trim_start_matches('\u{feff}'),
+            // The two characters of a line end may lie in two chunks.
+            Some('\r') => decoded.strip_prefix('\n').unwrap_or(&decoded),
+            Some(_) => &decoded,
+        });
+        self.last = decoded.chars().next_back();
+        self.line += text.matches('\n').count();
+        let (line, encoding) = (self.line, self.decoder.encoding().name());
+        ensure!(
+            outcome == DecoderResult::InputEmpty,
+            "line {line} is not {encoding}; save the file as UTF-8"
+        );
+        Ok(text)
+    }
+}
+
+impl<R: Read> Iterator for Chunks<R> {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Result<String>> {
+        (!self.is_done).then(|| self.read().inspect_err(|_| self.is_done = true))
+    }
 }
 
 /// Parses a JSON file. A missing file gives null.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::JoinHandle;
 
-use super::split::Split;
+use super::split::{Limit, Split};
 use super::{Dataset, Draw, Sampler};
 use crate::comm::Group;
 use crate::error::{Error, Result};
@@ -21,6 +21,7 @@ pub struct DataLoader<D: Dataset> {
     split: Split,
     prefetch: usize,
     reader: Option<Reader<D::MicroBatch>>,
+    last_batch_tokens: usize,
 }
 
 impl<D: Dataset> DataLoader<D> {
@@ -33,13 +34,31 @@ impl<D: Dataset> DataLoader<D> {
                 data.samples()
             )));
         }
-        let split = Split { rank: group.rank(), ranks: group.size(), limit: 1 };
-        Ok(Self { data: Arc::new(data), sampler, split, prefetch: 2, reader: None })
+        let split = Split { rank: group.rank(), ranks: group.size(), limit: Limit::Samples(1) };
+        Ok(Self {
+            data: Arc::new(data),
+            sampler,
+            split,
+            prefetch: 2,
+            reader: None,
+            last_batch_tokens: 0,
+        })
     }
 
     /// The most samples that a rank takes at once; 1 by default.
     pub fn micro_batch_size(self, samples: NonZeroUsize) -> Self {
-        Self { split: Split { limit: samples.get(), ..self.split }, reader: None, ..self }
+        self.with_limit(Limit::Samples(samples.get()))
+    }
+
+    /// In place of a number of samples, the most [`tokens`](Dataset::tokens) that a rank takes at once, for a data
+    /// set that joins samples without padding. A longer sample is a micro-batch of its own. The ranks get about equally
+    /// many tokens, whatever [`Dataset::bucket`] and [`Dataset::fit_together`] say.
+    pub fn micro_batch_tokens(self, tokens: NonZeroUsize) -> Self {
+        self.with_limit(Limit::Tokens(tokens.get()))
+    }
+
+    fn with_limit(self, limit: Limit) -> Self {
+        Self { split: Split { limit, ..self.split }, reader: None, ..self }
     }
 
     /// How many micro-batches a thread reads ahead; 2 by default, and at most 65,536. With 0 there is no thread.
@@ -63,12 +82,18 @@ impl<D: Dataset> DataLoader<D> {
         &mut self.sampler
     }
 
+    /// The sum of [`Dataset::tokens`] over the last batch that was drawn, on all ranks.
+    pub fn last_batch_tokens(&self) -> usize {
+        self.last_batch_tokens
+    }
+
     /// The next step's batch.
     pub fn next_batch(&mut self) -> Result<Batch<'_, D>> {
         if self.reader.is_none() && self.prefetch > 0 {
             self.reader = Some(self.start_reader()?);
         }
         let draws = self.sampler.next_batch();
+        self.last_batch_tokens = draws.iter().map(|draw| self.data.tokens(draw.sample)).sum();
         Ok(Batch {
             samples: draws.len(),
             terms: draws.iter().map(|draw| self.data.terms(draw.sample)).sum(),

@@ -29,6 +29,11 @@ pub trait Dataset: Send + Sync + 'static {
         1
     }
 
+    /// The length of a sample, if samples have tokens. [`DataLoader::micro_batch_tokens`] goes by it.
+    fn tokens(&self, _sample: usize) -> usize {
+        0
+    }
+
     /// Samples of one bucket take the same work, and those of a higher one more. The loader deals a
     /// batch out so that ranks work on like samples at the same time; see also [`Sampler::bucket`].
     fn bucket(&self, _sample: usize) -> usize {

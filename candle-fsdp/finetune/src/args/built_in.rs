@@ -8,8 +8,16 @@ use super::clips::ClipArgs;
 use super::text::TextArgs;
 
 /// The built-in models' flags that lie outside [`ClipArgs`] and [`TextArgs`], among those of every task.
-const SCATTERED: [&str; 6] =
-    ["clip-size", "expert", "load-balancing", "seq-len", "skip-unusable", "validation-timesteps"];
+const SCATTERED: [&str; 8] = [
+    "clip-size",
+    "expert",
+    "load-balancing",
+    "micro-batch-tokens",
+    "seq-len",
+    "skip-unusable",
+    "validation-split",
+    "validation-timesteps",
+];
 /// Help for the common flags whose usual help speaks of the built-in models.
 const NEUTRAL_HELP: [(&str, &str); 5] = [
     ("data", "What to train on. Repeat it for more"),

@@ -9,6 +9,7 @@ use candle_fsdp::{Mesh, Result};
 
 use super::clips::ClipArgs;
 use super::validation::ValidationArgs;
+use super::values::not_negative;
 
 /// The most tokens in a micro-batch of several samples.
 const MAX_TOKENS_AT_ONCE: usize = 1 << 22;
@@ -17,11 +18,11 @@ const MAX_TOKENS_AT_ONCE: usize = 1 << 22;
 #[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "Data")]
 pub struct DataArgs {
-    /// Llama: a .txt, a .jsonl of texts or conversations, or a .safetensors of `input_ids`. Wan: a folder of encoded clips, such as musubi-tuner's cache. Repeat it for more
-    #[arg(long = "data", value_name = "PATH", required_unless_present = "plan")]
+    /// A language model: .txt, .jsonl, .json or .parquet files of texts or conversations, a folder or a glob of them, or a .safetensors of `input_ids`. Wan: a folder of encoded clips, such as musubi-tuner's cache. Repeat it for more
+    #[arg(long = "data", value_name = "PATH", num_args = 1.., required_unless_present = "plan")]
     #[serde(skip)]
     pub paths: Vec<PathBuf>,
-    /// Wan: leave out clips that have no text or lie in a subfolder that is not read, and do not refuse them
+    /// Leave out rows or clips that cannot be used, with a warning, and do not refuse them
     #[arg(long)]
     #[serde(skip)]
     pub skip_unusable: bool,
@@ -31,7 +32,11 @@ pub struct DataArgs {
     /// Optimizer steps [default: one pass over the data]
     #[arg(long, value_name = "K")]
     #[serde(skip)]
-    pub steps: Option<u64>,
+    steps: Option<u64>,
+    /// Passes over the data, in place of --steps; it need not be a whole number
+    #[arg(long, value_name = "E", conflicts_with = "steps", value_parser = not_negative)]
+    #[serde(skip)]
+    epochs: Option<f64>,
     /// Samples a step, over all ranks; the result does not depend on how many ranks there are
     #[arg(long, value_name = "G", default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     pub batch_size: u32,
@@ -39,7 +44,11 @@ pub struct DataArgs {
     #[arg(long, value_name = "B", default_value = "1")]
     #[serde(skip)]
     pub micro_batch_size: NonZeroUsize,
-    /// Set when `--memory-limit` has chosen the size above, which it does for the training samples alone.
+    /// Join whole samples without padding, up to T tokens at once, in place of --micro-batch-size; the result is the same
+    #[arg(long, value_name = "T", conflicts_with = "micro_batch_size", value_parser = tokens_at_once)]
+    #[serde(skip)]
+    pub micro_batch_tokens: Option<NonZeroUsize>,
+    /// Set when `--memory-limit` has chosen `--micro-batch-size`, which it does for the training samples alone.
     #[arg(skip)]
     #[serde(skip)]
     pub validation_micro_batch_size: Option<NonZeroUsize>,
@@ -62,14 +71,25 @@ pub struct DataArgs {
     pub validation: ValidationArgs,
 }
 
+fn tokens_at_once(text: &str) -> std::result::Result<NonZeroUsize, String> {
+    let tokens = text.parse().ok().filter(|own: &NonZeroUsize| own.get() <= MAX_TOKENS_AT_ONCE);
+    tokens.ok_or(format!("expected a number from 1 to {MAX_TOKENS_AT_ONCE}"))
+}
+
 impl DataArgs {
+    /// The steps of the whole run, on data of this many `samples`.
+    pub fn steps(&self, samples: usize) -> u64 {
+        // The product is rounded first, or 1.1 epochs of 100 samples would be a little over 110.
+        let draws = (self.epochs.unwrap_or(1.) * samples as f64 - 1e-6).ceil() as u64;
+        self.steps.unwrap_or(draws.div_ceil(self.batch_size.into()))
+    }
+
     pub fn refuse_flags_of_clips(&self) -> anyhow::Result<()> {
         ensure!(
             !(self.clips.are_set()
                 || self.no_buckets
-                || self.skip_unusable
                 || self.validation.validation_timesteps.is_some()),
-            "the flags for timesteps, --clean-first-frame, --skip-unusable and --no-buckets are for a Wan, and this is a language model"
+            "the flags for timesteps, --clean-first-frame and --no-buckets are for a Wan, and this is a language model"
         );
         Ok(())
     }
@@ -101,17 +121,22 @@ impl DataArgs {
         if self.buckets(&data) {
             sampler = sampler.bucket(|sample| data.bucket(sample));
         }
-        Ok(DataLoader::new(data, sampler, &mesh.data_group())?
-            .micro_batch_size(self.micro_batch_size))
+        Ok(self.split(DataLoader::new(data, sampler, &mesh.data_group())?, self.micro_batch_size))
+    }
+
+    fn split<D: Dataset>(&self, loader: DataLoader<D>, samples: NonZeroUsize) -> DataLoader<D> {
+        match self.micro_batch_tokens {
+            Some(tokens) => loader.micro_batch_tokens(tokens),
+            None => loader.micro_batch_size(samples),
+        }
     }
 
     /// The validation loader makes one batch of all the data, which keeps every rank busy whatever `--batch-size` is.
     pub fn validation_loader<D: Dataset>(&self, data: D, mesh: &Mesh) -> Result<DataLoader<D>> {
         let sampler = Sampler::new(data.samples(), data.samples(), LastBatch::Uneven)?;
         let loader = DataLoader::new(data, sampler, &mesh.data_group())?;
+        let samples = self.validation_micro_batch_size.unwrap_or(self.micro_batch_size);
         // What a thread read ahead would stay in memory throughout training.
-        Ok(loader
-            .micro_batch_size(self.validation_micro_batch_size.unwrap_or(self.micro_batch_size))
-            .prefetch(0))
+        Ok(self.split(loader, samples).prefetch(0))
     }
 }

@@ -42,8 +42,8 @@ pub use self::plan::{ClipSize, Form, PlanArgs};
 pub use self::progress::ProgressArgs;
 pub use self::ranks::RankArgs;
 pub use self::sharding::{Rounding, ShardingArgs};
-pub use self::text::TEMPLATE;
 use self::text::TextArgs;
+pub use self::text::{Columns, FIELDS, TEMPLATE};
 use crate::memory::list_savings;
 
 const EXAMPLES: &str = "Examples:
@@ -143,9 +143,28 @@ impl Args {
         logs.into_iter().filter_map(|(flag, path)| Some((flag, path.as_ref()?)))
     }
 
+    /// Refuses the first flag that only a language model can honour.
+    pub fn refuse_flags_of_text(&self) -> anyhow::Result<()> {
+        let flags = [
+            ("chat-template", self.text.chat_template.is_some()),
+            ("columns", !self.text.columns.is_empty()),
+            ("cache-dir", self.text.cache_dir.is_some()),
+            ("show-sample", self.text.show_sample.is_some()),
+            ("micro-batch-tokens", self.data.micro_batch_tokens.is_some()),
+            ("validation-split", self.data.validation.validation_split.is_some()),
+        ];
+        match flags.into_iter().find(|(_, is_given)| *is_given) {
+            Some((flag, _)) => anyhow::bail!("--{flag} needs a language model"),
+            None => Ok(()),
+        }
+    }
+
     /// What could still be done to need less memory, on a job of `ranks`.
     pub fn ways_to_save_memory(&self, ranks: usize) -> String {
-        let smaller = (self.data.micro_batch_size.get() > 1, "a lower --micro-batch-size");
+        let smaller = match self.data.micro_batch_tokens {
+            Some(_) => (true, "a lower --micro-batch-tokens"),
+            None => (self.data.micro_batch_size.get() > 1, "a lower --micro-batch-size"),
+        };
         let ways = [smaller].into_iter().chain(self.sharding.savings(self.ranks.hardware(), ranks));
         let exact = ways.filter(|(is_open, _)| *is_open).map(|(_, way)| way);
         list_savings(&Vec::from_iter(exact.chain(self.lossy_savings())))

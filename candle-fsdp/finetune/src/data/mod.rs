@@ -4,7 +4,9 @@ pub mod clips;
 pub mod text;
 pub mod tokens;
 
+mod cache;
 mod checksum;
+mod files;
 mod source;
 
 pub use self::checksum::Checksum;

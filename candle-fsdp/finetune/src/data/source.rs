@@ -85,18 +85,21 @@ impl<'a> DataSource<'a> {
     /// folders that the run writes in. A path that is neither a file nor a folder adds nothing.
     pub(crate) fn files(&self) -> Result<Vec<PathBuf>> {
         let mut files = Vec::new();
-        self.world.share(|| {
-            self.check_holds_no_log()?;
-            let written = self
-                .args
-                .written_folders()
-                .into_iter()
-                .chain(self.args.progress.tensorboard.clone());
-            let written = BTreeSet::from_iter(written.filter_map(|path| path.canonicalize().ok()));
-            self.paths().iter().try_for_each(|path| {
-                list(path, &mut written.clone(), &mut files).with_context(|| cannot_train_on(path))
-            })
-        })?;
+        self.world.share(|| self.files_under(self.paths()).map(|found| files = found))?;
+        Ok(files)
+    }
+
+    /// [`files`](Self::files) for any `paths`, on the calling rank alone.
+    pub(super) fn files_under(&self, paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+        self.check_holds_no_log(paths)?;
+        let others = [&self.args.progress.tensorboard, &self.args.text.cache_dir];
+        let written =
+            self.args.written_folders().into_iter().chain(others.into_iter().flatten().cloned());
+        let written = BTreeSet::from_iter(written.filter_map(|path| path.canonicalize().ok()));
+        let mut files = Vec::new();
+        for path in paths {
+            list(path, &mut written.clone(), &mut files).with_context(|| cannot_train_on(path))?;
+        }
         Ok(files)
     }
 
@@ -119,8 +122,8 @@ impl<'a> DataSource<'a> {
     }
 
     /// A resumed run would take a log among the data for more data.
-    fn check_holds_no_log(&self) -> Result<()> {
-        let folders = self.paths().iter().filter(|path| path.is_dir());
+    fn check_holds_no_log(&self, paths: &[PathBuf]) -> Result<()> {
+        let folders = paths.iter().filter(|path| path.is_dir());
         for (folder, (flag, log)) in
             folders.flat_map(|folder| self.args.logs().map(move |log| (folder, log)))
         {

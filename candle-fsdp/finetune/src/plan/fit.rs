@@ -37,7 +37,7 @@ pub fn fit<'a, T: Task>(
             return Ok(None);
         }
         let advice = planner.search(limit)?;
-        let (flags, peak) = (advice.flags().join(" "), HumanBytes(advice.forecast.peak.total() as u64));
+        let (flags, peak) = (advice.listed_flags(), HumanBytes(advice.forecast.peak.total() as u64));
         if !advice.fits() {
             let longest = advice.longest.map(|flag| format!(" Samples up to {flag} would fit.")).unwrap_or_default();
             let ways = list_savings(&args.lossy_savings());

@@ -58,27 +58,32 @@ impl Inputs<'_, Rows> {
             args.planning.clip_size.is_none(),
             "--clip-size is for a Wan, and this is a language model; give --seq-len"
         );
-        let is_packed = |path: &std::path::PathBuf| {
-            path.extension().is_none_or(|end| end.eq_ignore_ascii_case("txt"))
+        let is_text = |path: &std::path::PathBuf| {
+            path.extension().is_some_and(|end| end.eq_ignore_ascii_case("txt"))
         };
         let tokens = match args.data.seq_len {
             Some(tokens) => tokens as usize,
-            None if args.data.paths.iter().all(is_packed) => default_seq_len(config),
+            None if args.data.paths.iter().all(is_text) => default_seq_len(config),
             None => {
                 let files = args.text.apply(files.clone(), world)?;
                 let data = Tokens::open(&DataSource::training(args, &files, world), config);
                 data.context("the plan needs the longest row of --data, or --seq-len")?.longest()
             }
         };
-        Ok(Self::rows(tokens))
+        Ok(Self::rows(tokens, args))
     }
 
-    /// Rows of zeros.
-    pub fn rows(tokens: usize) -> Self {
+    /// Rows of zeros. Under `--micro-batch-tokens` they are joined, and the last is cut to fit.
+    pub fn rows(tokens: usize, args: &Args) -> Self {
+        let limit = args.data.micro_batch_tokens;
         let of = |tokens: usize| {
-            let micro_batch = move |samples| {
-                let ids = Tensor::zeros((samples, tokens), DType::I64, &Device::Cpu)?;
-                Ok(Rows { labels: ids.clone(), ids, lengths: vec![tokens; samples] })
+            let micro_batch = move |samples: usize| {
+                let all = limit.map(|limit| limit.get().clamp(tokens, samples * tokens));
+                let mut lengths = vec![tokens; samples];
+                lengths[samples - 1] -= all.map_or(0, |all| samples * tokens - all);
+                let shape = all.map_or((samples, tokens), |all| (1, all));
+                let ids = Tensor::zeros(shape, DType::I64, &Device::Cpu)?;
+                Ok(Rows { labels: ids.clone(), ids, lengths, is_packed: all.is_some() })
             };
             Self { tokens: Some(tokens), micro_batch: Box::new(micro_batch), shorter: Vec::new() }
         };
@@ -91,6 +96,7 @@ impl Inputs<'_, Rows> {
 impl Inputs<'_, Noised> {
     /// Clips of zeros, of the `--clip-size`.
     pub fn blank_clips(config: &WanConfig, args: &Args) -> Result<Self> {
+        args.refuse_flags_of_text()?;
         ensure!(
             args.data.seq_len.is_none(),
             "--seq-len is for a language model, and this is a Wan; give --clip-size"

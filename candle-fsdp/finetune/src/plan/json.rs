@@ -26,6 +26,9 @@ pub fn of(plan: &Plan) -> Value {
         "micro_batch_size": plan.split.samples,
         "units": Vec::from_iter(units),
     });
+    if let Some(tokens) = plan.split.packed {
+        all["micro_batch_tokens"] = tokens.into();
+    }
     add_needs(&mut all, forecast);
     if let Some(advice) = &plan.advice {
         all["fits"] = fits(forecast, advice.limit).into();

@@ -52,6 +52,8 @@ pub struct Plan {
 struct Split {
     micro_batches: usize,
     samples: usize,
+    /// The tokens of a micro-batch, if its samples are packed.
+    packed: Option<usize>,
 }
 
 /// Rehearses one run under various settings. Its fields are what stays the same among them.
@@ -147,11 +149,25 @@ impl<T: Task> Planner<'_, T> {
     }
 
     fn split(&self, micro_batch_size: usize, sequence: usize) -> Split {
+        self.split_of(&self.inputs, micro_batch_size, sequence)
+    }
+
+    /// Under `--micro-batch-tokens` it is the worst case: micro-batches that are as many as if all samples were the
+    /// longest, and yet full.
+    fn split_of(
+        &self,
+        inputs: &Inputs<MicroBatch<T>>,
+        micro_batch_size: usize,
+        sequence: usize,
+    ) -> Split {
         let share = (self.args.data.batch_size as usize).div_ceil((self.ranks / sequence).max(1));
-        Split {
-            micro_batches: share.div_ceil(micro_batch_size),
-            samples: share.min(micro_batch_size),
-        }
+        let Some((limit, longest)) = self.args.data.micro_batch_tokens.zip(inputs.tokens) else {
+            let micro_batches = share.div_ceil(micro_batch_size);
+            return Split { micro_batches, samples: share.min(micro_batch_size), packed: None };
+        };
+        let tokens = limit.get().clamp(longest, share.saturating_mul(longest));
+        let micro_batches = share.div_ceil(tokens / longest);
+        Split { micro_batches, samples: tokens.div_ceil(longest), packed: Some(tokens) }
     }
 
     fn rehearse(
@@ -162,7 +178,8 @@ impl<T: Task> Planner<'_, T> {
         split: Split,
     ) -> Result<Forecast> {
         let Self { args, task, ranks, stored, lora, .. } = self;
-        let tokens = split.samples.saturating_mul(inputs.tokens.unwrap_or(0));
+        let tokens =
+            split.packed.unwrap_or(split.samples.saturating_mul(inputs.tokens.unwrap_or(0)));
         ensure!(
             tokens <= MAX_TOKENS,
             "a micro-batch has {tokens} tokens, but --plan takes at most {MAX_TOKENS}"

@@ -36,6 +36,8 @@ pub struct Advice {
     pub(super) settings: Settings,
     /// Whether the command has a `--sequence-parallel`, which would stay in force unless another were named.
     overrides_sequence: bool,
+    /// Whether the command has `--micro-batch-tokens`, which stays.
+    packs: bool,
 }
 
 /// The numbers without a unit are indices into the lists above.
@@ -88,12 +90,19 @@ impl Advice {
 
     pub fn flags(&self) -> Vec<String> {
         let Settings { shard_size, micro_batch_size, sequence, .. } = self.settings;
-        let mut flags = vec!["--micro-batch-size".into(), micro_batch_size.to_string()];
+        let mut flags = match self.packs {
+            true => Vec::new(),
+            false => vec!["--micro-batch-size".into(), micro_batch_size.to_string()],
+        };
         flags.extend(shard_size.iter().flat_map(|size| ["--shard-size".into(), size.to_string()]));
         if self.overrides_sequence && sequence == 1 {
             flags.extend(["--sequence-parallel".into(), "1".into()]);
         }
         [flags, self.settings.sharding_flags()].concat()
+    }
+
+    pub fn listed_flags(&self) -> String {
+        Some(self.flags().join(" ")).filter(|all| !all.is_empty()).unwrap_or("the defaults".into())
     }
 
     fn bytes_sent(&self) -> [u64; 2] {
@@ -178,7 +187,8 @@ impl<T: Task> Planner<'_, T> {
     /// Adds every saving that the model allows.
     fn leanest(&self, plain: Advice, sequence: usize) -> Advice {
         let has_gpu = self.args.ranks.hardware() != Hardware::Cpu;
-        let tiles = self.inputs.tokens.is_none_or(|tokens| tokens > TILE);
+        let tokens = self.split(1, sequence).packed.or(self.inputs.tokens);
+        let tiles = tokens.is_none_or(|tokens| tokens > TILE);
         let savings: [&dyn Fn(Settings) -> Settings; 4] = [
             &|now| Settings { offloads_weights: has_gpu, no_prefetch: true, ..now },
             &|now| Settings { recomputation: ALL_BLOCKS, offloads_activations: has_gpu, ..now },
@@ -203,6 +213,7 @@ impl<T: Task> Planner<'_, T> {
         }
         while let split = self.split(best.settings.micro_batch_size, sequence)
             && may_resplit
+            && split.packed.is_none()
             && split.micro_batches > 1
         {
             let micro_batch_size = self.split(2 * split.samples, sequence).samples;
@@ -273,7 +284,7 @@ impl<T: Task> Planner<'_, T> {
     ) -> Result<Advice> {
         let (args, sharding) =
             (self.args, self.args.sharding.with_flags(&settings.sharding_flags())?);
-        let split = |micro_batch_size| self.split(micro_batch_size, settings.sequence);
+        let split = |micro_batch_size| self.split_of(inputs, micro_batch_size, settings.sequence);
         let is_given = sharding == args.sharding
             && split(settings.micro_batch_size).samples
                 == split(args.data.micro_batch_size.get()).samples
@@ -291,6 +302,7 @@ impl<T: Task> Planner<'_, T> {
             longest: None,
             settings,
             overrides_sequence: args.sharding.sequence_parallel.get() > 1,
+            packs: args.data.micro_batch_tokens.is_some(),
         })
     }
 }

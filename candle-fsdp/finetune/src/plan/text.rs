@@ -79,7 +79,15 @@ impl Plan {
         let (micro_batches, samples) = (self.split.micro_batches, self.split.samples);
         let unit =
             self.tokens.map_or("sample(s)".into(), |tokens| format!("× {} tokens", count(tokens)));
-        writeln!(f, "A rank's step is {micro_batches} micro-batch(es) of {samples} {unit}")?;
+        match self.split.packed.map(count) {
+            Some(tokens) => writeln!(
+                f,
+                "A rank's step is up to {micro_batches} micro-batch(es) of up to {tokens} packed tokens"
+            )?,
+            None => {
+                writeln!(f, "A rank's step is {micro_batches} micro-batch(es) of {samples} {unit}")?
+            }
+        }
         if self.idle_ranks > 0 {
             writeln!(
                 f,
@@ -155,7 +163,7 @@ fn advise(f: &mut Formatter, plan: &Plan, advice: &Advice) -> Result {
     } else {
         let lead = if advice.fits() { "The fastest that fit" } else { "None do. The leanest" };
         writeln!(f, "{lead}, in place of your own flags for memory and traffic:")?;
-        writeln!(f, "\n  {}\n", advice.flags().join(" "))?;
+        writeln!(f, "\n  {}\n", advice.listed_flags())?;
         let Forecast { peak, host, traffic, .. } = &advice.forecast;
         write!(f, "A rank then holds {}", size(peak.total()))?;
         host.iter().try_for_each(|host| write!(f, ", and {} on its host,", size(host.total())))?;

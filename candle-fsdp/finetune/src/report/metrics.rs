@@ -14,6 +14,14 @@ use serde_json::{Value, json};
 pub struct Cost {
     pub time: Duration,
     pub sent_bytes: u64,
+    /// The tokens of all ranks' samples, without padding. It is 0 if samples have no tokens.
+    pub tokens: usize,
+}
+
+impl Cost {
+    pub fn tokens_per_second(&self) -> Option<f64> {
+        (self.tokens > 0).then(|| self.tokens as f64 / self.time.as_secs_f64())
+    }
 }
 
 pub struct Metrics {
@@ -83,6 +91,9 @@ impl Metrics {
             "samples": step.samples,
             "lr": step.lr,
         });
+        if cost.tokens > 0 {
+            line["tokens"] = cost.tokens.into();
+        }
         if let Some(loss) = validation_loss {
             line["validation_loss"] = loss.into();
         }

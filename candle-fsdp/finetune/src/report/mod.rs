@@ -105,10 +105,15 @@ impl Report {
         self.timed = (self.timed.0 + 1, self.timed.1 + cost.time);
         let left =
             self.timed.1.as_secs_f64() / self.timed.0 as f64 * (self.steps - step.number) as f64;
+        let speed = match cost.tokens_per_second() {
+            Some(tokens) => format!("{} tokens/s", HumanCount(tokens.round() as u64)),
+            None => format!("{:.2} samples/s", step.samples as f64 / cost.time.as_secs_f64()),
+        };
         let message = format!(
-            "loss {:.4}  {:.2} samples/s  {} of RAM a rank  {:#} left",
+            "loss {:.4}  grad norm {:.3}  lr {:.2e}  {speed}  {} of RAM a rank  {:#} left",
             step.loss,
-            step.samples as f64 / cost.time.as_secs_f64(),
+            step.grad_norm,
+            step.lr,
             HumanBytes(peak_memory().unwrap_or(0)),
             HumanDuration(Duration::from_secs_f64(left.min(u32::MAX.into())))
         );

@@ -55,6 +55,7 @@ impl Events {
             ("train/loss_scale", step.loss_scale),
             ("time/seconds", Some(cost.time.as_secs_f64())),
             ("time/samples_per_second", Some(step.samples as f64 / cost.time.as_secs_f64())),
+            ("time/tokens_per_second", cost.tokens_per_second()),
             ("validation/loss", validation_loss),
         ];
         self.scalars(step.number, &scalars)

@@ -39,7 +39,7 @@ pub fn train<T: Task>(
     let loader = args.data.loader(data.training, longest, mesh)?;
     let validation =
         data.validation.map(|data| args.data.validation_loader(data, mesh)).transpose()?;
-    let steps = args.data.steps.unwrap_or(loader.sampler().batches_in_an_epoch() as u64);
+    let steps = args.data.steps(loader.data().samples());
     let booster = args.booster(steps, args.model.compute_dtype(mesh))?;
     let mut writes = Writes::open(args, files, inputs, mesh.all(), steps)?;
 
@@ -127,6 +127,7 @@ impl<M, D: Dataset> Run<'_, M, D> {
             let step = self.trainer.step()?;
             let cost = Cost {
                 time: start.elapsed(),
+                tokens: self.trainer.loader().last_batch_tokens(),
                 sent_bytes: ranks.total_traffic()?.total().bytes - sent_before,
             };
             let is_last = step.number == self.steps;

@@ -21,8 +21,10 @@ pub struct Settings<'a> {
     data_contents: Option<String>,
     /// Recorded only if the schedule depends on it.
     steps: Option<u64>,
-    /// This and `ranks` are recorded only if the loss depends on how a batch is split.
+    /// This and the next two are recorded only if the loss depends on how a batch is split.
     micro_batch_size: Option<NonZeroUsize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    micro_batch_tokens: Option<NonZeroUsize>,
     ranks: Option<usize>,
     /// Recorded only if buckets change the order of the samples.
     buckets: Option<bool>,
@@ -56,6 +58,7 @@ impl<'a> Settings<'a> {
             data_contents: checksum.contents.map(|sum| format!("{sum:08x}")),
             steps: args.optimizer.decays().then_some(steps),
             micro_batch_size: task.depends_on_split().then_some(args.data.micro_batch_size),
+            micro_batch_tokens: args.data.micro_batch_tokens.filter(|_| task.depends_on_split()),
             ranks: task.depends_on_split().then_some(mesh.data_group().size()),
             buckets: args.data.buckets(data).then_some(true),
             param_dtype: args.model.compute_dtype(mesh).as_str(),

@@ -28,6 +28,9 @@ impl Task for NextToken {
     }
 
     fn loss_sum(model: &Sharded<Llama>, rows: Rows) -> Result<Tensor> {
+        if rows.is_packed {
+            candle_core::bail!("this model cannot take --micro-batch-tokens");
+        }
         model.run(|llama| llama.padded_loss_sum(&rows.ids, &rows.labels, &rows.lengths))
     }
 
@@ -43,8 +46,8 @@ impl Task for NextToken {
         Some(data.longest())
     }
 
-    fn data_files(_: &Tokens, source: &DataSource) -> anyhow::Result<Vec<PathBuf>> {
-        Ok(source.paths().into())
+    fn data_files(data: &Tokens, _: &DataSource) -> anyhow::Result<Vec<PathBuf>> {
+        Ok(data.files.clone())
     }
 
     fn checksum(data: &Tokens, _: &DataSource) -> anyhow::Result<Checksum> {

@@ -51,7 +51,7 @@ fn value(flag: &Arg, matches: &ArgMatches) -> Option<String> {
         values => list(values),
     };
     Some(match repeats(flag) {
-        true if most == 1 && flag.get_value_delimiter().is_none() => {
+        true if [1, usize::MAX].contains(&most) && flag.get_value_delimiter().is_none() => {
             one_use(uses.flatten().collect())
         }
         true if most == 1 => list(&Vec::from_iter(uses.flatten())),

@@ -1,95 +1,40 @@
 //! Conversations, of which only the assistant's answers are learned.
 
-use std::collections::BTreeSet;
-
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use candle_fsdp::nn::loss::IGNORED;
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use tokenizers::{Encoding, Tokenizer};
 
-use super::lines::Object;
+use super::label::{encode, label};
 use super::message::{self, REASONING};
-use super::template::{Inputs, Rendered, Template, TemplateFiles};
+use super::template::{Inputs, Rendered, Template, Templates};
 use super::{Row, Vocabulary};
+use crate::data::files::{Object, without_nulls};
 use crate::text_file::quoted;
 
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 
-pub struct Conversations(Vec<Conversation>);
-
-struct Conversation {
+pub struct Conversation {
     messages: Vec<Object>,
     /// For each message, whether it is to be learned. `None` if the message does not say.
     marks: Vec<Option<bool>>,
     inputs: Inputs,
 }
 
-impl Conversations {
-    pub(super) fn new(objects: impl Iterator<Item = Result<(usize, Object)>>) -> Result<Self> {
-        let conversations = objects.map(|object| {
-            let (line, object) = object?;
-            Conversation::new(line, object).with_context(|| format!("line {line}"))
-        });
-        conversations.collect::<Result<_>>().map(Self)
-    }
-
-    /// Renders and tokenises the conversations. A row is cut at `seq_len`. Without a `seq_len`, a row of more
-    /// than `model_limit` tokens is refused. The special tokens that end answers are added to `turn_ends`.
-    pub fn rows(
-        &self,
-        templates: &TemplateFiles,
-        vocabulary: &Vocabulary,
-        (seq_len, model_limit): (Option<usize>, usize),
-        turn_ends: &mut BTreeSet<u32>,
-    ) -> Result<Vec<Row>> {
-        let (mut templates, tokenizer) = (templates.compile(vocabulary)?, &vocabulary.tokenizer);
-        let mut special = tokenizer.get_added_tokens_decoder();
-        special.retain(|_, token| token.special);
-        let (mut rows, mut cut_lines, mut dropped) = (Vec::new(), Vec::new(), 0);
-        for conversation in &self.0 {
-            let (line, template) =
-                (conversation.inputs.line, templates.for_inputs(&conversation.inputs));
-            let rendered = conversation.render(template, tokenizer, seq_len.unwrap_or(model_limit));
-            for rendered in rendered.with_context(|| format!("line {line}"))? {
-                let encoding = encode(&rendered.text, tokenizer)?;
-                let mut row = label(&rendered, &encoding);
-                ensure!(row.counted() > 0, "line {line} has an answer of no tokens");
-                turn_ends.extend(
-                    last_tokens(&rendered, &encoding).filter(|id| special.contains_key(id)),
-                );
-                match (row.ids.len(), seq_len) {
-                    (len, Some(most)) if len > most => {
-                        row = Row::new(row.ids[..most].into(), row.labels[..most].into());
-                        cut_lines.push(line);
-                    }
-                    (len, None) if len > model_limit => bail!(
-                        "line {line} has {len} tokens or more, but the model takes {model_limit}; --seq-len cuts conversations"
-                    ),
-                    _ => {}
-                }
-                match row.counted() {
-                    0 => dropped += 1,
-                    _ => rows.push(row),
-                }
-            }
-        }
-        if let Some(first) = cut_lines.first() {
-            candle_fsdp::warn!(
-                "--seq-len cuts {} conversation(s), the first in line {first}; {dropped} of them keep no answer and are left out",
-                cut_lines.len()
-            );
-        }
-        Ok(rows)
-    }
+/// What a conversation is learned as.
+#[derive(Default)]
+pub struct Labelled {
+    pub rows: Vec<Row>,
+    /// The special tokens that end its answers.
+    pub turn_ends: Vec<u32>,
+    /// Its added tokens that are special, or that the template spells out.
+    pub template_tokens: Vec<u32>,
 }
 
 impl Conversation {
-    fn new(line: usize, mut object: Object) -> Result<Self> {
-        let bytes = serde_json::to_string(&object)?.len();
+    /// `line` and `bytes` are the place and the size of the `object` in its file.
+    pub fn new(line: usize, bytes: usize, mut object: Object) -> Result<Self> {
         let Some(Value::Array(messages)) = message::take(&mut object, "messages")? else {
-            bail!(
-                "`messages` must be a list of messages in every line, as the file is one of conversations"
-            );
+            bail!("it has no messages");
         };
         let messages = (1..).zip(messages).map(|(number, message)| {
             message::checked(message).with_context(|| format!("message {number}"))
@@ -97,11 +42,36 @@ impl Conversation {
         let (messages, marks) = messages.collect::<Result<_>>()?;
         let tools = message::take_list(&mut object, "tools")?;
         let variables = match message::take(&mut object, "chat_template_kwargs")? {
-            Some(Value::Object(variables)) => super::lines::without_nulls(variables),
+            Some(Value::Object(variables)) => without_nulls(variables),
             Some(_) => bail!("`chat_template_kwargs` must be an object"),
             None => Object::new(),
         };
         Ok(Self { messages, marks, inputs: Inputs { tools, variables, line, bytes } })
+    }
+
+    /// Renders and tokenises the conversation. A row of more than `most` tokens may lack some of the rest.
+    pub fn rows(
+        &self,
+        templates: &mut Templates,
+        vocabulary: &Vocabulary,
+        most: usize,
+    ) -> Result<Labelled> {
+        let (template, tokenizer) = (templates.for_inputs(&self.inputs), &vocabulary.tokenizer);
+        let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+        let mut labelled = Labelled::default();
+        for rendered in self.render(template, tokenizer, most)? {
+            let encoding = encode(&rendered.text, tokenizer, most)?;
+            let is_special = |id: &u32| added.get(id).is_some_and(|token| token.special);
+            labelled.turn_ends.extend(last_tokens(&rendered, &encoding).filter(is_special));
+            let is_the_templates = |id: &&u32| {
+                let token = added.get(id).filter(|token| !token.content.trim().is_empty());
+                token.is_some_and(|own| own.special || template.source.contains(&own.content))
+            };
+            let kept = encoding.get_ids().iter().take(most);
+            labelled.template_tokens.extend(kept.filter(is_the_templates));
+            labelled.rows.push(label(&rendered.answers, &encoding));
+        }
+        Ok(labelled)
     }
 
     /// Answers that start after `limit` tokens may be left out.
@@ -216,7 +186,7 @@ impl Conversation {
             answers.push(prompt.len()..text.len());
             rows.push(Rendered { text, answers });
             if prompt.len() > next_count {
-                if encode(&prompt, tokenizer)?.len() > limit {
+                if encode(&prompt, tokenizer, limit)?.len() > limit {
                     break;
                 }
                 next_count = 2 * prompt.len();
@@ -237,27 +207,13 @@ fn advice(prompt: &str) -> &'static str {
     }
 }
 
-/// Adds no special tokens, since the template has written them.
-fn encode(text: &str, tokenizer: &Tokenizer) -> Result<Encoding> {
-    tokenizer.encode(text, false).map_err(|cause| anyhow!(cause))
-}
-
-/// A token counts if any of it lies in an answer.
-fn label(Rendered { answers, .. }: &Rendered, encoding: &Encoding) -> Row {
-    let ids: Vec<i64> = encoding.get_ids().iter().map(|id| i64::from(*id)).collect();
-    let labels = ids.iter().zip(encoding.get_offsets()).map(|(id, (start, end))| {
-        let next = answers.get(answers.partition_point(|answer| answer.end <= *start));
-        if next.is_some_and(|answer| answer.start < *end) { *id } else { IGNORED }
-    });
-    let labels = labels.collect();
-    Row::new(ids, labels)
-}
-
-/// The last token of each answer, not counting trailing whitespace.
+/// The last token of each answer, not counting trailing whitespace. The `encoding` may end before the text does.
 fn last_tokens(rendered: &Rendered, encoding: &Encoding) -> impl Iterator<Item = u32> {
     rendered.answers.iter().filter_map(|answer| {
         let end = rendered.text[..answer.end].trim_end().len();
         let after = encoding.get_offsets().partition_point(|(start, _)| *start < end);
-        Some(encoding.get_ids()[after.checked_sub(1)?]).filter(|_| end > answer.start)
+        let last = after.checked_sub(1)?;
+        Some(encoding.get_ids()[last])
+            .filter(|_| end > answer.start && encoding.get_offsets()[last].1 >= end)
     })
 }

@@ -1,15 +1,67 @@
 //! One message of a conversation, as the tools that write them spell it.
 
-use anyhow::{Result, bail, ensure};
-use serde_json::Value;
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
 
-use super::lines::{Object, without_nulls};
+use crate::args::Columns;
+use crate::data::files::{Object, without_nulls};
+use crate::text_file::quoted;
 
 /// Templates read the reasoning of an answer under one of these keys.
 pub(super) const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 /// Fields that say whether a message is learned, and the value of each that means it is.
 const MARKS: [(&str, bool); 4] =
     [("weight", true), ("train", true), ("training", true), ("masked", false)];
+
+/// The message with a `role`, and its `content` as one string. ShareGPT has other keys and other roles.
+pub(super) fn respelled(message: Value, columns: &Columns, is_sharegpt: bool) -> Result<Value> {
+    let Value::Object(message) = message else { bail!("it is not an object") };
+    let mut message = without_nulls(message);
+    let has_other_roles = is_sharegpt || columns.maps("role") || !message.contains_key("role");
+    for (field, usual) in [("role", "from"), ("content", "value")] {
+        let key = if columns.maps(field) { columns.of(field) } else { usual };
+        if (columns.maps(field) || !message.contains_key(field))
+            && let Some(value) = message.shift_remove(key)
+        {
+            message.insert(field.into(), value);
+        }
+    }
+    if let Some(Value::Array(parts)) = message.get("content") {
+        let texts = (1..).zip(parts).map(|(at, part)| text_of(part).context(format!("part {at}")));
+        message["content"] = texts.collect::<Result<String>>()?.into();
+    }
+    let role = message.get("role").and_then(Value::as_str).filter(|_| has_other_roles);
+    let role = match &*role.unwrap_or_default().to_lowercase() {
+        "system" => "system",
+        "human" | "user" => "user",
+        "gpt" | "chatgpt" | "assistant" | "model" | "bot" | "bard" | "bing" => "assistant",
+        "observation" | "function_response" | "tool" => "tool",
+        "function_call" => {
+            let calls = take(&mut message, "content")?.context("its call is empty")?;
+            let calls = calls.as_array().map_or(std::slice::from_ref(&calls), Vec::as_slice);
+            let calls = calls.iter().map(|call| json!({"type": "function", "function": call}));
+            message.extend([("content".into(), "".into()), ("tool_calls".into(), calls.collect())]);
+            "assistant"
+        }
+        _ => return Ok(message.into()),
+    };
+    message["role"] = role.into();
+    Ok(message.into())
+}
+
+/// The text of one part of a message's content.
+fn text_of(part: &Value) -> Result<&str> {
+    let kind = part["type"].as_str().unwrap_or("text");
+    ensure!(
+        ["text", "input_text", "output_text"].contains(&kind),
+        "its type is {}, and only text can be learned",
+        quoted(kind)
+    );
+    if let Some((key, _)) = MARKS.iter().find(|(key, _)| !part[key].is_null()) {
+        bail!("it has a `{key}`, but a message is learned whole or not at all");
+    }
+    part.as_str().or(part["text"].as_str()).context("it has no `text` string")
+}
 
 /// Checks a message, and copies its reasoning to every key of [`REASONING`]. Also returns whether the message
 /// is to be learned, if it says.

@@ -11,9 +11,9 @@ use minijinja_contrib::pycompat;
 use serde_json::Value;
 
 use super::json::to_json;
-use super::lines::Object;
 use super::vocabulary::{Vocabulary, VocabularyFiles};
 use crate::args::TEMPLATE;
+use crate::data::files::Object;
 use crate::memory::limit_template;
 use crate::text_file;
 
@@ -26,6 +26,7 @@ const FUEL: usize = 2_000_000;
 const MEMORY: usize = 256 << 20;
 
 /// What a model's templates are made from, on every rank.
+#[derive(Hash)]
 pub struct TemplateFiles {
     default: String,
     for_tools: Option<String>,
@@ -52,7 +53,7 @@ impl TemplateFiles {
         })
     }
 
-    pub(super) fn compile<'a>(&'a self, vocabulary: &'a Vocabulary) -> Result<Templates<'a>> {
+    pub fn compile<'a>(&'a self, vocabulary: &'a Vocabulary) -> Result<Templates<'a>> {
         let compile = |source: &'a String| Template::new(source, vocabulary);
         Ok(Templates {
             default: compile(&self.default)?,
@@ -71,17 +72,19 @@ fn template_in(config: &Object, name: &str) -> Option<String> {
     template.as_str().map(text_file::with_unix_line_ends)
 }
 
-pub(super) struct Templates<'a> {
+#[derive(Clone)]
+pub struct Templates<'a> {
     default: Template<'a>,
     for_tools: Option<Template<'a>>,
 }
 
 impl<'a> Templates<'a> {
-    pub fn for_inputs(&mut self, inputs: &Inputs) -> &mut Template<'a> {
+    pub(super) fn for_inputs(&mut self, inputs: &Inputs) -> &mut Template<'a> {
         self.for_tools.as_mut().filter(|_| inputs.tools.is_some()).unwrap_or(&mut self.default)
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Template<'a> {
     jinja: Environment<'a>,
     pub source: &'a str,

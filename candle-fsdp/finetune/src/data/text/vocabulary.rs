@@ -3,16 +3,17 @@
 use anyhow::{Context, Result, anyhow};
 use candle_fsdp::ModelFiles;
 use serde_json::{Value, json};
-use tokenizers::Tokenizer;
+use tokenizers::{Encoding, Token, Tokenizer};
 
-use super::lines::{Object, without_nulls};
 use super::tokenizer::tokenizer;
+use crate::data::files::{Object, without_nulls};
 use crate::text_file;
 
 const GENERATION: &str = "generation_config.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
 /// What a [`Vocabulary`] is made from, on every rank.
+#[derive(Clone, Hash)]
 pub struct VocabularyFiles {
     tokenizer: Vec<u8>,
     tokenizer_config: Option<Vec<u8>>,
@@ -27,7 +28,9 @@ pub struct Vocabulary {
     /// The text of each special token, by its name in a template, such as `bos_token`.
     pub(super) special_tokens: Vec<(String, String)>,
     /// The tokens that end a text. The first is the one to add.
-    pub(super) ends: Vec<u32>,
+    pub ends: Vec<u32>,
+    /// The tokens that the tokenizer puts before a text, and those that it puts after.
+    frame: [Vec<u32>; 2],
 }
 
 fn json_of(files: &ModelFiles, name: &str) -> Result<Value> {
@@ -79,25 +82,29 @@ impl VocabularyFiles {
         let mut ends = in_configs("eos_token");
         let own = special_tokens.iter().filter(|(name, _)| name == "eos_token");
         ends.extend(own.filter_map(|(_, text)| tokenizer.token_to_id(text)));
-        Ok(Vocabulary { tokenizer, special_tokens, ends })
+        // No token has this id, so it shows where a text goes.
+        let text = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
+        let framed = tokenizer.post_process(text, None, true).map_err(|cause| anyhow!(cause))?;
+        let mut sides = framed.get_ids().split(|id| *id == u32::MAX);
+        let frame = [sides.next(), sides.next_back()].map(|side| side.unwrap_or_default().into());
+        Ok(Vocabulary { tokenizer, special_tokens, ends, frame })
     }
 }
 
 impl Vocabulary {
-    /// A document with its start and end tokens, each once, whether or not the text has them.
-    pub(super) fn document(&self, text: &str) -> Result<Vec<u32>> {
-        let encoding = self.tokenizer.encode_fast(text, true).map_err(|cause| anyhow!(cause))?;
-        // The mask has only the tokens that the tokenizer put around the text.
-        let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
-        let (head, rest) = ids.split_at(added.iter().take_while(|added| **added == 1).count());
-        let after = added[head.len()..].iter().rev().take_while(|added| **added == 1).count();
-        let (body, tail) = rest.split_at(rest.len() - after);
-        let head = if body.starts_with(head) { &[] } else { head };
-        let mut ids = [head, body, if body.ends_with(tail) { &[] } else { tail }].concat();
-        if ids.last().is_none_or(|last| !self.ends.contains(last)) {
-            ids.extend(self.ends.first());
+    /// The start tokens of a document, unless the `first` tokens of its text are those already.
+    pub(super) fn head(&self, first: &[u32]) -> &[u32] {
+        if first.starts_with(&self.frame[0]) { &[] } else { &self.frame[0] }
+    }
+
+    /// The end tokens of a document, unless the `last` tokens of its text are those already.
+    pub(super) fn tail(&self, last: &[u32]) -> Vec<u32> {
+        let mut tail =
+            if last.ends_with(&self.frame[1]) { Vec::new() } else { self.frame[1].clone() };
+        if tail.last().or(last.last()).is_none_or(|last| !self.ends.contains(last)) {
+            tail.extend(self.ends.first());
         }
-        Ok(ids)
+        tail
     }
 }
 

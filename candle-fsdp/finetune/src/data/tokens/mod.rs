@@ -1,176 +1,164 @@
-//! The data set of a language model: rows of token ids.
+//! The data set of a language model: rows of token ids, in a cached file.
 
+mod build;
+mod describe;
 mod ready;
+mod recipe;
+mod rows;
+mod store;
 
-use std::collections::BTreeSet;
-use std::iter::repeat;
-use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor};
 use candle_fsdp::data::{Dataset, Draw};
 use candle_fsdp::nn::loss::IGNORED;
 use candle_fsdp_models::llama::LlamaConfig;
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
 
-use super::source::DataSource;
-use super::text::{Row, TemplateFiles, Text, Vocabulary, VocabularyFiles, pack};
-use crate::text_file::quoted;
+use self::recipe::{Settings, Snapshot};
+use self::store::{Entry, Store};
+use super::cache::Cached;
+use super::files::{self, Kind};
+use super::source::{DataSource, Splits};
+use super::text::{TemplateFiles, VocabularyFiles};
+use crate::args::Args;
 
 /// The tokens in a row of packed text, unless `--seq-len` says.
 pub fn default_seq_len(config: &LlamaConfig) -> usize {
     config.max_position_embeddings().clamp(2, 512)
 }
 
-/// Rows of any lengths, one after another.
+/// Rows of any lengths.
 pub struct Tokens {
-    ids: Vec<i64>,
-    labels: Vec<i64>,
-    /// Where each row lies in `ids` and `labels`, without its padding, and how many of its labels count.
-    rows: Vec<(Range<usize>, usize)>,
+    store: Arc<Store>,
+    rows: Vec<Entry>,
+    /// Whether a micro-batch is one row of samples that follow each other, and not a row for each sample.
+    packs: bool,
+    /// The files that it was made from. Only rank 0 knows them.
+    pub files: Vec<PathBuf>,
     /// The special tokens that end the answers of its conversations.
     pub turn_ends: Vec<u32>,
+    /// The added tokens in its conversations that are special or that the template spells out, in ascending order.
+    #[expect(dead_code)]
+    pub template_tokens: Vec<u32>,
 }
 
-/// A micro-batch. `ids` and `labels` are `[rows, tokens]`, and each row is padded after its length.
+/// A micro-batch of samples of these `lengths`. If it `is_packed`, `ids` and `labels` are one row, in which the
+/// samples follow each other. Otherwise they are `[samples, tokens]`, and each row is padded after its length.
 pub struct Rows {
     pub ids: Tensor,
     pub labels: Tensor,
     pub lengths: Vec<usize>,
-}
-
-fn cannot_train_on(paths: &[PathBuf]) -> String {
-    format!(
-        "cannot train on {}",
-        Vec::from_iter(paths.iter().map(|path| path.display().to_string())).join(" and ")
-    )
-}
-
-/// Reads a text file. Returns `None` for a safetensors file, whose rows are tokenised already.
-fn read_text(path: &Path) -> Result<Option<Text>> {
-    match &*path.extension().unwrap_or_default().to_string_lossy().to_lowercase() {
-        "safetensors" => Ok(None),
-        kind @ ("txt" | "jsonl" | "ndjson" | "json") => Text::read(path, kind != "txt")
-            .map(Some)
-            .with_context(|| cannot_train_on(&[path.into()])),
-        _ => bail!(
-            "a language model trains on a .txt, .jsonl, .json or .safetensors file, not on {}",
-            path.display()
-        ),
-    }
-}
-
-/// The files, each with its text. Consecutive files of documents are joined, and so packed together.
-fn read_texts(paths: &[PathBuf]) -> Result<Vec<(Vec<PathBuf>, Option<Text>)>> {
-    let mut all: Vec<(Vec<PathBuf>, _)> = Vec::new();
-    for path in paths {
-        match (all.last_mut(), read_text(path)?) {
-            (Some((paths, Some(Text::Documents(earlier)))), Some(Text::Documents(more))) => {
-                paths.push(path.clone());
-                earlier.extend(more);
-            }
-            (_, text) => all.push((vec![path.clone()], text)),
-        }
-    }
-    Ok(all)
+    pub is_packed: bool,
 }
 
 impl Tokens {
-    /// Rank 0 reads the data, and the other ranks get it from there.
+    /// Rank 0 tokenises the data unless it is in the cache, and the other ranks get it from there.
     pub fn open(source: &DataSource, config: &LlamaConfig) -> Result<Self> {
-        let (args, files, world) = (&source.args.data, source.model(), source.world());
-        let mut texts = Vec::new();
-        let (has_text, has_chat) = world.share(|| {
-            texts = read_texts(source.paths())?;
-            let mut kinds = texts.iter().flat_map(|(_, text)| text);
-            anyhow::Ok((
-                kinds.clone().count() > 0,
-                kinds.any(|text| matches!(text, Text::Conversations(_))),
-            ))
+        let (args, model, world) = (source.args, source.model(), source.world());
+        let mut files = Vec::new();
+        let has_text = world.share(|| {
+            files = files::find(source)?;
+            anyhow::Ok(files.iter().any(|file| file.kind != Kind::Safetensors))
         })?;
-        let (first, is_given) =
-            (source.paths()[0].display(), source.args.text.chat_template.is_some());
-        // --seq-len and --chat-template may be meant for the training data alone.
-        if !source.is_validation() {
-            ensure!(
-                has_text || args.seq_len.is_none(),
-                "--seq-len packs text, but {first} has its rows already"
-            );
-            ensure!(
-                has_chat || !is_given,
-                "--chat-template renders conversations, but {first} has none"
-            );
-        }
-        let vocabulary = has_text.then(|| VocabularyFiles::open(files)).transpose()?;
-        let templates = vocabulary
-            .as_ref()
-            .filter(|_| has_chat)
-            .map(|own| TemplateFiles::open(files, own, is_given));
-        let templates = templates.transpose()?;
-
-        let (seq_len, limit) =
-            (args.seq_len.map(|len| len as usize), config.max_position_embeddings());
-        let (mut ids, mut labels) = (Vec::new(), Vec::new());
-        let (rows, turn_ends) = world.share(|| {
-            let vocabulary = vocabulary.map(VocabularyFiles::load).transpose()?;
-            let (mut places, mut turn_ends) = (Vec::new(), BTreeSet::new());
-            for (paths, text) in texts {
-                let rows = match (text, &vocabulary, &templates) {
-                    (Some(Text::Conversations(chats)), Some(vocabulary), Some(templates)) => {
-                        chats.rows(templates, vocabulary, (seq_len, limit), &mut turn_ends)
-                    }
-                    (Some(Text::Documents(documents)), Some(vocabulary), _) => {
-                        pack(&documents, vocabulary, seq_len.unwrap_or(default_seq_len(config)))
-                    }
-                    _ => ready::read(&paths[0]),
-                };
-                let rows = rows.and_then(|rows| {
-                    check_ids(&rows, config.vocab_size(), vocabulary.as_ref()).map(|()| rows)
-                });
-                for row in rows.with_context(|| cannot_train_on(&paths))? {
-                    places.push((
-                        ids.len() + row.tokens.start..ids.len() + row.tokens.end,
-                        row.counted(),
-                    ));
-                    ids.extend(row.ids);
-                    labels.extend(row.labels);
-                }
-            }
-            anyhow::Ok((places, Vec::from_iter(turn_ends)))
-        })?;
-        let broadcast = |own: Vec<i64>| {
-            let own = (world.rank() == 0).then(|| Tensor::new(own, &Device::Cpu)).transpose()?;
-            anyhow::Ok(world.broadcast(own.as_ref(), 0)?.to_vec1()?)
+        let (first, is_given) = (source.paths()[0].display(), args.text.chat_template.is_some());
+        // These flags may be meant for the training data alone.
+        let is_training = !source.is_validation();
+        ensure!(
+            has_text || args.data.seq_len.is_none() || !is_training,
+            "--seq-len packs text, but {first} has its rows already"
+        );
+        let vocabulary = has_text.then(|| VocabularyFiles::open(model)).transpose()?;
+        let templates = vocabulary.as_ref().map(|own| TemplateFiles::open(model, own, is_given));
+        let seq_len = args.data.seq_len.map(|len| len as usize);
+        let settings = Settings {
+            vocabulary,
+            templates: templates.map(|opened| opened.map_err(|cause| format!("{cause:#}"))),
+            columns: args.text.columns()?,
+            row_len: seq_len.unwrap_or(default_seq_len(config)),
+            seq_len,
+            model_limit: config.max_position_embeddings(),
+            vocabulary_size: config.vocab_size(),
+            skips_unusable: args.data.skip_unusable,
         };
-        let tokens = Self { ids: broadcast(ids)?, labels: broadcast(labels)?, rows, turn_ends };
-        if let Some(longest) =
-            seq_len.max(Some(tokens.longest())).filter(|len| *len > limit && world.rank() == 0)
-        {
-            candle_fsdp::warn!(
-                "rows may have {longest} tokens, but the model was made for at most {limit}"
-            );
+
+        let (folder, snapshot) = (args.text.cache_dir.as_deref(), Snapshot::new(&files));
+        let name = world.share(|| {
+            let is_cached = snapshot.is_worth_caching(folder.is_some());
+            is_cached.then(|| recipe::name(&files, &settings)).transpose()
+        })?;
+        let (store, rows) = Store::open(Cached::open(world, folder, name.as_deref(), |to| {
+            build::build(&files, &settings, to)?;
+            snapshot.check(&files)
+        })?)?;
+        let summary = &store.summary;
+        ensure!(
+            summary.has_conversations || !is_given || !is_training,
+            "--chat-template renders conversations, but {first} has none"
+        );
+        let tokens = Self {
+            turn_ends: summary.turn_ends.iter().copied().collect(),
+            template_tokens: summary.template_tokens.iter().copied().collect(),
+            store: Arc::new(store),
+            rows,
+            packs: args.data.micro_batch_tokens.is_some(),
+            files: files.into_iter().map(|file| file.path).collect(),
+        };
+        if world.rank() == 0 {
+            tokens.warn(args, &settings);
         }
         Ok(tokens)
     }
+
+    pub fn checksum(&self) -> u32 {
+        self.store.summary.checksum
+    }
+
+    /// The tokens of the longest row.
+    pub fn longest(&self) -> usize {
+        self.rows.iter().map(|row| row.tokens as usize).max().unwrap_or(0)
+    }
+
+    /// Takes a `share` of the samples out, and returns them. The rows of one conversation stay together. The choice
+    /// does not depend on `--seed`, so runs with different seeds are scored on the same samples.
+    fn hold_out(&mut self, share: f64) -> Result<Self> {
+        let samples = self.rows.iter().filter(|row| row.continues == 0).count();
+        ensure!(samples > 1, "--validation-split needs at least two samples, and the data has one");
+        let mut is_held = vec![false; samples];
+        is_held[..((share * samples as f64).round() as usize).clamp(1, samples - 1)].fill(true);
+        is_held.shuffle(&mut ChaCha8Rng::seed_from_u64(0));
+        let mut sample = 0;
+        let held = self.rows.extract_if(.., |row| {
+            sample += usize::from(row.continues == 0);
+            is_held[sample - 1]
+        });
+        Ok(Self {
+            rows: held.collect(),
+            store: self.store.clone(),
+            packs: self.packs,
+            files: self.files.clone(),
+            turn_ends: Vec::new(),
+            template_tokens: Vec::new(),
+        })
+    }
 }
 
-fn check_ids(rows: &[Row], known: usize, vocabulary: Option<&Vocabulary>) -> Result<()> {
-    let is_known = |id: i64| usize::try_from(id).is_ok_and(|id| id < known);
-    for (row, Row { ids, labels, tokens }) in rows.iter().enumerate() {
-        let labels = labels[tokens.clone()].iter().filter(|label| **label != IGNORED);
-        if let Some(id) = ids[tokens.clone()].iter().chain(labels).find(|id| !is_known(**id)) {
-            let text = vocabulary.and_then(|own| own.tokenizer.id_to_token((*id).try_into().ok()?));
-            let advice = text.map(|text| {
-                format!("; {} was added to the tokenizer, but not to the embedding", quoted(&text))
-            });
-            bail!(
-                "row {row} has the token id {id}, but the model's vocabulary has {known}{}",
-                advice.unwrap_or_default()
-            );
+impl Splits<Tokens> {
+    /// Applies `--validation-split`, and on rank 0 says what the data has.
+    pub fn prepare(mut self, args: &Args, rank: usize) -> Result<Self> {
+        if let Some(share) = args.data.validation.validation_split {
+            self.validation = Some(self.training.hold_out(share)?);
         }
+        if rank == 0 {
+            self.training.describe("training");
+            self.validation.iter().for_each(|held_out| held_out.describe("validation"));
+        }
+        Ok(self)
     }
-    ensure!(rows.iter().any(|row| row.counted() > 0), "it has no token to predict");
-    Ok(())
 }
 
 impl Dataset for Tokens {
@@ -181,35 +169,30 @@ impl Dataset for Tokens {
     }
 
     fn terms(&self, sample: usize) -> usize {
-        self.rows[sample].1
+        self.rows[sample].counted as usize
     }
 
-    /// Shorter rows are filled up at their ends, where causal attention hides the filler.
+    fn tokens(&self, sample: usize) -> usize {
+        self.rows[sample].tokens as usize
+    }
+
+    /// Unless they are packed, shorter rows are filled up at their ends, where causal attention hides the filler.
     fn load(&self, draws: &[Draw]) -> candle_core::Result<Rows> {
-        let places = || draws.iter().map(|draw| self.rows[draw.sample].0.clone());
-        let lengths = Vec::from_iter(places().map(|place| place.len()));
+        let mut lengths = Vec::from_iter(draws.iter().map(|draw| self.tokens(draw.sample)));
         let longest = lengths.iter().copied().fold(1, usize::max);
-        let table = |all: &[i64], filler: i64| {
-            let row = |place: Range<usize>| {
-                all[place].iter().copied().chain(repeat(filler)).take(longest)
-            };
-            Tensor::from_vec(places().flat_map(row).collect(), (draws.len(), longest), &Device::Cpu)
-        };
-        Ok(Rows { ids: table(&self.ids, 0)?, labels: table(&self.labels, IGNORED)?, lengths })
-    }
-}
-
-impl Tokens {
-    pub fn checksum(&self) -> u32 {
-        let mut hasher = crc32fast::Hasher::new();
-        for ids in self.ids.chunks(4096).chain(self.labels.chunks(4096)) {
-            hasher.update(&Vec::from_iter(ids.iter().flat_map(|id| id.to_le_bytes())));
+        // A row of nothing but padding has no place in a packed one.
+        let is_packed = self.packs && lengths.iter().any(|length| *length > 0);
+        let mut all = Vec::new();
+        for (before, draw) in draws.iter().enumerate() {
+            all.extend(self.store.read(self.rows[draw.sample])?);
+            if !is_packed {
+                all.resize((before + 1) * longest, (0, IGNORED));
+            }
         }
-        hasher.finalize()
-    }
-
-    /// The tokens of the longest row.
-    pub fn longest(&self) -> usize {
-        self.rows.iter().map(|(place, _)| place.len()).max().unwrap_or(0)
+        lengths.retain(|length| *length > 0 || !is_packed);
+        let shape = if is_packed { (1, all.len()) } else { (draws.len(), longest) };
+        let (ids, labels): (Vec<i64>, Vec<i64>) = all.into_iter().unzip();
+        let [ids, labels] = [ids, labels].map(|all| Tensor::from_vec(all, shape, &Device::Cpu));
+        Ok(Rows { ids: ids?, labels: labels?, lengths, is_packed })
     }
 }

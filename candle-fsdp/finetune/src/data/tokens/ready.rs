@@ -17,7 +17,8 @@ const LOSS_MASKS: [&str; 2] = ["completion_mask", "assistant_masks"];
 /// Tokenizers return these, and a decoder has no use for them.
 const UNUSED: [&str; 2] = ["token_type_ids", "special_tokens_mask"];
 
-pub fn read(path: &Path) -> Result<Vec<Row>> {
+/// Also returns warnings.
+pub fn read(path: &Path) -> Result<(Vec<Row>, Vec<String>)> {
     let bytes = std::fs::read(path)?;
     let file = SafeTensors::deserialize(&bytes).context("it is not a whole safetensors file")?;
     let get = |name: &str| file.tensor(name).ok().map(load).transpose();
@@ -37,7 +38,7 @@ pub fn read(path: &Path) -> Result<Vec<Row>> {
         table(&ids)?.into_iter().zip(table(&labels)?).map(|(ids, labels)| Row::new(ids, labels)),
     );
 
-    let mut names = file.names();
+    let (mut names, mut warnings) = (file.names(), Vec::new());
     names.retain(|name| !["input_ids", "labels"].contains(name) && !UNUSED.contains(name));
     // The attention mask comes first, since the others are read within it.
     names.sort_by_key(|name| (*name != "attention_mask", *name));
@@ -53,7 +54,7 @@ pub fn read(path: &Path) -> Result<Vec<Row>> {
                 )
             }
             _ => {
-                candle_fsdp::warn!("{} in {} is not used", quoted(name), path.display());
+                warnings.push(format!("{} is not used", quoted(name)));
                 continue;
             }
         };
@@ -68,7 +69,7 @@ pub fn read(path: &Path) -> Result<Vec<Row>> {
             apply(row, &values).with_context(|| format!("`{name}` of row {number}"))?;
         }
     }
-    Ok(rows)
+    Ok((rows, warnings))
 }
 
 fn load(view: TensorView) -> Result<Tensor> {
