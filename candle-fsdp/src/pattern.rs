@@ -17,6 +17,10 @@ impl Patterns {
         self.0.iter().any(|pattern| covers(pattern, name))
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &String> {
+        self.0.iter()
+    }
+
     /// A pattern that matches none of `names`.
     pub fn idle(&self, names: &[&str]) -> Option<&String> {
         self.0.iter().find(|pattern| !names.iter().any(|name| covers(pattern, name)))
@@ -28,6 +32,16 @@ pub(crate) fn never_first<'a>(patterns: &[&'a str], names: &[&str]) -> Option<&'
     let first = |name: &&str| patterns.iter().find(|pattern| covers(pattern, name));
     let winners: std::collections::BTreeSet<_> = names.iter().filter_map(first).collect();
     patterns.iter().find(|pattern| !winners.contains(pattern)).copied()
+}
+
+/// Whether `pattern` covers `name` or its last dotted parts, which is how PEFT names a module.
+pub(crate) fn covers_end(pattern: &str, name: &str) -> bool {
+    covers(pattern, name) || covers(&format!("*.{pattern}"), name)
+}
+
+/// Whether the tensor `name` lies in a module that `pattern` names, in the manner of [`covers_end`].
+pub(crate) fn lies_in(pattern: &str, name: &str) -> bool {
+    covers_end(&format!("{pattern}.*"), name)
 }
 
 pub(crate) fn covers(pattern: &str, name: &str) -> bool {

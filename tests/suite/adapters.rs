@@ -45,7 +45,10 @@ fn adapters_are_saved_alone_or_merged_and_a_checkpoint_holds_no_base() -> Result
 
     let (adapter, config) =
         (read_weights(&at("adapter")), read_json(&at("adapter/adapter_config.json")));
-    assert_eq!(names_in(&at("adapter")), ["adapter_config.json", "adapter_model.safetensors"]);
+    assert_eq!(
+        names_in(&at("adapter")),
+        ["README.md", "adapter_config.json", "adapter_model.safetensors", "generation_config.json"]
+    );
     assert_eq!(
         values(&adapter["base_model.model.model.layers.1.mlp.down_proj.lora_B.weight"]),
         values(&matrix)
@@ -99,18 +102,5 @@ fn adapters_are_saved_alone_or_merged_and_a_checkpoint_holds_no_base() -> Result
     let files = ModelFiles::open(Source::new(&base), &world)?;
     checkpoint.base(&files).convert(&Export::new(at("whole"), &world)?.dtype(DType::F32))?;
     assert_same_files(&at("whole"), &at("merged"));
-    Ok(())
-}
-
-#[test]
-fn adapters_alone_are_refused_if_other_weights_were_trained() -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    on_mesh(1, 1, |mesh| {
-        let config = ShardConfig::new().lora(Lora::new(2).also_train("model.norm.weight"));
-        let (files, model) = llama(&fixture("llama-tied/model"), mesh, config)?;
-        let export = Export::like(&files, folder.path())?;
-        assert_fails(export.save_adapter(&model), &["would leave out", "model.norm.weight"]);
-        Ok(export.save(&model)?)
-    })?;
     Ok(())
 }

@@ -100,7 +100,16 @@ fn an_adapter_sets_a_whole_model_and_an_old_average_aside() {
     succeeds(&mut folder.finetune("--steps 1 --output out --lora-rank 2"));
     let mut names = names_in(&folder.path("out"));
     names.retain(|name| !name.ends_with(".old"));
-    assert_eq!(names, ["adapter_config.json", "adapter_model.safetensors", "finetune.toml"]);
+    assert_eq!(
+        names,
+        [
+            "README.md",
+            "adapter_config.json",
+            "adapter_model.safetensors",
+            "finetune.toml",
+            "generation_config.json"
+        ]
+    );
     assert_same_files(&folder.path("out/ema.old"), &folder.path("average"));
 }
 

@@ -13,7 +13,7 @@ use super::run::{Restored, Resumed, folder, restore};
 use super::state::{ModelAssets, Provenance, State, other_models};
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
-use crate::load::file_names::{TEMPLATES, is_tokenizer_file};
+use crate::load::file_names::{CONFIG, TEMPLATES, is_tokenizer_file};
 use crate::load::{Catalog, ModelFiles};
 
 /// A checkpoint on this host's disk, to be described (through `Display`), verified or converted.
@@ -80,7 +80,7 @@ impl Checkpoint {
     }
 
     /// [`convert`](Self::convert), for what [`Export::save_adapter`] would have written. This needs
-    /// no base.
+    /// no base, unless a module that is saved whole has a frozen weight.
     pub fn convert_adapter(&self, export: &Export) -> Result<()> {
         self.write(ExportKind::Adapter, export)
     }
@@ -125,7 +125,14 @@ impl Checkpoint {
             Some(naming) => base.clone().renamed(naming.weights.clone()),
             None => base.clone(),
         };
-        let base = self.base.as_ref().map(as_in_run);
+        let mut base = self.base.as_ref().map(as_in_run);
+        // The run may have added tokens, whose rows the base lacks.
+        let vocabulary =
+            of_run.parsed_config().and_then(|config| config.get("vocab_size")?.as_u64());
+        if let Some(size) = vocabulary.filter(|_| of_run.replaced.iter().any(|name| name == CONFIG))
+        {
+            base = base.map(|base| base.grow_vocabulary(size as usize)).transpose()?;
+        }
         if let Some(base) = &base {
             (assets.paths, assets.other_models) = (base.paths(), other_models(base)?);
         }
@@ -187,7 +194,7 @@ impl Checkpoint {
         };
         let shape = weight.shape.clone().into();
         // A tied weight may be stored under its other name alone, and then its digest finds it.
-        let alike = base.entries.iter().filter(|(_, entry)| entry.shape == weight.shape);
+        let alike = base.entries.iter().filter(|(_, entry)| base.fits(entry, &weight.shape));
         let others = alike
             .map(|(key, _)| key.as_str())
             .filter(|_| base.find(name, &shape).is_ok_and(|own| own.is_none()));

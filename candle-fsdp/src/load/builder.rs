@@ -14,7 +14,9 @@ use super::options::Options;
 use super::{Initial, ModelFiles, Source, Strictness};
 use crate::error::{Error, Result};
 use crate::mesh::Mesh;
-use crate::shard::{FullyShard, LoadReport, ModelSpec, ShardConfig, Sharded, Sharder};
+use crate::shard::{
+    FullyShard, LoadReport, ModelSpec, ShardConfig, Sharded, Sharder, start_token_rows,
+};
 
 /// Builds a model so that no rank ever holds more than its share of the weights.
 ///
@@ -131,6 +133,14 @@ impl ShardedVarBuilder {
         self
     }
 
+    /// The weights that match `pattern`, such as `classifier.*`, start afresh if the checkpoint has them in
+    /// another shape, or lacks them: as [`init`](Self::init) says, or else as the constructor's hint does.
+    /// This gives a pretrained model a new head. It can be called again for more.
+    pub fn ignore_mismatched_sizes(mut self, pattern: impl Into<String>) -> Self {
+        self.options.may_mismatch.push(pattern);
+        self
+    }
+
     /// Says that the checkpoint has `prefix`, such as `model.`, before each of the model's names.
     /// Tensors without it are taken for another model's, and ignored.
     pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
@@ -207,7 +217,8 @@ impl ShardedVarBuilder {
         let (model, spec) = ModelSpec::record(&mesh, &config, loader.clone(), construct)?;
         let report = loader.report(&spec)?;
         let mut model = Sharded::new(model, choose, spec, &agreed)?;
-        loader.fill(model.params()).inspect_err(|error| all.abort(error))?;
+        let filled = loader.fill(model.params()).and_then(|()| start_token_rows(model.params()));
+        filled.inspect_err(|error| all.abort(error))?;
         model.bytes_read = loader.catalog.as_ref().map_or(0, |catalog| catalog.bytes_read());
         model.report = report;
         Ok(model)

@@ -33,6 +33,9 @@ pub(crate) struct Catalog {
     pub entries: BTreeMap<String, Entry>,
     /// The `__metadata__` of the safetensors headers.
     pub metadata: BTreeMap<String, String>,
+    /// The size of the stored vocabulary and that of the model's, if the model's is larger.
+    #[serde(skip)]
+    growth: Option<[usize; 2]>,
     /// The files. They are not `PathBuf`s, which can be sent to other ranks only if they are UTF-8.
     paths: Vec<OsString>,
     #[serde(skip)]
@@ -95,6 +98,7 @@ impl Catalog {
     /// A model's weights, under the model's names.
     pub fn of(files: &ModelFiles) -> Result<Self> {
         let (catalog, names) = (Self::before_renaming(files)?, &files.naming.weights);
+        let catalog = Self { growth: files.growth, ..catalog };
         if *names == Renaming::default() {
             return catalog.with_scales(&files.group);
         }
@@ -119,6 +123,16 @@ impl Catalog {
     /// The key of the entry that a model calls `name`.
     pub fn key(&self, name: &str) -> Option<String> {
         self.lookup.key(name, &self.entries)
+    }
+
+    /// Whether an entry can fill a tensor of this shape. It may lack the rows of tokens that were added.
+    pub fn fits(&self, entry: &Entry, shape: &[usize]) -> bool {
+        match (&entry.shape[..], shape) {
+            ([stored, rest @ ..], [rows, same @ ..]) if self.growth == Some([*stored, *rows]) => {
+                rest == same
+            }
+            (stored, _) => stored == shape,
+        }
     }
 
     /// The file and the offset of an entry's bytes, if it is in a safetensors file.

@@ -28,6 +28,10 @@ pub struct ModelFiles {
     pub(crate) naming: Naming,
     /// Small files that stand in for the model's own.
     pub(crate) replaced: BTreeMap<String, Arc<[u8]>>,
+    /// Whether `config` is no longer the stored one.
+    pub(crate) is_config_edited: bool,
+    /// The size of the stored vocabulary, and the size that it has been grown to.
+    pub(super) growth: Option<[usize; 2]>,
     is_on_hub: bool,
     /// Only rank 0 opens the source.
     store: Option<Arc<Store>>,
@@ -43,6 +47,8 @@ impl ModelFiles {
             group: group.clone(),
             naming: Naming::default(),
             replaced: BTreeMap::new(),
+            is_config_edited: false,
+            growth: None,
             is_on_hub: false,
             store: None,
             config: Ok(String::new()),
@@ -93,6 +99,32 @@ impl ModelFiles {
     pub fn replace_file(mut self, name: &str, bytes: &[u8]) -> Self {
         self.replaced.insert(name.into(), bytes.into());
         self
+    }
+
+    /// Changes the model's `config.json`, as when it gets another head. [`config`](Self::config) then gives
+    /// the new one, and so do exports like these files and checkpoints with this origin. The stored file
+    /// stays as it is. Every rank must make the same change.
+    pub fn edit_config(mut self, edit: impl FnOnce(&mut Value)) -> Result<Self> {
+        let mut config = Value::Object(self.config()?);
+        edit(&mut config);
+        if !config.is_object() {
+            return Err(self.invalid(CONFIG, "it must stay a JSON object when it is edited"));
+        }
+        (self.config, self.is_config_edited) = (Ok(format!("{config:#}\n")), true);
+        Ok(self)
+    }
+
+    /// Raises the config's `vocab_size` to `size`, if it is less, as transformers' `resize_token_embeddings`
+    /// does. A model that asks for that many rows of a stored embedding or head then gets the stored rows,
+    /// followed by copies of their mean.
+    pub fn grow_vocabulary(mut self, size: usize) -> Result<Self> {
+        let own = self.config::<Value>()?["vocab_size"].as_u64().filter(|own| *own > 0);
+        let own = own.ok_or_else(|| self.invalid(CONFIG, "it has no `vocab_size`"))? as usize;
+        if size <= own {
+            return Ok(self);
+        }
+        self.growth = Some([self.growth.map_or(own, |[stored, _]| stored), size]);
+        self.edit_config(|config| config["vocab_size"] = size.into())
     }
 
     /// Says which of several look-alike models these files hold.
@@ -219,6 +251,9 @@ impl ModelFiles {
     pub fn read_if_present(&self, name: &str) -> Result<Option<Vec<u8>>> {
         if let Some(bytes) = self.replaced.get(name) {
             return Ok(Some(bytes.to_vec()));
+        }
+        if name == CONFIG && self.is_config_edited {
+            return Ok(Some(self.config_text()?.into()));
         }
         let mut bytes = None;
         let is_present = self.group.share(|| {

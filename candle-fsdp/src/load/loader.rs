@@ -56,15 +56,31 @@ impl Loader {
     }
 
     fn find(&self, name: &str, shape: &Shape) -> Result<Option<StoredTensor<'_>>> {
-        self.catalog.as_ref().map_or(Ok(None), |catalog| catalog.find(name, shape))
+        let catalog = self.catalog.as_ref().filter(|_| !self.is_mismatched(name, shape));
+        catalog.map_or(Ok(None), |catalog| catalog.find(name, shape))
+    }
+
+    /// Whether a tensor is stored in another shape, and may therefore start afresh.
+    fn is_mismatched(&self, name: &str, shape: &Shape) -> bool {
+        let is_other = |catalog: &Catalog| {
+            let mut parts = catalog.parts_of(name, shape).into_iter();
+            parts.any(|part| {
+                catalog
+                    .entries
+                    .get(&part.name)
+                    .is_some_and(|entry| !catalog.fits(entry, &part.shape))
+            })
+        };
+        self.options.may_mismatch.matches(name) && self.catalog.as_ref().is_some_and(is_other)
     }
 
     fn initial(&self, name: &str, shape: &Shape) -> Option<Initial> {
         self.options.init.as_ref()?(name, shape)
     }
 
-    fn is_lenient(&self) -> bool {
+    fn may_be_drawn(&self, weight: &str) -> bool {
         self.options.strictness == Strictness::NonStrict
+            || self.options.may_mismatch.matches(weight)
     }
 
     /// Runs `compute` on rank 0, and returns a catalog of that one tensor.
@@ -80,21 +96,30 @@ impl Loader {
     pub fn report(&self, spec: &ModelSpec) -> Result<LoadReport> {
         let Some(catalog) = &self.catalog else { return Ok(LoadReport::default()) };
         let mut unexpected: BTreeSet<&String> = catalog.entries.keys().collect();
-        let (mut missing, mut drawn_afresh) = (Vec::new(), Vec::new());
+        let names = Vec::from_iter(spec.tensors().map(|(name, ..)| &**name));
+        if let Some(pattern) = self.options.may_mismatch.idle(&names) {
+            return Err(Error::Invalid(format!(
+                "the pattern `{pattern}` of ignore_mismatched_sizes matches nothing; it must cover a whole name"
+            )));
+        }
+        let (mut missing, mut mismatched, mut drawn_afresh) = (Vec::new(), Vec::new(), Vec::new());
         for (name, shape, is_new) in spec.tensors() {
-            let mut source = name.clone();
-            if catalog.find(name, shape)?.is_none() && !is_new {
-                missing.push(name.clone());
+            let mut sources = vec![name.clone()];
+            if self.find(name, shape)?.is_none() && !is_new {
+                let kind =
+                    if self.is_mismatched(name, shape) { &mut mismatched } else { &mut missing };
+                kind.push(name.clone());
                 match self.initial(name, shape) {
                     None => drawn_afresh.push(name),
-                    Some(Initial::CopyOf(original)) => source = original,
+                    Some(Initial::CopyOf(original)) => sources.push(original),
                     Some(_) => {}
                 }
             }
-            for part in catalog.parts_of(&source, shape) {
+            for part in sources.iter().flat_map(|source| catalog.parts_of(source, shape)) {
                 unexpected.remove(&part.name);
             }
         }
+        mismatched.sort();
         missing.sort();
         let tied_duplicates = catalog.tied_duplicates();
         unexpected.retain(|name| !tied_duplicates.contains(name));
@@ -118,12 +143,13 @@ impl Loader {
             crate::warn!("{unused}");
         }
         if !drawn_afresh.is_empty() && self.all.rank() == 0 {
+            let or_differs = if mismatched.is_empty() { "" } else { " in the model's shapes" };
             crate::warn!(
-                "{source} lacks weights, which are drawn afresh: {}",
+                "{source} lacks weights{or_differs}, which are drawn afresh: {}",
                 some_of(&drawn_afresh)
             );
         }
-        Ok(LoadReport { missing, unexpected })
+        Ok(LoadReport { missing, unexpected, mismatched })
     }
 
     /// Fills this rank's shard of every weight, in the order of the files.
@@ -133,7 +159,7 @@ impl Loader {
                 &param.name,
                 &param.layout.shape,
                 param.init,
-                param.is_new || self.is_lenient(),
+                param.is_new || self.may_be_drawn(&param.name),
             )
         };
         let mut order =
@@ -207,7 +233,7 @@ impl WeightSource for Loader {
     }
 
     fn check(&self, name: &str, shape: &Shape) -> candle_core::Result<Float> {
-        match self.values(name, shape, Init::default(), self.is_lenient())? {
+        match self.values(name, shape, Init::default(), self.may_be_drawn(name))? {
             Values::Stored(stored) => Ok(stored.float()?),
             _ => Ok(Float::F32),
         }

@@ -6,7 +6,7 @@ use candle_nn::Init;
 use crate::pattern::Patterns;
 
 /// How closely the names in a checkpoint must match the model's. A tensor of the wrong shape is
-/// always an error. A missing one is never an error if [`super::ShardedVarBuilder::init`] provides
+/// an error, unless [`super::ShardedVarBuilder::ignore_mismatched_sizes`] names it. A missing one is never an error if [`super::ShardedVarBuilder::init`] provides
 /// for it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -66,6 +66,8 @@ pub(super) struct Options {
     /// `None` dithers the weights that can be dithered, and allows there to be none.
     pub dither: Option<bool>,
     pub leftovers: Patterns,
+    /// The weights that start afresh unless the checkpoint has them in their shape.
+    pub may_mismatch: Patterns,
     pub prefix: String,
     pub strictness: Strictness,
     pub init: Option<Box<Callback>>,
@@ -74,10 +76,10 @@ pub(super) struct Options {
 /// Ranks compare this text before they load.
 impl std::fmt::Debug for Options {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { seed, shared_disk, dither, prefix, strictness, .. } = self;
+        let Self { seed, shared_disk, dither, prefix, strictness, may_mismatch, .. } = self;
         write!(
             f,
-            "seed {seed}, prefix {prefix:?}, {strictness:?}, shared disk {shared_disk}, dither {dither:?}"
+            "seed {seed}, prefix {prefix:?}, {strictness:?}, shared disk {shared_disk}, dither {dither:?}, other sizes for {may_mismatch:?}"
         )
     }
 }

@@ -12,7 +12,7 @@ use super::catalog::{Catalog, Entry, EntryData, Location};
 use super::fp8::Decoder;
 use crate::comm::Group;
 use crate::error::{Error, Result};
-use crate::memory::{Float, float_of};
+use crate::memory::{Float, float_of, to_bytes};
 use crate::shard::FileTensor;
 
 /// Reading this many bytes costs less than another system call.
@@ -27,6 +27,8 @@ pub(crate) struct StoredTensor<'a> {
     pub(super) dtype: DType,
     /// The tensor's entries. There is at least one, and all have the same dtype and size.
     parts: Vec<(&'a Entry, OnceCell<Opened<'a>>)>,
+    /// Set if the model's tensor has more rows than the entry. It caches the bytes that each of those starts with.
+    new_row: Option<OnceCell<Vec<u8>>>,
 }
 
 /// An entry's bytes and, if they are fp8 codes, the way to their values.
@@ -100,7 +102,7 @@ impl Catalog {
         };
         let part = |FileTensor { name, shape, .. }: &FileTensor| match self.entries.get(name) {
             None => Err(format!("{source} has no tensor `{name}`")),
-            Some(entry) if entry.shape != *shape => Err(format!(
+            Some(entry) if !self.fits(entry, shape) => Err(format!(
                 "`{name}` is {:?} in {source}, but the model needs {shape:?}",
                 entry.shape
             )),
@@ -121,7 +123,8 @@ impl Catalog {
                     ))
                 },
             )?;
-        Ok(Some(StoredTensor { catalog: self, name: name.into(), dtype, parts }))
+        let new_row = (first.shape != wanted[0].shape).then(OnceCell::new);
+        Ok(Some(StoredTensor { catalog: self, name: name.into(), dtype, parts, new_row }))
     }
 
     /// [`Self::find`] for a tensor that must be there.
@@ -153,6 +156,7 @@ impl<'a> StoredTensor<'a> {
         let (first, is_alone) = (self.parts[0].0, self.parts.len() == 1);
         let run = first.scaled_run();
         let fits = run.is_multiple_of(Code::BLOCK) || is_alone && run == first.len();
+        let fits = fits && self.new_row.is_none();
         first.code().filter(|_| fits && self.parts.iter().all(|(part, _)| part.scaled_run() == run))
     }
 
@@ -214,10 +218,34 @@ impl<'a> StoredTensor<'a> {
         Ok(())
     }
 
+    /// The mean of the stored rows, which is where transformers starts a new token too. The new token's logit is
+    /// then the mean of the others, so it takes little probability from them.
+    fn mean_row(&self) -> Result<Vec<u8>> {
+        let (len, count) = (self.parts[0].0.len(), self.parts[0].0.shape[0]);
+        let mut sums = vec![0.; len / count.max(1)];
+        let piece = (1usize << 20).next_multiple_of(sums.len().max(1));
+        for start in (0..len).step_by(piece) {
+            let rows = self.part(start..len.min(start + piece))?.to_dtype(DType::F64)?;
+            for row in rows.to_vec1::<f64>()?.chunks(sums.len()) {
+                sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
+            }
+        }
+        let mean = (Tensor::new(sums, &Device::Cpu)? / count as f64)?;
+        Ok(to_bytes(&mean.to_dtype(self.dtype)?)?)
+    }
+
     /// Fills `out` from byte `start` of the flattened tensor on.
     fn read(&self, mut start: usize, mut out: &mut [u8]) -> Result<()> {
         let part_len = self.parts[0].0.shape.iter().product::<usize>() * self.dtype.size_in_bytes();
         while !out.is_empty() {
+            if let Some(cache) = self.new_row.as_ref().filter(|_| start >= part_len) {
+                let row = match cache.get() {
+                    Some(row) => row,
+                    None => self.mean_row().map(|row| cache.get_or_init(|| row))?,
+                };
+                out.iter_mut().zip(start..).for_each(|(byte, at)| *byte = row[at % row.len()]);
+                return Ok(());
+            }
             let ((entry, contents), within) = (&self.parts[start / part_len], start % part_len);
             let (contents, decoder) = match contents.get() {
                 Some(opened) => opened,

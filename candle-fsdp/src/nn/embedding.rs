@@ -1,6 +1,6 @@
 //! Embedding tables.
 
-use candle_core::{Module, Result, Tensor};
+use candle_core::{D, Module, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels};
 use candle_nn::VarBuilder;
 
@@ -45,7 +45,9 @@ impl Embedding {
 
     fn plain(&self, ids: &Tensor) -> Result<Tensor> {
         let ids = ids.to_device(self.table.device())?.flatten_all()?;
-        let rows = self.table.index_select(&ids, 0)?;
+        let spliced =
+            self.layer.token_rows().map(|own| own.spliced(&self.table, &own.rows, D::Minus2));
+        let rows = spliced.unwrap_or(Ok(self.table.clone()))?.index_select(&ids, 0)?;
         match self.padding {
             Some(id) => ids
                 .eq(id as f64)?
@@ -70,15 +72,39 @@ impl Embedding {
             .into_iter()
             .map(row_of)
             .collect::<Result<Vec<_>>>()?;
-        let y = Buffer::like(&table, rows.len() * width, |y| {
+        let mut y = Buffer::like(&table, rows.len() * width, |y| {
             kernels::take_rows(&rows, width, read(&table)?.input(), y)
         })?;
-        record([&table], y, shape, move |dy, input_grads| {
-            let rows: Vec<_> =
-                rows.into_iter().map(|row| Some(row).filter(|row| Some(*row) != padding)).collect();
-            kernels::spread_rows(&rows, width, dy.input(), input_grads.term(0)?.output())
+        // For each id, the row of `source` that gets its gradient.
+        let (mut source, mut targets) = (&table, Vec::from_iter(rows.iter().copied().map(Some)));
+        if let Some(own) = self.layer.token_rows() {
+            (source, targets) = (&own.rows, own.find(&rows));
+            y = with_trained_rows(&y, &own.rows, &targets)?;
+        }
+        let is_padding = |(_, row): &(_, usize)| Some(*row) == padding;
+        targets.iter_mut().zip(rows).filter(is_padding).for_each(|(target, _)| *target = None);
+        record([source], y, shape, move |dy, input_grads| {
+            kernels::spread_rows(&targets, width, dy.input(), input_grads.term(0)?.output())
         })
     }
+}
+
+/// The rows that were `looked_up` in the table, with a `trained` row wherever `found` names one.
+fn with_trained_rows(
+    looked_up: &Buffer,
+    trained: &Tensor,
+    found: &[Option<usize>],
+) -> Result<Buffer> {
+    let (place, float, len) = (looked_up.place(), looked_up.float(), looked_up.len());
+    let (width, end) = (trained.dim(1)?, len + trained.elem_count());
+    let both = Buffer::filled(place, float, end, |mut both| {
+        kernels::copy(looked_up.input(), both.slice(0..len))?;
+        kernels::copy(read(trained)?.input(), both.slice(len..end))
+    })?;
+    let picks = found.iter().enumerate().map(|(at, row)| row.map_or(at, |row| found.len() + row));
+    Buffer::filled(place, float, len, |y| {
+        kernels::take_rows(&Vec::from_iter(picks), width, both.input(), y)
+    })
 }
 
 impl Module for Embedding {

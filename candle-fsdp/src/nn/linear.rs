@@ -1,6 +1,6 @@
 //! Linear layers.
 
-use candle_core::{Module, Result, Tensor};
+use candle_core::{D, Module, Result, Tensor};
 use candle_fsdp_kernels as kernels;
 use candle_nn::VarBuilder;
 
@@ -61,7 +61,13 @@ impl Linear {
         scale: LogitScale,
     ) -> Result<Tensor> {
         self.layer.call(x, |x| match (&self.bias, self.layer.adapter()) {
-            (None, None) => scaled_linear_cross_entropy_sum(x, &self.weight, target, scale),
+            (None, None) => scaled_linear_cross_entropy_sum(
+                x,
+                &self.weight,
+                self.layer.token_rows(),
+                target,
+                scale,
+            ),
             _ => {
                 let counted = integers("the targets of a cross-entropy", target)?
                     .into_iter()
@@ -72,6 +78,18 @@ impl Linear {
     }
 
     fn compute(&self, x: &Tensor) -> Result<Tensor> {
+        let y = self.product(x)?;
+        let Some(own) = self.layer.token_rows() else { return Ok(y) };
+        let pick = |bias: &Tensor| {
+            let ids = Tensor::from_iter(own.ids.iter().map(|id| *id as u32), bias.device())?;
+            bias.contiguous()?.index_select(&ids, 0)
+        };
+        let bias = self.bias.as_ref().map(pick).transpose()?;
+        let rows = Self { weight: own.rows.clone(), bias, layer: Layer::default() };
+        own.spliced(&y, &rows.product(x)?, D::Minus1)
+    }
+
+    fn product(&self, x: &Tensor) -> Result<Tensor> {
         let (outputs, inputs) = self.weight.dims2()?;
         let Some((_, outer)) = x.dims().split_last().filter(|(width, _)| **width == inputs) else {
             refuse!("a linear layer of {inputs} inputs cannot take {:?}", x.shape());
@@ -100,13 +118,13 @@ impl Linear {
             kernels::matmul(weight.forward(rows), x.input(), values.input(), bias, y)
         })?;
         let update = adapter.map(|adapter| adapter.add_to(&x, rows, y.output(true))).transpose()?;
-        let matrices = adapter.iter().flat_map(|adapter| [&adapter.down, &adapter.up]);
-        let (has_bias, down_input) = (bias.is_some(), 2 + usize::from(bias.is_some()));
+        let (update, update_inputs) = update.unzip();
+        let (has_bias, first_of_update) = (bias.is_some(), 2 + usize::from(bias.is_some()));
         // The input is needed only for the weight's gradient.
         let (saved_x, saved_weight) =
             (weight.stored.track_op().then(|| Saved::of(&x)), weight.detach());
         record(
-            [&x, &weight.stored].into_iter().chain(&bias).chain(matrices),
+            [&x, &weight.stored].into_iter().chain(&bias).chain(update_inputs.iter().flatten()),
             y,
             shape,
             move |dy, input_grads| {
@@ -136,9 +154,7 @@ impl Linear {
                 if has_bias && input_grads.wants(2) {
                     kernels::sum_rows(dy, input_grads.term(2)?.output())?;
                 }
-                update.map_or(Ok(()), |update| {
-                    update.backward(dy, input_grads, [0, down_input, down_input + 1])
-                })
+                update.map_or(Ok(()), |update| update.backward(dy, input_grads, first_of_update))
             },
         )
     }

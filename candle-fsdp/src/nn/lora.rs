@@ -4,11 +4,15 @@
 //! Adapters and their gradients are f32. A GPU multiplies in the dtype of the layer's input, since only
 //! 16-bit products run on its tensor cores; a CPU widens as it packs, so there f32 costs nothing more.
 
+use std::sync::Arc;
+
 use candle_core::{DType, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels, Input, Output, Product};
 
+use super::dropout::{Dropout, dropout};
 use crate::autograd::{InputGrads, Saved};
 use crate::memory::{Buffer, Float, Place, float_of, read};
+use crate::random::RandomState;
 use crate::shard::Adapter;
 
 /// What the backward pass of an update needs.
@@ -16,6 +20,7 @@ pub(super) struct Update {
     adapter: Adapter,
     products: Products,
     x: Saved,
+    is_dropped: bool,
     /// `scale · x · downᵀ`, in f32.
     low_rank: Buffer,
     rows: usize,
@@ -62,33 +67,60 @@ impl Products {
 impl Adapter {
     /// The update of `x`, `[rows, inputs]`, on candle's own ops.
     pub(super) fn plain(&self, x: &Tensor) -> Result<Tensor> {
-        let low_rank =
-            x.to_dtype(DType::F32)?.matmul(&self.down.t()?)?.broadcast_mul(&self.scale)?;
+        let dropped = Dropout::new(self.dropout).forward(&x.to_dtype(DType::F32)?, true)?;
+        let low_rank = dropped.matmul(&self.down.t()?)?.broadcast_mul(&self.scale)?;
         low_rank.matmul(&self.up.t()?)?.to_dtype(x.dtype())
     }
 
-    /// Adds the update of `x` to `y`.
-    pub(super) fn add_to(&self, x: &Tensor, rows: usize, y: Output) -> Result<Update> {
+    /// `x` after the adapter's dropout, and what backward keeps of that. It draws the mask again, so
+    /// dropout keeps nothing more in memory.
+    fn input(&self, x: &Tensor) -> Result<(Tensor, Saved)> {
+        let (random, saved, drop_p) = (RandomState::current(), Saved::of(x), self.dropout);
+        let dropped = Dropout::new(drop_p).forward(x, true)?;
+        if dropped.id() == x.id() {
+            return Ok((dropped, saved));
+        }
+        let again = move || random.during(|| dropout(&saved.clone().get()?, drop_p));
+        Ok((dropped, Saved::RecomputeFn(Arc::new(again))))
+    }
+
+    /// Adds the update of `x` to `y`. It also returns the inputs that it adds to the layer's node: `down`,
+    /// `up` and, if dropout changed `x`, the result of that.
+    pub(super) fn add_to(
+        &self,
+        x: &Tensor,
+        rows: usize,
+        y: Output,
+    ) -> Result<(Update, Vec<Tensor>)> {
+        let (own, (x, saved)) = (x.id(), self.input(x)?);
+        let is_dropped = x.id() != own;
         let ((rank, inputs), outputs) = (self.down.dims2()?, self.up.dim(0)?);
-        let (products, down) = (Products::of(x)?, Product::forward(rows, inputs, rank));
-        let low_rank = products.scaled(down, read(x)?.input(), &self.down, &self.scale)?;
+        let (products, down) = (Products::of(&x)?, Product::forward(rows, inputs, rank));
+        let low_rank = products.scaled(down, read(&x)?.input(), &self.down, &self.scale)?;
         let up = Product::forward(rows, rank, outputs);
         products.multiply(up, low_rank.input(), read(&self.up)?.input(), y)?;
-        let adapter =
-            Self { down: self.down.detach(), up: self.up.detach(), scale: self.scale.clone() };
-        Ok(Update { adapter, products, x: Saved::of(x), low_rank, rows })
+        let adapter = Self { down: self.down.detach(), up: self.up.detach(), ..self.clone() };
+        let update = Update { adapter, products, x: saved, is_dropped, low_rank, rows };
+        let inputs =
+            [self.down.clone(), self.up.clone()].into_iter().chain(is_dropped.then_some(x));
+        Ok((update, inputs.collect()))
     }
 }
 
 impl Update {
-    /// The last argument gives the positions of the layer's input, `down` and `up` among the node's inputs.
-    pub fn backward(
-        self,
-        dy: Input,
-        input_grads: &InputGrads,
-        [x_input, down_input, up_input]: [usize; 3],
-    ) -> Result<()> {
-        let Self { adapter: Adapter { down, up, scale }, products, x, low_rank, rows } = self;
+    /// `first` is where the tensors that [`Adapter::add_to`] returned start among the node's inputs. The layer's
+    /// own input is the node's first.
+    pub fn backward(self, dy: Input, input_grads: &InputGrads, first: usize) -> Result<()> {
+        let Self {
+            adapter: Adapter { down, up, scale, .. },
+            products,
+            x,
+            is_dropped,
+            low_rank,
+            rows,
+        } = self;
+        let [down_input, up_input, x_input] =
+            [first, first + 1, if is_dropped { first + 2 } else { 0 }];
         let ((rank, inputs), outputs) = (down.dims2()?, up.dim(0)?);
         if input_grads.wants(up_input) {
             let product = Product::weight_gradient(rows, rank, outputs);

@@ -10,6 +10,7 @@ pub use super::routing::load_balancing;
 use crate::autograd::Node;
 use crate::error::refuse;
 use crate::memory::{Buffer, Float, Place, float_of, read};
+use crate::shard::TokenRows;
 
 /// A target that counts for nothing, as in PyTorch.
 pub const IGNORED: i64 = -100;
@@ -82,12 +83,14 @@ pub fn linear_cross_entropy_sum(
     weight: &Tensor,
     target: &Tensor,
 ) -> Result<Tensor> {
-    scaled_linear_cross_entropy_sum(hidden, weight, target, LogitScale::NONE)
+    scaled_linear_cross_entropy_sum(hidden, weight, None, target, LogitScale::NONE)
 }
 
+/// `trained` has the rows that stand in for some of the weight's.
 pub(super) fn scaled_linear_cross_entropy_sum(
     hidden: &Tensor,
     weight: &Tensor,
+    trained: Option<&TokenRows>,
     target: &Tensor,
     scale: LogitScale,
 ) -> Result<Tensor> {
@@ -97,10 +100,12 @@ pub(super) fn scaled_linear_cross_entropy_sum(
     }
     let targets = classes(hidden, target, count)?;
     let Some((hidden, matrix)) = for_product(hidden, weight)? else {
-        let outputs = hidden.apply(&super::Linear::new(weight.clone(), None))?;
+        let spliced = trained.map(|own| own.spliced(weight, &own.rows, D::Minus2)).transpose()?;
+        let outputs = hidden.apply(&super::Linear::new(spliced.unwrap_or(weight.clone()), None))?;
         return plain_sum(&outputs.apply(&scale)?, &targets);
     };
-    let (node, weight) = (Node::new([&hidden, &matrix.stored], None)?, matrix.values()?);
+    let inputs = [&hidden, &matrix.stored].into_iter().chain(trained.map(|own| &own.rows));
+    let (node, weight) = (Node::new(inputs, None)?, matrix.values()?);
     let (place, float) = (Place::of(hidden.device())?, float_of(hidden.dtype())?);
     let is_all_bf16 = [hidden.dtype(), weight.dtype()] == [DType::BF16; 2];
     let counted: Vec<usize> = (0..targets.len()).filter(|row| targets[*row].is_some()).collect();
@@ -114,6 +119,7 @@ pub(super) fn scaled_linear_cross_entropy_sum(
     };
     let (mut d_hidden, mut d_weight) =
         (wanted(0, hidden.elem_count())?, wanted(1, weight.elem_count())?);
+    let mut d_trained = wanted(2, trained.map_or(0, |own| own.rows.elem_count()))?;
     let (hidden, weight, mut sum) = (read(&hidden)?, read(&weight)?, Buffer::zeros(&place, 1)?);
     let (weight, none) = (weight.input(), weight.input().none_like());
 
@@ -126,6 +132,7 @@ pub(super) fn scaled_linear_cross_entropy_sum(
         let mut logits = Buffer::filled(&place, Float::F32, rows.len() * count, |logits| {
             kernels::matmul(matrix.forward(rows.len()), x.input(), weight, none, logits)
         })?;
+        trained.map_or(Ok(()), |own| own.write_logits(x.input(), rows.len(), &mut logits))?;
         let classes: Vec<_> = rows.iter().map(|row| targets[*row]).collect();
         kernels::cross_entropy(&classes, scale.0, logits.output(false), sum.output(true))?;
         // A bf16 matrix unit takes only two bf16 operands. PyTorch rounds this gradient too.
@@ -134,18 +141,26 @@ pub(super) fn scaled_linear_cross_entropy_sum(
                 kernels::copy(logits.input(), out)
             })?;
         }
+        let d_own = trained.map(|own| own.take_columns(rows.len(), &mut logits)).transpose()?;
+        let trained = trained.zip(d_own.as_ref().map(Buffer::input));
+        if let Some(((own, d_own), d_trained)) = trained.zip(d_trained.as_mut()) {
+            own.gradient(rows.len(), d_own, x.input(), d_trained.output(batch > 0))?;
+        }
         if let Some(d_weight) = &mut d_weight {
             matrix.gradient(rows.len(), logits.input(), x.input(), d_weight.output(batch > 0))?;
         }
         if let Some(d_hidden) = &mut d_hidden {
-            let dx = Buffer::filled(&place, Float::F32, x.len(), |dx| {
+            let mut dx = Buffer::filled(&place, Float::F32, x.len(), |dx| {
                 kernels::matmul(matrix.input_gradient(rows.len()), logits.input(), weight, none, dx)
             })?;
+            if let Some((own, d_own)) = trained {
+                own.input_gradient(rows.len(), d_own, dx.output(true))?;
+            }
             let rows: Vec<_> = rows.iter().copied().map(Some).collect();
             kernels::spread_rows(&rows, width, dx.input(), d_hidden.output(batch > 0))?;
         }
     }
-    record_loss(node, sum, vec![d_hidden, d_weight])
+    record_loss(node, sum, vec![d_hidden, d_weight, d_trained])
 }
 
 /// Records a loss whose inputs' gradients the forward pass has already computed. Backward only scales

@@ -28,6 +28,7 @@ mod routing;
 mod softmax;
 mod split;
 mod tiles;
+mod token_rows;
 mod token_split;
 
 pub use attention::Attention;

@@ -25,7 +25,7 @@ mod tensors;
 mod tied;
 mod unit;
 
-pub(crate) use build::{Adapter, ModelSpec, WeightSource};
+pub(crate) use build::{Adapter, ModelSpec, TOKEN_ROWS, TokenRows, WeightSource, start_token_rows};
 pub use config::{
     AutoWrap, BackwardPrefetch, BaseDtype, Lora, MixedPrecision, ModuleInfo, ParallelPlan,
     Placement, Policy, Reshard, ShardConfig, Strategy,

@@ -36,6 +36,14 @@ impl Handle {
         &self.0.store.buffers
     }
 
+    /// The names of the ignored weights that train.
+    pub(crate) fn trained_buffers(&self) -> Vec<String> {
+        let trains =
+            |buffer: &Tensor| self.0.store.ignored.iter().any(|(var, _)| var.id() == buffer.id());
+        let trained = self.buffers().iter().filter(|(_, buffer)| trains(buffer));
+        trained.map(|(name, _)| name.clone()).collect()
+    }
+
     pub(crate) fn ties(&self) -> &[[String; 2]] {
         &self.0.plan.ties
     }

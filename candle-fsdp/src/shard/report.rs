@@ -1,6 +1,6 @@
 //! How a model's names compared with its checkpoint's.
 
-/// See [`crate::Sharded::load_report`]. Both lists are sorted, the same on every rank, and without the
+/// See [`crate::Sharded::load_report`]. The lists are sorted, the same on every rank, and without the
 /// builder's prefix.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -9,4 +9,7 @@ pub struct LoadReport {
     pub missing: Vec<String>,
     /// The checkpoint's tensors that the model does not use.
     pub unexpected: Vec<String>,
+    /// The weights that were not loaded, as [`crate::ShardedVarBuilder::ignore_mismatched_sizes`] allows,
+    /// because the checkpoint has them in another shape.
+    pub mismatched: Vec<String>,
 }

@@ -162,7 +162,7 @@ impl<'a> Sharder<'a> {
                 });
                 passes.reverse();
             }
-            None => passes = self.spec.modules.blocks(&self.spec.params).split_off(1),
+            None => passes = self.spec.blocks().split_off(1),
         }
         let roles = self.roles[1..].iter_mut().zip(passes);
         for (role, _) in roles.filter(|(_, passes)| *passes).step_by(every) {
@@ -172,11 +172,11 @@ impl<'a> Sharder<'a> {
             let cause = if when.is_some() {
                 "no unit passes its test"
             } else {
-                "no unit's type has `Block` in its name, and no numbered unit has several layers"
+                "no unit has `Block` in its type's name, or has several layers and is numbered or repeated"
             };
             refuse!(
                 "activation checkpointing is on, but {cause}; pick the units with \
-                 ShardConfig::activation_checkpointing_when or Sharder::checkpoint"
+                 ShardConfig::blocks, ShardConfig::activation_checkpointing_when or Sharder::checkpoint"
             );
         }
         Ok(self.roles)

@@ -26,6 +26,7 @@ pub(super) use write::{OutgoingTensor, TensorData, claim, write_part};
 
 use self::digest::Digest;
 use crate::load::Naming;
+use crate::shard::TOKEN_ROWS;
 
 pub(super) const FORMAT: u32 = 1;
 pub(super) const MANIFEST: &str = "manifest.json";
@@ -63,6 +64,14 @@ pub struct NetworkInfo {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lora_alpha: Option<f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lora_dropout: Option<f32>,
+    /// For each weight that a config ties, its name and its other name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ties: Vec<[String; 2]>,
+    /// The `buffers` that are ignored weights, and train.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub trained_buffers: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<Origin>,
     /// Whether the network's first weights came from no file, so that its origin gave only the config.
     #[serde(default, skip_serializing_if = "Not::not")]
@@ -76,6 +85,12 @@ pub struct WeightInfo {
     pub dtype: Dtype,
     /// Whether the weight's values can differ from that file's.
     pub changed: bool,
+    /// Whether the weight's first values came from no file, though others of its network did. Adapters are not marked.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub drawn: bool,
+    /// If the weight is the trained rows of a table: the row of the table that each replaces.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tokens: Vec<usize>,
     /// Whether the weight started at random within the rounding of its stored value.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub dithered: bool,
@@ -111,7 +126,8 @@ pub struct Origin {
     pub config: Option<String>,
     /// The names of the tokenizer's files, which are stored as tensors of bytes.
     pub files: Vec<String>,
-    /// The names of the `files` that the run put in the place of the model's own.
+    /// The names of the `files` that the run put in the place of the model's own, and `config.json`
+    /// if it edited that.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub replaced: Vec<String>,
     #[serde(default, skip_serializing_if = "Naming::is_usual")]
@@ -165,9 +181,11 @@ impl WeightInfo {
     }
 }
 
-/// The module that a LoRA matrix of this name belongs to.
+/// The module that a LoRA matrix of this name belongs to, or whose trained rows have this name.
 pub(super) fn adapted_module(weight: &str) -> Option<&str> {
-    [".lora_A.weight", ".lora_B.weight"].iter().find_map(|suffix| weight.strip_suffix(suffix))
+    [".lora_A.weight", ".lora_B.weight", TOKEN_ROWS]
+        .iter()
+        .find_map(|suffix| weight.strip_suffix(suffix))
 }
 
 /// The name within its network of one of [`Origin::files`].

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use candle_core::{DType, Shape, Tensor};
 use candle_nn::Init;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::names::{
@@ -12,9 +13,10 @@ use super::names::{
 };
 use super::{Import, peft};
 use crate::error::{Error, Result};
-use crate::load::file_names::{ADAPTER_CONFIG, DIFFUSERS_ADAPTER, PEFT_ADAPTER};
+use crate::load::file_names::{ADAPTER_CONFIG, DIFFUSERS_ADAPTER, PEFT_ADAPTER, TOKENIZER_FILES};
 use crate::load::{Catalog, Drawn, ModelFiles, Renaming, Source, Strictness, read_header};
-use crate::shard::{Lora, Network};
+use crate::pattern::lies_in;
+use crate::shard::{Lora, Network, TOKEN_ROWS};
 
 /// The prefixes that may stand before a layer's dotted name. The last is DiffSynth's.
 const PREFIXES: [&str; 5] =
@@ -37,16 +39,28 @@ const SUFFIXES: [(&str, &str); 7] = [
 const NO_ALPHA: &str = "it has PEFT's names, whose alpha is in the adapter_config.json beside an \
     adapter_model.safetensors, and there is none: put that back, or give `alpha`";
 
+/// As much of a `tokenizer.json` as says which tokens were added.
+#[derive(Deserialize)]
+struct Tokenizer {
+    #[serde(default)]
+    added_tokens: Vec<AddedToken>,
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    id: usize,
+}
+
 /// LoRA adapters to go on training from, as PEFT, diffusers, kohya's trainers, ComfyUI or DiffSynth
 /// spell them. Build the model with [`lora`](Self::lora), and then [`load`](Self::load) them into it.
 ///
 /// Rank 0 reads the files, and every rank must make the same calls.
 pub struct Adapters {
     files: ModelFiles,
-    /// The matrices, under the model's names.
+    /// The tensors, under the model's names.
     catalog: Catalog,
-    rank: usize,
-    alpha: f64,
+    /// The rank, the alpha, and all that the files change in a model.
+    lora: Lora,
 }
 
 impl Adapters {
@@ -78,12 +92,22 @@ impl Adapters {
         let layers = base.naming.comfyui.clone().unwrap_or_default();
         let catalog = Catalog::of_first(&files, &names)?.unwrapped()?;
         let has_peft_names = catalog.entries.keys().any(|name| name.starts_with(PEFT_PREFIX));
-        let mut catalog =
-            catalog.renamed(|name| our_name(name, &layers).map(Some).map_err(unfit))?;
         let config = files.group.share(|| config_of(&files, &names))?;
         if let Some(cause) = peft::why_not_plain(&config) {
             return Err(unfit(cause));
         }
+        let mut modules = peft::modules_to_save(&config);
+        let is_kept_as_it_is = |name: &&str| {
+            name.ends_with(TOKEN_ROWS) || modules.iter().any(|module| lies_in(module, name))
+        };
+        let mut catalog = catalog.renamed(|name| {
+            match name.strip_prefix(PEFT_PREFIX).filter(is_kept_as_it_is) {
+                Some(name) => Ok(Some(name.into())),
+                None => our_name(name, &layers).map(Some).map_err(unfit),
+            }
+        })?;
+        // For a classifier, PEFT lists every name that a head may have.
+        modules.retain(|module| catalog.entries.keys().any(|name| lies_in(module, name)));
 
         let mut sizes = BTreeMap::new();
         for layer in layers_of(&catalog) {
@@ -108,7 +132,54 @@ impl Adapters {
             let with_one_rank = || with_one_rank(&catalog, &sizes, (rank, alpha));
             catalog = Catalog::in_memory(&catalog.name, &files.group, with_one_rank)?;
         }
-        Ok(Self { files, catalog, rank, alpha })
+        let lora = sizes.keys().fold(Lora::new(rank).alpha(alpha), Lora::target);
+        let mut lora = modules.into_iter().fold(lora, Lora::modules_to_save);
+        for (name, entry) in &catalog.entries {
+            let Some(layer) = name.strip_suffix(TOKEN_ROWS) else { continue };
+            let ids = peft::tokens_of(&config, layer)
+                .filter(|ids| entry.shape.first() == Some(&ids.len()));
+            let ids = ids.ok_or_else(|| {
+                unfit(format!(
+                    "`trainable_token_indices` does not give one token for each row of `{name}`"
+                ))
+            })?;
+            lora.tokens_by_layer.push((layer.into(), ids));
+        }
+        Ok(Self { files, catalog, lora })
+    }
+
+    /// The `base` model's files as these adapters were trained with them: with the tokenizer, chat template and
+    /// settings for generation that lie beside the adapters, and a vocabulary that has their new tokens.
+    pub fn apply_to(&self, mut base: ModelFiles) -> Result<ModelFiles> {
+        let config = base.config::<Value>().unwrap_or_default();
+        let Some(vocabulary) = config["vocab_size"].as_u64() else { return Ok(base) };
+        let mut size = vocabulary as usize;
+        for name in TOKENIZER_FILES {
+            let Some(bytes) = self.files.read_if_present(name)? else { continue };
+            if base.read_if_present(name)?.as_ref() == Some(&bytes) {
+                continue;
+            }
+            if name == "tokenizer.json" {
+                let added = self.files.parse::<Tokenizer>(name, &bytes)?.added_tokens;
+                // A token that is past the vocabulary and has no trained row was never the model's.
+                size = added
+                    .iter()
+                    .filter(|token| token.id >= size)
+                    .filter_map(|token| self.size_with(token.id))
+                    .fold(size, usize::max);
+            }
+            base = base.replace_file(name, &bytes);
+        }
+        base.grow_vocabulary(size)
+    }
+
+    /// The size of a vocabulary that has this token, if the files have its row, alone or in a whole table.
+    fn size_with(&self, id: usize) -> Option<usize> {
+        let whole =
+            self.catalog.entries.iter().filter(|(name, _)| self.lora.is_in_a_saved_module(name));
+        let mut tables = whole.filter_map(|(_, entry)| entry.shape.first().copied());
+        let is_alone = self.lora.tokens_by_layer.iter().any(|(_, ids)| ids.contains(&id));
+        is_alone.then(|| id + 1).or_else(|| tables.find(|rows| id < *rows))
     }
 
     /// The files that the adapters are in.
@@ -118,26 +189,30 @@ impl Adapters {
 
     /// The adapters' rank.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.lora.rank
     }
 
     /// The adapters' alpha. Their update is scaled by `alpha / rank`.
     pub fn alpha(&self) -> f64 {
-        self.alpha
+        self.lora.alpha
     }
 
-    /// The configuration that gives a model adapters of this rank and alpha, on the same layers.
+    /// The configuration that gives a model adapters of this rank and alpha on the same layers, and trains the
+    /// same whole modules and rows of tokens. It has no dropout.
     pub fn lora(&self) -> Lora {
-        layers_of(&self.catalog)
-            .into_iter()
-            .fold(Lora::new(self.rank).alpha(self.alpha), Lora::target)
+        self.lora.clone()
     }
 
     /// Loads the values into the model's adapters. If those differ from [`lora`](Self::lora), it
     /// fails and changes nothing.
     pub fn load(self, model: &dyn Network) -> Result<()> {
-        let (model, config) = (model.handle(), json!({"r": self.rank, "lora_alpha": self.alpha}));
-        if let Some(cause) = peft::why_incompatible(&config, peft::lora_of(&model)?) {
+        let (model, Lora { rank, alpha, tokens_by_layer, .. }) = (model.handle(), self.lora);
+        let config = json!({"r": rank, "lora_alpha": alpha});
+        let tokens = BTreeMap::from_iter(tokens_by_layer);
+        let other_tokens = peft::why_other_tokens(&model, |layer| tokens.get(layer).cloned());
+        if let Some(cause) =
+            peft::why_incompatible(&config, peft::lora_of(&model)?).or(other_tokens)
+        {
             return Err(Error::Load(format!("{}: {cause}", self.files.source)));
         }
         let import = Import::new(&self.files).strictness(Strictness::Strict);
@@ -147,7 +222,7 @@ impl Adapters {
 
 impl std::fmt::Debug for Adapters {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { files, rank, alpha, .. } = self;
+        let Self { files, lora: Lora { rank, alpha, .. }, .. } = self;
         f.debug_tuple("Adapters").field(files).field(rank).field(alpha).finish()
     }
 }
@@ -183,6 +258,11 @@ fn with_one_rank(
         Result::Ok(values.to_dtype(DType::F32)?.reshape(shape)?)
     };
     let mut matrices = HashMap::new();
+    for name in
+        catalog.entries.keys().filter(|name| ![DOWN, UP].iter().any(|end| name.ends_with(end)))
+    {
+        matrices.insert(name.clone(), read(name)?);
+    }
     for (layer, (own_rank, own_alpha)) in sizes {
         let [down, up] = [DOWN, UP].map(|end| format!("{layer}{end}"));
         let (a, b, more) = (read(&down)?, read(&up)?, rank - own_rank);

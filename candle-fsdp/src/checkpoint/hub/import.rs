@@ -52,7 +52,8 @@ impl Import {
         let (model, files) = (model.handle(), &self.files);
         let lora = peft::lora_of(&model)?;
         let config: Value = files.parse(ADAPTER_CONFIG, &files.read(ADAPTER_CONFIG)?)?;
-        if let Some(cause) = peft::why_incompatible(&config, lora) {
+        let other_tokens = peft::why_other_tokens(&model, |layer| peft::tokens_of(&config, layer));
+        if let Some(cause) = peft::why_incompatible(&config, lora).or(other_tokens) {
             return Err(files.invalid(ADAPTER_CONFIG, cause));
         }
         let catalog = Catalog::of_first(files, &[PEFT_ADAPTER])?.unwrapped()?.under(PEFT_PREFIX)?;
@@ -71,6 +72,15 @@ impl Import {
         let (mut weights, mut buffers, mut missing) = (Vec::new(), Vec::new(), Vec::new());
         let mut unexpected: BTreeSet<String> = catalog.entries.keys().cloned().collect();
         for [first, second] in model.ties() {
+            // PEFT would use the adapter's copy for one of the two, and the base's for the other.
+            if adapters_only
+                && catalog.entries.contains_key(first) != catalog.entries.contains_key(second)
+            {
+                return Err(Error::Load(format!(
+                    "{} has only one of `{first}` and `{second}`, but the model ties them",
+                    catalog.name
+                )));
+            }
             if !catalog.tie(first, second, &self.files.group)? {
                 return Err(Error::Load(format!(
                     "{} has `{first}` and `{second}` with different values, but the model ties them",
@@ -90,9 +100,9 @@ impl Import {
             Result::Ok(found)
         };
         for param in model.params() {
-            if let Some(stored) =
-                find(&param.name, &param.layout.shape, param.is_new != adapters_only)?
-            {
+            // Rows that the files lack go on from the base's.
+            let is_optional = param.is_new != adapters_only || param.rows_of.is_some();
+            if let Some(stored) = find(&param.name, &param.layout.shape, is_optional)? {
                 weights.push((param, stored.float().map(|_| stored)?));
             }
         }
@@ -101,14 +111,18 @@ impl Import {
                 .extend(find(name, buffer.shape(), adapters_only)?.map(|stored| (buffer, stored)));
         }
         missing.sort();
-        let report = LoadReport { missing, unexpected: unexpected.into_iter().collect() };
+        let report = LoadReport {
+            missing,
+            unexpected: unexpected.into_iter().collect(),
+            mismatched: Vec::new(),
+        };
         self.check_strictness(&report, &catalog)?;
 
         model.forget_gathered()?;
         for (param, stored) in weights {
             param.mark_changed();
             param.dithered.store(false, Ordering::Relaxed);
-            param.drawn.store(false, Ordering::Relaxed);
+            param.drawn.fetch_and(adapters_only, Ordering::Relaxed);
             stored.fill(&param.layout, false, |start, values| param.fill(start, values))?;
         }
         for (buffer, stored) in buffers {
@@ -119,7 +133,7 @@ impl Import {
 
     fn check_strictness(
         &self,
-        LoadReport { missing, unexpected }: &LoadReport,
+        LoadReport { missing, unexpected, .. }: &LoadReport,
         catalog: &Catalog,
     ) -> Result<()> {
         let fits = match self.strictness {

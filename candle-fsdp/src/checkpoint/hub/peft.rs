@@ -1,9 +1,12 @@
 //! What PEFT's `adapter_config.json` says an adapter computes.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use crate::error::Error;
-use crate::shard::{Handle, Lora};
+use crate::pattern::covers_end;
+use crate::shard::{Handle, Lora, TOKEN_ROWS};
 
 /// Options with which a layer is more than `x·Wᵀ + scale · x·Aᵀ·Bᵀ`.
 const NOT_PLAIN: [&str; 6] = [
@@ -58,6 +61,36 @@ pub(super) fn alpha_of(config: &Value, layer: &str) -> Result<Option<f64>, Strin
 /// square root.
 pub(super) fn plain_alpha(config: &Value, alpha: f64, rank: usize) -> f64 {
     if is_set(config, "use_rslora") { alpha * (rank as f64).sqrt() } else { alpha }
+}
+
+/// The names of the modules that may be saved whole. PEFT saves a tied head without listing it.
+pub(super) fn modules_to_save(config: &Value) -> Vec<&str> {
+    let listed =
+        config["modules_to_save"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    listed.chain(is_set(config, "ensure_weight_tying").then_some("lm_head")).collect()
+}
+
+/// The ids that `config` gives the trained rows of a layer. They are one list, or a list for the end of each
+/// layer's name.
+pub(super) fn tokens_of(config: &Value, layer: &str) -> Option<Vec<usize>> {
+    let ids = match &config["trainable_token_indices"] {
+        Value::Object(layers) => layers.iter().find(|(end, _)| covers_end(end, layer))?.1,
+        ids => ids,
+    };
+    let ids: Vec<usize> = serde_json::from_value(ids.clone()).ok()?;
+    (BTreeSet::from_iter(&ids).len() == ids.len()).then_some(ids)
+}
+
+/// Why the model's trained rows are not those of the files, which train `tokens_of` each layer.
+pub(super) fn why_other_tokens(
+    model: &Handle,
+    tokens_of: impl Fn(&str) -> Option<Vec<usize>>,
+) -> Option<String> {
+    model.params().iter().find_map(|param| {
+        let (ours, layer) = (&param.rows_of.as_ref()?.ids, param.name.strip_suffix(TOKEN_ROWS)?);
+        let theirs = tokens_of(layer).filter(|theirs| **theirs != **ours)?;
+        Some(format!("it trains the tokens {theirs:?} of `{layer}`, but the model trains {ours:?}"))
+    })
 }
 
 /// Why adapters of this `config` would not compute the same in a model with `lora`.

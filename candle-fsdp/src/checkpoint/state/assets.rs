@@ -28,7 +28,8 @@ pub struct ModelAssets {
     pub config: Option<String>,
     /// The tokenizer's files, by name.
     pub files: BTreeMap<String, Arc<[u8]>>,
-    /// The names of the `files` that the program put in the place of the model's own.
+    /// The names of the `files` that the program put in the place of the model's own, and that of the
+    /// config if it edited that.
     pub replaced: Vec<String>,
     pub other_models: Vec<ForeignTensor>,
     pub(crate) naming: Naming,
@@ -92,6 +93,7 @@ impl ModelAssets {
             other_models: other_models(model)?,
             naming: model.naming.clone(),
         };
+        found.replaced.extend(model.is_config_edited.then(|| CONFIG.into()));
         if found.config.is_none() || found.is_diffusers_model() {
             return Ok(found);
         }
@@ -128,11 +130,22 @@ impl ModelAssets {
 
     /// Takes over the files that `run` put in the place of its model's.
     pub fn take_replacements(&mut self, run: &Self) {
+        if run.replaced.iter().any(|name| name == CONFIG) {
+            self.config = run.config.clone();
+        }
         for (name, bytes) in run.files.iter().filter(|(name, _)| run.replaced.contains(name)) {
             self.files.retain(|own, _| name != TEMPLATE || !own.starts_with(TEMPLATES));
             self.files.insert(name.clone(), bytes.clone());
             self.replaced.push(name.clone());
         }
+    }
+
+    /// The model's id on the Hub, if its folder is in the Hub's cache.
+    pub fn hub_id(&self) -> Option<String> {
+        let snapshots =
+            self.folder.as_ref()?.ancestors().find(|path| path.ends_with("snapshots"))?;
+        let repository = snapshots.parent()?.file_name()?.to_str()?;
+        Some(repository.strip_prefix("models--")?.replace("--", "/"))
     }
 
     pub fn parsed_config(&self) -> Option<Map<String, Value>> {

@@ -106,6 +106,8 @@ impl Saver<'_> {
             let start = provenance.origins.get(&identity(network));
             origin = start.map(|start| (start.origin.clone(), start.assets.clone()));
         }
+        let is_drawn = |param: &Param| param.drawn.load(Ordering::Relaxed);
+        let drawn = network.params().iter().all(|param| param.is_new || is_drawn(param));
         let mut weights = BTreeMap::new();
         for param in network.params() {
             let digest = digests.get(&param.name).copied();
@@ -117,7 +119,8 @@ impl Saver<'_> {
                     param.code,
                 )?;
             }
-            weights.insert(param.name.clone(), describe(param, digest));
+            let drawn = !drawn && !param.is_new && is_drawn(param);
+            weights.insert(param.name.clone(), describe(param, digest, drawn));
         }
         for (name, buffer) in network.buffers() {
             self.tensor(name, buffer)?;
@@ -130,23 +133,25 @@ impl Saver<'_> {
             buffers: network.buffers().keys().cloned().collect(),
             lora_alpha: network.lora().map(|lora| lora.alpha),
             origin: origin.map(|(origin, _)| origin),
-            drawn: network
-                .params()
-                .iter()
-                .all(|param| param.is_new || param.drawn.load(Ordering::Relaxed)),
+            lora_dropout: network.lora().map(|lora| lora.dropout).filter(|share| *share > 0.),
+            ties: network.ties().into(),
+            trained_buffers: network.trained_buffers(),
+            drawn,
         };
         self.contents.networks.insert(self.scope.name().into(), info);
         Ok(())
     }
 }
 
-fn describe(param: &Param, digest: Option<Digest>) -> WeightInfo {
+fn describe(param: &Param, digest: Option<Digest>, drawn: bool) -> WeightInfo {
     let files = param.layout.file_tensors();
     let is_plain = matches!(&files[..], [only] if only.name == param.name);
     WeightInfo {
         shape: param.layout.shape.dims().into(),
         dtype: dtype_of(param.stored).into(),
         changed: param.is_state(),
+        drawn,
+        tokens: param.rows_of.as_ref().map_or(Vec::new(), |rows| rows.ids.to_vec()),
         dithered: param.is_dithered(),
         transposed: param.is_transposed,
         digest,
@@ -230,6 +235,12 @@ fn compare_tensors(saved: &NetworkInfo, ours: &Handle) -> Option<String> {
     extra.extend(saved.buffers.iter().filter(|name| !ours.buffers().contains_key(*name)));
     if !extra.is_empty() {
         return Some(format!("it also has {}", some_of(&extra)));
+    }
+    for param in ours.params() {
+        let was = &saved.weights[&param.name].tokens;
+        if let Some(rows) = param.rows_of.as_ref().filter(|rows| *rows.ids != **was) {
+            return Some(format!("it trains the tokens {was:?}, not {:?}", rows.ids));
+        }
     }
     let (name, shape) =
         shapes.iter().find(|(name, shape)| saved.weights[**name].shape != **shape)?;

@@ -26,7 +26,10 @@ pub(crate) fn agree_on_plan(
         format!("fusion and overlap {}", if config.unfused { "off" } else { "on" }),
         format!("a budget of {} gathered bytes", config.gathered_budget),
         format!("a LoRA scale of {:?}", config.lora.as_ref().map(|lora| lora.scale())),
+        format!("a LoRA dropout of {:?}", config.lora.as_ref().map(|lora| lora.dropout)),
     ];
+    let rows = params.iter().filter_map(|param| param.rows_of.as_ref());
+    lines.extend(rows.map(|rows| format!("the trained tokens {:?}", rows.ids)));
     for unit in units {
         lines.push(format!(
             "unit `{}`{}",

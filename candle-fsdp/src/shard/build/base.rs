@@ -13,8 +13,7 @@ impl ModelSpec {
     /// The matrices of the blocks are nearly all of a model. The other weights are few, and matter more.
     pub fn choose_base(&mut self) -> Result<()> {
         let (wanted, compute) = (self.config.base_dtype, float_of(self.config.precision.compute)?);
-        let (blocks, mut is_matrix) =
-            (self.modules.blocks(&self.params), vec![false; self.params.len()]);
+        let (blocks, mut is_matrix) = (self.blocks(), vec![false; self.params.len()]);
         for (at, module) in self.modules.all.iter().enumerate() {
             let stacks =
                 module.weights.iter().copied().filter(|at| is_stack(&self.params[*at].name));

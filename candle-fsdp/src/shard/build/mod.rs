@@ -1,21 +1,24 @@
 //! From a model's constructor to an engine.
 //!
 //! [`spec`] runs the constructor and notes its weights and [`modules`], [`base`] picks the form of the frozen
-//! ones, and [`adapters`] adds LoRA. Once each module has a role, [`units`] groups the weights, [`shards`] places them, and the ranks reach [`agreement`].
+//! ones, and [`adapters`] and [`token_rows`] add LoRA. Once each module has a role, [`units`] groups the weights, [`shards`] places them, and the ranks reach [`agreement`].
 
 mod adapters;
 mod agreement;
 mod base;
+mod blocks;
 mod modules;
 mod patterns;
 mod shards;
 mod spec;
+mod token_rows;
 mod units;
 
 use std::sync::Arc;
 
 pub(crate) use modules::{Adapter, LinearLayer, ROOT, Role};
 pub(crate) use spec::{ModelSpec, WeightSource};
+pub(crate) use token_rows::{TOKEN_ROWS, TokenRows, start_token_rows};
 
 use super::runtime::{Binding, Engine, ModelPlan, ParamStore, UNNAMED};
 use crate::autograd::Switch;

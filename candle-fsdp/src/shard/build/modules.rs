@@ -6,7 +6,6 @@ use candle_core::Tensor;
 
 use crate::shard::config::{ModuleInfo, Policy};
 use crate::shard::experts::Experts;
-use crate::shard::param::ParamSpec;
 use crate::shard::runtime::BindingSlot;
 
 /// The name of the unit that is the whole model.
@@ -22,7 +21,7 @@ pub(crate) struct Module {
     pub is_layer: bool,
     /// The weights that it asked for outside its children. A weight that two modules have is tied.
     pub weights: Vec<usize>,
-    /// Set if the module is a linear layer, until the adapters are made.
+    /// Set if the module is a linear layer.
     pub linear: Option<LinearLayer>,
     /// Whether it asked for an ignored weight that trains.
     pub has_variable: bool,
@@ -31,6 +30,7 @@ pub(crate) struct Module {
 }
 
 /// A linear layer that may yet get an adapter.
+#[derive(Clone)]
 pub(crate) struct LinearLayer {
     /// The layer's weight, `[outputs, inputs]`, which may be a view.
     pub view: Tensor,
@@ -45,6 +45,7 @@ pub(crate) struct Adapter {
     pub up: Tensor,
     /// A tensor of one f32 element, on the weights' device.
     pub scale: Tensor,
+    pub dropout: f32,
 }
 
 /// What a [`crate::Sharder`] has chosen for a module.
@@ -109,32 +110,6 @@ impl Modules {
 
     pub fn is_in_a_unit(&self) -> bool {
         self.open > 0
-    }
-
-    /// For each module, whether it is a block: a unit whose type has `Block` in its name, or a numbered one
-    /// such as `layers.3`, unless that holds such a type, lies in a block, or is a single layer.
-    pub fn blocks(&self, params: &[ParamSpec]) -> Vec<bool> {
-        let mut blocks =
-            Vec::from_iter(self.all.iter().map(|unit| unit.type_name.contains("Block")));
-        let (mut holds_one, mut has_parts) = (vec![false; blocks.len()], vec![false; blocks.len()]);
-        for (at, module) in self.all.iter().enumerate() {
-            for around in self.lineage(at) {
-                let is_of_a_part = |weight: &usize| {
-                    let leaf = params[*weight].name.strip_prefix(&self.all[around].name);
-                    !params[*weight].is_new && !matches!(leaf, Some(".weight" | ".bias"))
-                };
-                holds_one[around] |= blocks[at];
-                has_parts[around] |= module.weights.iter().any(is_of_a_part);
-            }
-        }
-        // The modules around a unit come before it, so they are settled by its turn.
-        for (at, unit) in self.all.iter().enumerate().filter(|(_, module)| !module.is_layer) {
-            let is_numbered =
-                unit.name.rsplit('.').next().is_some_and(|last| last.parse::<u64>().is_ok());
-            let lies_in_one = self.lineage(at).any(|around| blocks[around]);
-            blocks[at] |= is_numbered && has_parts[at] && !holds_one[at] && !lies_in_one;
-        }
-        blocks
     }
 
     /// A module and the modules around it, from the inside out.

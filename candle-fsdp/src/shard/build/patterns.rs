@@ -1,11 +1,13 @@
 //! Refusing patterns in a config that would do nothing.
 
+use std::collections::BTreeSet;
+
 use candle_core::Result;
 
 use super::modules::Role;
 use super::spec::ModelSpec;
-use crate::error::refuse;
-use crate::pattern::{Patterns, never_first};
+use crate::error::{refuse, some_of};
+use crate::pattern::{Patterns, lies_in, never_first};
 use crate::shard::runtime::UnitPlan;
 
 pub(super) fn check_patterns(spec: &ModelSpec, roles: &[Role], units: &[UnitPlan]) -> Result<()> {
@@ -49,14 +51,29 @@ pub(super) fn check_patterns(spec: &ModelSpec, roles: &[Role], units: &[UnitPlan
             );
         }
     }
+    let all_units = spec.modules.all.iter().skip(1).filter(|module| !module.is_layer);
+    let all_units = Vec::from_iter(all_units.flat_map(|unit| [&*unit.name, unit.type_name]));
+    config.blocks.iter().try_for_each(|blocks| check("ShardConfig::blocks", blocks, &all_units))?;
     let Some(lora) = &config.lora else { return Ok(()) };
-    let linears: Vec<&str> = spec.linears.iter().map(|(name, _)| &**name).collect();
-    const KIND: &str = "a `candle_fsdp::nn::Linear` whose weight is a whole matrix, or its transpose, and no embedding's";
-    for targets in lora.targets.iter() {
-        check(&format!("Lora::target, which needs the name of {KIND},"), targets, &linears)?;
+    let with_ties = || tensors.iter().copied().chain(spec.ties.iter().map(|[_, second]| &**second));
+    let is_idle = |module: &&String| !with_ties().any(|tensor| lies_in(module, tensor));
+    if let Some(module) = lora.modules_to_save.iter().find(is_idle) {
+        let modules = with_ties().filter_map(|tensor| tensor.rsplit('.').nth(1));
+        refuse!(
+            "`{module}` is to be trained in full, but the model has no such module; the names of those \
+             with weights end in {}",
+            some_of(&Vec::from_iter(BTreeSet::from_iter(modules)))
+        );
     }
-    if !spec.linears.iter().any(|(_, is_adapted)| *is_adapted) {
-        refuse!("LoRA is on, but no block holds {KIND}; name the layers with Lora::target");
+    // Merging the rows would change the table for its other users too.
+    for table in spec.params.iter().filter_map(|param| Some(param.rows_of.as_ref()?.table)) {
+        let mut users = spec.modules.all.iter().filter(|module| module.weights.contains(&table));
+        if users.any(|module| !matches!(module.type_name, "Linear" | "Embedding")) {
+            refuse!(
+                "single rows of `{}` cannot be trained, since more than embeddings and linear layers use it",
+                spec.params[table].name
+            );
+        }
     }
     // Merging the adapter would change the weight for those other users too.
     let others = spec.modules.all.iter().filter(|module| module.type_name != "Linear");

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use candle_core::{DType, Device, Result, Shape, Tensor, Var};
 use candle_fsdp_kernels::Code;
@@ -11,6 +11,7 @@ use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
 
 use super::modules::Modules;
+use super::token_rows::TokenRows;
 use crate::error::refuse;
 use crate::memory::{Float, float_of};
 use crate::mesh::Mesh;
@@ -50,8 +51,8 @@ pub(crate) struct ModelSpec {
     /// The ignored weights that train.
     pub(crate) variables: BTreeMap<String, Var>,
     pub(crate) modules: Modules,
-    /// The layers that could take an adapter, and whether each did.
-    pub(crate) linears: Vec<(String, bool)>,
+    /// For the weight of each embedding and linear layer, where its layers will find any rows that train.
+    pub(crate) token_rows: HashMap<usize, Arc<OnceLock<TokenRows>>>,
     /// Whether anything that was asked for so far may train.
     pub(crate) trains_so_far: bool,
     /// For each weight that a config ties, its name and the other name that files may hold it under.
@@ -103,6 +104,7 @@ impl ModelSpec {
         let mut spec = Arc::into_inner(spec).ok_or(candle_core::Error::UnwrapNone)?.into_inner();
         spec.choose_base()?;
         spec.add_adapters()?;
+        spec.add_token_rows()?;
         Ok((model, spec))
     }
 
@@ -115,7 +117,7 @@ impl ModelSpec {
             buffers: BTreeMap::new(),
             variables: BTreeMap::new(),
             modules: Modules::new(),
-            linears: Vec::new(),
+            token_rows: HashMap::new(),
             trains_so_far: false,
             ties: Vec::new(),
             by_name: HashMap::new(),
@@ -180,7 +182,11 @@ impl ModelSpec {
 
     fn add(&mut self, name: &str, shape: &Shape, init: Init, dtype: DType) -> Result<()> {
         let (config, weight_source) = (&self.config, self.weight_source.clone());
-        let is_base = config.lora.as_ref().is_some_and(|lora| !lora.also_trained.matches(name));
+        let is_base = config.lora.as_ref().is_some_and(|lora| {
+            let tied = self.ties.iter().filter(|[first, _]| first == name);
+            let mut names = tied.map(|[_, second]| &**second).chain([name]);
+            !lora.also_trained.matches(name) && !names.any(|name| lora.is_in_a_saved_module(name))
+        });
         let (trainable, is_buffer) =
             (!is_base && !config.frozen.matches(name), self.is_buffer(name, dtype));
         if is_buffer || config.ignored.matches(name) {

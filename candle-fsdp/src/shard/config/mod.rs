@@ -34,6 +34,8 @@ pub struct ShardConfig {
     pub(super) unit_policies: Vec<(String, Policy)>,
     pub(super) placement: Option<Callback<PlacementOf>>,
     pub(super) parallel_plan: ParallelPlan,
+    /// The units that are blocks. With `None` they are found.
+    pub(super) blocks: Option<Patterns>,
     pub(super) recompute: Option<Recompute>,
     pub(super) keeps_attention: bool,
     pub(super) offloads_activations: bool,
@@ -135,9 +137,18 @@ impl ShardConfig {
         Self { parallel_plan: plan, ..self }
     }
 
-    /// Keeps only the inputs of each block, and runs it again in the backward pass. A block is a
-    /// unit whose type has `Block` in its name. So is a numbered unit, such as `layers.3`, unless it holds
-    /// such a type, lies in a block, or is a single layer.
+    /// Declares the model's blocks: the units with this name or type name, such as `encoder.layer.*` or
+    /// `BertLayer`. It can be called again for more. Activation checkpointing, LoRA and a base dtype apply to blocks.
+    ///
+    /// If none is declared, a block is a unit whose type has `Block` in its name. So is a numbered unit, such
+    /// as `layers.3`, unless it holds such a type, lies in a block, or is a single layer. If that finds none,
+    /// the blocks are the outermost units of several layers that have a sibling of their own type.
+    pub fn blocks(mut self, pattern: impl Into<String>) -> Self {
+        self.blocks.get_or_insert_default().push(pattern);
+        self
+    }
+
+    /// Keeps only the inputs of each [block](Self::blocks), and runs it again in the backward pass.
     pub fn activation_checkpointing(self, enabled: bool) -> Self {
         Self { recompute: enabled.then(|| self.recompute.unwrap_or_default()), ..self }
     }

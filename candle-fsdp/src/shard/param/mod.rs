@@ -18,7 +18,7 @@ pub(crate) use hollow::{is_about_a_hollow_weight, storage_address};
 pub(crate) use layout::Layout;
 use layout::Listing;
 pub(crate) use region::Region;
-pub(crate) use spec::ParamSpec;
+pub(crate) use spec::{ParamSpec, RowsOf};
 
 use super::config::ResolvedPolicy;
 use crate::autograd::{Edge, Registration, Switch, grad_hook};
@@ -39,6 +39,7 @@ pub(crate) struct Param {
     pub is_new: bool,
     /// Whether a linear layer with an adapter uses it as `[inputs, outputs]`.
     pub is_transposed: bool,
+    pub(crate) rows_of: Option<RowsOf>,
     pub(crate) is_embedding: bool,
     pub(crate) is_adapted: bool,
     /// Whether it is frozen, but must be reached by a gradient.
@@ -90,6 +91,7 @@ impl Param {
             master,
             init,
             is_new,
+            rows_of,
             is_embedding,
             ..
         } = spec;
@@ -136,6 +138,7 @@ impl Param {
             stored,
             init,
             is_new,
+            rows_of,
             layout,
             shard,
             code,

@@ -1,10 +1,19 @@
 //! A weight as a constructor asks for it, before it is sharded.
 
+use std::sync::Arc;
+
 use candle_core::{Result, Shape, Tensor};
 use candle_fsdp_kernels::Code;
 use candle_nn::Init;
 
 use crate::memory::{Buffer, Float, Place, leaf, swap_storage};
+
+/// Which rows of a frozen table a weight stands in for.
+pub(crate) struct RowsOf {
+    /// The table's index among the model's weights.
+    pub table: usize,
+    pub ids: Arc<[usize]>,
+}
 
 /// A weight that a constructor has asked for. It has no shard until its unit's policy is known.
 pub(crate) struct ParamSpec {
@@ -24,6 +33,7 @@ pub(crate) struct ParamSpec {
     pub init: Init,
     /// Whether it is added to the model, as an adapter is.
     pub is_new: bool,
+    pub rows_of: Option<RowsOf>,
     pub is_embedding: bool,
     pub is_adapted: bool,
     /// Whether a linear layer with an adapter uses it as `[inputs, outputs]`.
@@ -57,6 +67,7 @@ impl ParamSpec {
             code: None,
             init,
             is_new: false,
+            rows_of: None,
             is_embedding: false,
             is_adapted: false,
             is_transposed: false,

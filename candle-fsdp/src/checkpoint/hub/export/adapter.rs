@@ -1,10 +1,11 @@
-//! LoRA adapters: merged into their weights, or on their own as PEFT, diffusers, ComfyUI and musubi-tuner read them.
+//! LoRA adapters on their own, as PEFT, diffusers, ComfyUI and musubi-tuner read them.
 
-use std::collections::BTreeMap;
-
-use candle_core::{DType, Tensor};
+use candle_core::DType;
 use serde_json::{Map, Value, json};
 
+use super::card::{self, CARD};
+use super::merge::Update;
+use super::modules::saved_whole;
 use super::plan::{Content, FileSet, Item, Options, Plan, Sources, json_file};
 use crate::checkpoint::format::{FileTensor, adapted_module};
 use crate::checkpoint::hub::names::{
@@ -15,61 +16,64 @@ use crate::error::{Error, Result, some_of};
 use crate::load::file_names::{
     ADAPTER_CONFIG, COMFYUI_ADAPTER, DIFFUSERS_ADAPTER, MUSUBI_ADAPTER, PEFT_ADAPTER, is_model_file,
 };
+use crate::pattern::{covers_end, lies_in};
 
-/// One layer's adapter, which adds `alpha / rank · B·A` to the layer's weight.
-pub(super) struct Adapter {
-    /// The keys of A and B.
-    pub keys: [String; 2],
-    rank: usize,
-    alpha: f64,
-    /// Whether the weight is `[inputs, outputs]`.
-    is_transposed: bool,
-}
+/// PEFT's name for each task, by how the name of a model's class ends.
+const TASKS: [(&str, &str); 6] = [
+    ("ForCausalLM", "CAUSAL_LM"),
+    ("LMHeadModel", "CAUSAL_LM"),
+    ("ForConditionalGeneration", "SEQ_2_SEQ_LM"),
+    ("ForSequenceClassification", "SEQ_CLS"),
+    ("ForTokenClassification", "TOKEN_CLS"),
+    ("ForQuestionAnswering", "QUESTION_ANS"),
+];
 
-impl Adapter {
-    /// The network's adapters, by the names of their modules.
-    pub fn all<'a>(sources: &'a Sources) -> Result<BTreeMap<&'a str, Self>> {
-        let network = sources.network()?;
-        let of_matrix = |(name, shape): (&'a String, &[usize])| {
-            let module = name.strip_suffix(".lora_A.weight")?;
-            let keys = [sources.key(name), sources.key(&format!("{module}.lora_B.weight"))];
-            let base = network.weights.get(&format!("{module}.weight"));
-            let is_transposed = base.is_some_and(|base| base.transposed);
-            Some((
-                module,
-                Self { keys, rank: *shape.first()?, alpha: network.lora_alpha?, is_transposed },
-            ))
-        };
-        let shapes = network.weights.iter().map(|(name, weight)| (name, &weight.shape[..]));
-        Ok(shapes.filter_map(of_matrix).collect())
-    }
-
-    pub fn merge(&self, weight: &Tensor, a: &Tensor, b: &Tensor) -> candle_core::Result<Tensor> {
-        let [weight, a, b] = [weight, a, b].map(|tensor| tensor.to_dtype(DType::F32));
-        let update = if self.is_transposed { a?.t()?.matmul(&b?.t()?)? } else { b?.matmul(&a?)? };
-        weight?.flatten_all()? + (update.flatten_all()? * (self.alpha / self.rank as f64))?
-    }
+fn task_of(config: &Map<String, Value>, saved_whole: &[String]) -> Option<&'static str> {
+    let class = config.get("architectures")?[0].as_str()?;
+    let (_, task) = TASKS.into_iter().find(|(end, _)| class.ends_with(end))?;
+    let is_head = |module: &String| {
+        ["classifier", "score", "qa_outputs"].iter().any(|head| covers_end(head, module))
+    };
+    let fits = match task {
+        "CAUSAL_LM" => true,
+        "SEQ_2_SEQ_LM" => config.get("is_encoder_decoder") == Some(&Value::Bool(true)),
+        // For these tasks PEFT expects the head in the file.
+        _ => saved_whole.iter().any(is_head),
+    };
+    fits.then_some(task)
 }
 
 pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
-    let (weights, adapters) = (&sources.network()?.weights, Adapter::all(sources)?);
-    let Some(&Adapter { rank, alpha, .. }) = adapters.values().next() else {
+    let (network, assets) = (sources.network()?, &options.assets);
+    let prefixed = |module: &str| format!("{}{module}", options.prefix);
+    let (mut adapted, mut tokens, mut size, mut all_transposed) =
+        (Vec::new(), Map::new(), None, true);
+    for (module, update) in Update::all(sources)? {
+        match update {
+            Update::LowRank { rank, alpha, is_transposed, .. } => {
+                (size, all_transposed) = (Some((rank, alpha)), all_transposed && is_transposed);
+                adapted.push(module);
+            }
+            Update::Rows { ids, .. } => drop(tokens.insert(prefixed(module), json!(ids))),
+        }
+    }
+    let Some((rank, alpha)) = size else {
         return Err(Error::Invalid("the model has no LoRA adapters to save".into()));
     };
-    let (matrices, mut others): (Vec<&String>, Vec<&String>) =
-        weights.keys().partition(|name| adapted_module(name).is_some());
-    others.retain(|name| weights[*name].changed);
-    if !others.is_empty() {
+    let (whole, whole_items) = saved_whole(sources)?;
+    if assets.is_diffusers_model() && !(whole.is_empty() && tokens.is_empty()) {
         return Err(Error::Invalid(format!(
-            "the adapters alone would leave out weights that were trained, so save the merged model: {}",
-            some_of(&others)
+            "the adapters alone would leave out what is trained in {}, as diffusers' file holds only LoRA's matrices; save the merged model",
+            some_of(&Vec::from_iter(whole.iter().chain(tokens.keys())))
         )));
     }
+    let in_dtype = |item: Item| match options.dtype {
+        Some(dtype) if item.dtype == DType::F32.into() => Item { dtype: dtype.into(), ..item },
+        _ => item,
+    };
     let items = || {
-        let item = |name: &&String| {
-            Ok(Item { dtype: options.dtype.unwrap_or(DType::F32).into(), ..sources.item(name)? })
-        };
-        matrices.iter().map(item).collect::<Result<Vec<_>>>()
+        let matrices = network.weights.iter().filter(|(name, _)| adapted_module(name).is_some());
+        matrices.map(|(name, weight)| in_dtype(sources.weight(name, weight)))
     };
     // No library reads an adapter that is split.
     let set = |file_name, prefix: &str, items: Vec<Item>| {
@@ -77,33 +81,42 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
         FileSet::new(file_name, items.into_iter().map(prefixed).collect(), options, u64::MAX)
     };
 
-    let (assets, drawn) = (&options.assets, sources.network()?.drawn);
     // Weights that were drawn are in no file, whatever gave their config.
-    let base = Some(&assets.source).filter(|base| !base.is_empty() && !drawn);
-    let config = assets.parsed_config();
-    let class = config.as_ref().and_then(|config| config.get("architectures")?[0].as_str());
-    let modules: Vec<_> =
-        adapters.keys().map(|module| format!("{}{module}", options.prefix)).collect();
-    let fields = [
+    let base = Some(&assets.source).filter(|base| !base.is_empty() && !network.drawn);
+    let task = assets.parsed_config().and_then(|config| task_of(&config, &whole));
+    // Going through its text keeps 0.05 from becoming 0.05000000074505806.
+    let dropout = network.lora_dropout.and_then(|share| share.to_string().parse::<f64>().ok());
+    let mut fields = vec![
         ("peft_type", json!("LORA")),
-        (
-            "task_type",
-            json!(class.filter(|class| class.ends_with("ForCausalLM")).map(|_| "CAUSAL_LM")),
-        ),
+        ("task_type", json!(task)),
         ("base_model_name_or_path", json!(base)),
         ("r", json!(rank)),
         ("lora_alpha", if alpha.fract() == 0. { json!(alpha as i64) } else { json!(alpha) }),
-        ("lora_dropout", json!(0.)),
-        ("fan_in_fan_out", json!(adapters.values().all(|adapter| adapter.is_transposed))),
+        ("lora_dropout", json!(dropout.unwrap_or(0.))),
+        ("fan_in_fan_out", json!(all_transposed)),
         ("bias", json!("none")),
-        ("target_modules", json!(modules)),
+        ("target_modules", adapted.iter().map(|module| prefixed(module)).collect()),
     ];
+    // Older versions of PEFT know none of these keys, so each is written only if it is needed.
+    if !whole.is_empty() {
+        fields.push(("modules_to_save", whole.iter().map(|module| prefixed(module)).collect()));
+    }
+    if network.ties.iter().any(|[_, second]| whole.iter().any(|module| lies_in(module, second))) {
+        fields.push(("ensure_weight_tying", json!(true)));
+    }
+    if !tokens.is_empty() {
+        fields.push(("trainable_token_indices", tokens.into()));
+    }
     let with_prefix = |prefix: &str| -> Map<_, _> {
         fields.iter().map(|(key, value)| (format!("{prefix}{key}"), value.clone())).collect()
     };
-    let mut sets = vec![set(PEFT_ADAPTER, PEFT_PREFIX, items()?)];
+    let mut sets = vec![set(
+        PEFT_ADAPTER,
+        PEFT_PREFIX,
+        items().chain(whole_items.into_iter().map(in_dtype)).collect(),
+    )];
     if assets.is_diffusers_model() {
-        let mut set = set(DIFFUSERS_ADAPTER, DIFFUSERS_PREFIX, items()?);
+        let mut set = set(DIFFUSERS_ADAPTER, DIFFUSERS_PREFIX, items().collect());
         set.metadata.push((
             DIFFUSERS_METADATA.into(),
             Value::Object(with_prefix(DIFFUSERS_PREFIX)).to_string(),
@@ -120,8 +133,7 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
             }
             item.renamed(|name| names.in_files(name))
         };
-        let mut set =
-            set(COMFYUI_ADAPTER, COMFYUI_PREFIX, items()?.into_iter().map(respell).collect());
+        let mut set = set(COMFYUI_ADAPTER, COMFYUI_PREFIX, items().map(respell).collect());
         // The header states a scale of 1, so that a run from this file cannot apply the scale a
         // second time.
         set.metadata.push((
@@ -129,7 +141,7 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
             json!({"r": rank, "lora_alpha": rank}).to_string(),
         ));
 
-        let alphas = adapters.keys().map(|module| Item {
+        let alphas = adapted.iter().map(|module| Item {
             content: Content::Number(alpha),
             dtype: DType::F32.into(),
             outputs: vec![FileTensor {
@@ -139,14 +151,15 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
             }],
         });
         let respell = |item: Item| item.renamed(|name| as_kohya(&names.in_files(name)));
-        let items = items()?.into_iter().chain(alphas).map(respell).collect();
+        let items = items().chain(alphas).map(respell).collect();
         sets.extend([set, FileSet::new(MUSUBI_ADAPTER, items, options, u64::MAX)]);
     }
-    let replaced = assets.files.iter().filter(|(name, _)| assets.replaced.contains(name));
-    let replaced = replaced.map(|(name, bytes)| (name.clone(), bytes.to_vec()));
+    let (files, config) = (assets.files.iter(), with_prefix(""));
+    let files = files.map(|(name, bytes)| (name.clone(), bytes.to_vec()));
     Ok(Plan {
         sets,
-        small_files: replaced.chain([json_file(ADAPTER_CONFIG, with_prefix(""))]).collect(),
+        card: Some((CARD.into(), card::of(&config, assets).into_bytes())),
+        small_files: files.chain([json_file(ADAPTER_CONFIG, config)]).collect(),
         notes: Vec::new(),
         // If the folder had a model, transformers would put the adapter on that one and not on its
         // base.

@@ -10,6 +10,7 @@ use safetensors::Dtype;
 use serde_json::{Map, json};
 
 use super::Destination;
+use super::card::{self, CARD};
 use super::plan::{Content, FileSet, Item, Plan, json_file};
 use super::publish::Staged;
 use crate::checkpoint::format::{FileTensor, safetensors_header, with_bytes};
@@ -138,14 +139,19 @@ impl<'a> Output<'a> {
     pub fn publish(self) -> Result<()> {
         let Self { to, plan, scratch: Scratch(scratch), parts, .. } = &self;
         let indices = Vec::from_iter(plan.sets.iter().filter_map(index));
-        for (name, bytes) in plan.small_files.iter().chain(&indices) {
+        // A README that the user wrote stays as it is.
+        let has_own_card = to.folder.join(CARD).exists() && !card::is_ours(&to.folder);
+        let card = plan.card.iter().filter(|_| !has_own_card);
+        let small_files = || plan.small_files.iter().chain(card.clone());
+        for (name, bytes) in small_files().chain(&indices) {
             let path = scratch.join(name);
             make_folder(path.parent().unwrap_or(scratch), "a model")?;
             write_synced(&path, bytes)?;
         }
         let weights =
             parts.iter().map(|part| &part.name).chain(indices.iter().map(|(name, _)| name));
-        Staged { to, plan, scratch, weights: weights.collect() }.publish()
+        let small = small_files().map(|(name, _)| name).collect();
+        Staged { to, plan, scratch, small, weights: weights.collect() }.publish()
     }
 }
 

@@ -1,8 +1,11 @@
 //! Writing results as folders that transformers, diffusers and PEFT load.
 
 mod adapter;
+mod card;
 mod destination;
 mod files;
+mod merge;
+mod modules;
 mod plan;
 mod publish;
 mod reserve;
@@ -164,11 +167,12 @@ impl Export {
         self.run(ExportKind::Model, |saver| saver.state(STATE_NAME, &model))
     }
 
-    /// Saves a model's LoRA adapters alone, for PEFT. A diffusion model's are saved for diffusers
-    /// too and, if ComfyUI's names for it are known, for ComfyUI and musubi-tuner.
+    /// Saves a model's LoRA adapters alone, for PEFT, with the tokenizer and a model card. A diffusion
+    /// model's are saved for diffusers too and, if ComfyUI's names for it are known, for ComfyUI and musubi-tuner.
     ///
-    /// A model with other trained weights, as from [`crate::Lora::also_train`], is refused, here or
-    /// by [`reserve_adapter`](Self::reserve_adapter). Use [`save`](Self::save) for it.
+    /// Trained rows of tokens go with them, and so does the whole of each module with a weight that is not
+    /// the base's, such as a new head. A module that also has an adapter cannot be saved so, nor can any for
+    /// diffusers. [`reserve_adapter`](Self::reserve_adapter) says that before training.
     pub fn save_adapter(&self, model: &dyn Network) -> Result<()> {
         self.run(ExportKind::Adapter, |saver| saver.state(STATE_NAME, &model))
     }

@@ -8,10 +8,11 @@ use candle_core::{DType, Device, Tensor};
 use safetensors::Dtype;
 use serde_json::{Map, Value};
 
-use super::adapter::{self, Adapter};
+use super::adapter;
 use super::destination::MARK;
+use super::merge::Update;
 use super::rounding::rounded;
-use crate::checkpoint::format::{FileTensor, NetworkInfo, TensorInfo, adapted_module};
+use crate::checkpoint::format::{FileTensor, NetworkInfo, TensorInfo, WeightInfo, adapted_module};
 use crate::checkpoint::hub::names::state_files;
 use crate::checkpoint::state::{ForeignTensor, ModelAssets};
 use crate::error::{Error, Result};
@@ -53,6 +54,8 @@ pub(crate) struct Sources<'a> {
 pub(super) struct Plan {
     pub sets: Vec<FileSet>,
     pub small_files: Vec<(String, Vec<u8>)>,
+    /// The name and bytes of a model card, which is not written over the user's own.
+    pub card: Option<(String, Vec<u8>)>,
     /// The small files that are the program's own.
     pub notes: Vec<String>,
     /// Whether an old file of this name must be set aside, because a loader would take it with the
@@ -83,10 +86,10 @@ pub(super) enum Content {
         key: String,
         scale: f64,
     },
-    /// A weight, with its adapter merged in if it has one.
+    /// A weight, with its adapter or its trained rows merged in if it has any.
     Weight {
         key: String,
-        adapter: Option<Adapter>,
+        update: Option<Update>,
         rounds_stochastically: bool,
     },
     Number(f64),
@@ -104,8 +107,8 @@ impl Item {
     pub fn keys(&self) -> Vec<&str> {
         match &self.content {
             Content::Tensor { key, .. } => vec![key],
-            Content::Weight { key, adapter, .. } => {
-                let matrices = adapter.iter().flat_map(|adapter| &adapter.keys);
+            Content::Weight { key, update, .. } => {
+                let matrices = update.iter().flat_map(Update::keys);
                 [key].into_iter().chain(matrices).map(String::as_str).collect()
             }
             Content::Number(_) | Content::Copied(_) => Vec::new(),
@@ -124,8 +127,8 @@ impl Item {
         let whole = match (&self.content, inputs) {
             (Content::Copied(_), _) => return Ok(None),
             (Content::Number(number), _) => Tensor::new(*number as f32, &Device::Cpu)?,
-            (Content::Weight { adapter: Some(adapter), .. }, [weight, a, b]) => {
-                adapter.merge(weight, a, b)?
+            (Content::Weight { update: Some(update), .. }, [weight, matrices @ ..]) => {
+                update.merge(weight, matrices)?
             }
             (Content::Tensor { scale, .. }, _) if *scale != 1. => (&inputs[0] * *scale)?,
             _ => inputs[0].clone(),
@@ -174,6 +177,12 @@ impl Sources<'_> {
             .unwrap_or_else(|| format!("{}/{name}", self.name))
     }
 
+    /// A weight under its own name and in f32. A checkpoint describes a frozen one, though it stores none.
+    pub(super) fn weight(&self, name: &str, weight: &WeightInfo) -> Item {
+        let content = Content::Tensor { key: self.key(name), scale: 1. };
+        Item { content, dtype: Dtype::F32, outputs: weight.in_files(name) }
+    }
+
     /// A tensor under its own name and in its own dtype.
     pub(super) fn item(&self, name: &str) -> Result<Item> {
         let key = self.key(name);
@@ -200,6 +209,7 @@ impl ExportKind {
             }
             plan.small_files.push((name.clone(), bytes.clone()));
             plan.notes.push(name.clone());
+            plan.card.take_if(|(card, _)| card == name);
         }
         Ok(plan)
     }
@@ -207,10 +217,10 @@ impl ExportKind {
 
 fn model(sources: &Sources, options: &Options) -> Result<Plan> {
     let (network, assets) = (sources.network()?, &options.assets);
-    let (mut adapters, mut items) = (Adapter::all(sources)?, Vec::new());
+    let (mut updates, mut items) = (Update::all(sources)?, Vec::new());
     for (name, weight) in &network.weights {
         if network.lora_alpha.is_none() || adapted_module(name).is_none() {
-            let adapter = name.strip_suffix(".weight").and_then(|module| adapters.remove(module));
+            let update = name.strip_suffix(".weight").and_then(|module| updates.remove(module));
             let dtype = options.dtype.map_or(weight.dtype, Dtype::from);
             // Rounding to the nearest loses small updates only if the weight started at a value
             // that `dtype` holds exactly.
@@ -219,13 +229,12 @@ fn model(sources: &Sources, options: &Options) -> Result<Plan> {
                     (weight.dtype, dtype),
                     (Dtype::BF16, Dtype::BF16) | (Dtype::BF16 | Dtype::F16, Dtype::F16)
                 );
-            let rounds_stochastically = was_on_the_grid && (weight.changed || adapter.is_some());
-            let content =
-                Content::Weight { key: sources.key(name), adapter, rounds_stochastically };
+            let rounds_stochastically = was_on_the_grid && (weight.changed || update.is_some());
+            let content = Content::Weight { key: sources.key(name), update, rounds_stochastically };
             items.push(Item { content, dtype, outputs: weight.in_files(name) });
         }
     }
-    if let Some(module) = adapters.keys().next() {
+    if let Some(module) = updates.keys().next() {
         return Err(Error::Invalid(format!(
             "the adapter of `{module}` cannot be merged, since `{module}.weight` is tied or ignored"
         )));
@@ -262,6 +271,7 @@ fn model(sources: &Sources, options: &Options) -> Result<Plan> {
     Ok(Plan {
         sets: vec![FileSet::new(name, items, options, options.max_file_size.unwrap_or(usual_size))],
         small_files: files.chain(config.map(|config| json_file(CONFIG, config))).collect(),
+        card: None,
         notes: Vec::new(),
         conflicts,
     })
@@ -276,7 +286,7 @@ fn config_for(
 ) -> Option<Map<String, Value>> {
     let mut config = assets.parsed_config()?;
     let has = |end: &str| network.weights.keys().any(|name| name.ends_with(end));
-    if has("lm_head.weight") && has("embed_tokens.weight") {
+    if has("lm_head.weight") && (has("embed_tokens.weight") || has("wte.weight")) {
         config.entry("tie_word_embeddings").and_modify(|tied| *tied = false.into());
     }
     let name = match dtype {
@@ -310,6 +320,7 @@ fn state(name: &str, sources: &Sources, options: &Options) -> Result<Plan> {
             options,
             options.max_file_size.unwrap_or(MAX_FILE_SIZE),
         )],
+        card: None,
         notes: Vec::new(),
         conflicts: |_| false,
     })

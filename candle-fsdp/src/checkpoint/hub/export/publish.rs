@@ -5,18 +5,22 @@ use std::io::{BufRead, BufReader, ErrorKind};
 use std::path::Path;
 
 use super::Destination;
+use super::card::{self, CARD};
 use super::plan::Plan;
 use crate::checkpoint::fs::{make_folder, names_in, rename, rename_aside, sync_folder};
 use crate::checkpoint::state::config_changes;
 use crate::error::{Error, Result, some_of};
 use crate::load::decode_text;
-use crate::load::file_names::{CONFIG, TEMPLATES, belongs_to_set, is_weights_file, unsplit_name};
+use crate::load::file_names::{
+    ADAPTER_CONFIG, CONFIG, TEMPLATES, belongs_to_set, is_weights_file, unsplit_name,
+};
 
 /// An export whose files are all complete, in a scratch folder.
 pub(super) struct Staged<'a> {
     pub to: &'a Destination,
     pub plan: &'a Plan,
     pub scratch: &'a Path,
+    pub small: Vec<&'a String>,
     /// The files of tensors, and then their indices.
     pub weights: Vec<&'a String>,
 }
@@ -63,7 +67,7 @@ impl Staged<'_> {
     }
 
     fn small_names(&self) -> impl Iterator<Item = &String> {
-        self.plan.small_files.iter().map(|(name, _)| name)
+        self.small.iter().copied()
     }
 
     fn old_names(&self) -> Result<Vec<String>> {
@@ -89,6 +93,10 @@ impl Staged<'_> {
             true if keeps_weights && has_result => true,
             // The program's own notes on the same weights are not worth keeping twice.
             true => keeps && !self.is_there(name) && !self.plan.notes.contains(name),
+            // The card of an adapter goes aside with that adapter.
+            false if *name == CARD => {
+                (self.plan.conflicts)(ADAPTER_CONFIG) && card::is_ours(&self.to.folder)
+            }
             false => (self.plan.conflicts)(name),
         };
         let mut aside = Vec::from_iter(others.into_iter().filter(goes_aside));
