@@ -47,7 +47,7 @@ pub use load::{Initial, ModelFiles, Renaming, ShardedVarBuilder, Source, Strictn
 pub use load::{Variant, read_header};
 pub use mesh::Mesh;
 pub use nn::attention::use_deterministic_algorithms;
-pub use random::RandomState;
+pub use random::{EvalMode, RandomState, eval_mode};
 pub use shard::{
     AutoWrap, BackwardPrefetch, BaseDtype, Experts, FullyShard, GradientScope, LoadReport, Lora,
     MixedPrecision, ModuleInfo, Network, ParallelPlan, Placement, Policy, Reshard, ShardConfig,

@@ -1,6 +1,7 @@
-//! The random numbers of layers, which a checkpointed unit must draw a second time.
+//! The random numbers of layers, and the mode that turns them off. A checkpointed unit needs both again.
 
 use std::cell::Cell;
+use std::marker::PhantomData;
 
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +9,7 @@ thread_local! {
     static STATE: Cell<RandomState> = const { Cell::new(RandomState::new(0)) };
     /// The rank is not part of the state, so that ranks given one state still draw different numbers.
     static RANK: Cell<usize> = const { Cell::new(0) };
+    static IS_TRAINING: Cell<bool> = const { Cell::new(true) };
 }
 
 /// All that decides the next masks of [`crate::nn::Dropout`] on this thread, besides its rank.
@@ -46,16 +48,61 @@ impl RandomState {
     pub fn install(self) {
         STATE.set(self);
     }
+}
+
+/// Whether this thread trains, as it does unless an [`eval_mode`](crate::eval_mode) guard lives. A trainer
+/// holds one while it evaluates.
+///
+/// Dropout follows it by itself. Pass it to whatever else takes a `train` flag, such as candle's batch norm.
+pub fn is_training() -> bool {
+    IS_TRAINING.get()
+}
+
+/// Turns dropout off on this thread until the guard is dropped, as PyTorch's `eval()` does. It leaves gradients
+/// on; see [`no_grad`](crate::no_grad).
+pub fn eval_mode() -> EvalMode {
+    set_training(false)
+}
+
+fn set_training(is_training: bool) -> EvalMode {
+    EvalMode { was_training: IS_TRAINING.replace(is_training), this_thread: PhantomData }
+}
+
+/// The guard that [`eval_mode`] returns.
+#[derive(Debug)]
+#[must_use = "dropout is off only while the guard lives"]
+pub struct EvalMode {
+    was_training: bool,
+    this_thread: PhantomData<*const ()>,
+}
+
+impl Drop for EvalMode {
+    fn drop(&mut self) {
+        IS_TRAINING.set(self.was_training);
+    }
+}
+
+/// What a forward pass reads from its thread, and so what its recomputation must find again.
+#[derive(Clone, Copy)]
+pub(crate) struct ForwardState {
+    random: RandomState,
+    is_training: bool,
+}
+
+impl ForwardState {
+    pub fn current() -> Self {
+        Self { random: STATE.get(), is_training: is_training() }
+    }
 
     /// Runs `body` from this state, and leaves the thread's as it was.
-    pub(crate) fn during<T>(self, body: impl FnOnce() -> T) -> T {
+    pub fn during<T>(self, body: impl FnOnce() -> T) -> T {
         struct Restore(RandomState);
         impl Drop for Restore {
             fn drop(&mut self) {
                 self.0.install();
             }
         }
-        let _outer = Restore(STATE.replace(self));
+        let _outer = (Restore(STATE.replace(self.random)), set_training(self.is_training));
         body()
     }
 }

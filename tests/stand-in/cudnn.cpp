@@ -79,6 +79,7 @@ float apply(int64_t mode, float x, float b, float t) {
     case CUDNN_POINTWISE_EXP: return expf(x);
     case CUDNN_POINTWISE_LOG: return logf(x);
     case CUDNN_POINTWISE_IDENTITY: return x;
+    case CUDNN_POINTWISE_CMP_GT: return x > b;
     case CUDNN_POINTWISE_CMP_GE: return x >= b;
     case CUDNN_POINTWISE_CMP_LT: return x < b;
     case CUDNN_POINTWISE_LOGICAL_AND: return x != 0 && b != 0;

@@ -14,7 +14,7 @@ const DTYPES: [(DType, f64); 4] =
     [(DType::F32, 3e-6), (DType::BF16, 1.5e-2), (DType::F16, 2e-3), (DType::F64, 1e-6)];
 
 #[track_caller]
-fn check<const N: usize>(
+pub fn check<const N: usize>(
     shapes: [&[usize]; N],
     ours: impl Fn(&[Tensor; N]) -> Outcome,
     plain: impl Fn(&[Tensor; N]) -> Outcome,

@@ -1,6 +1,7 @@
 //! The project's tests, as one program so that they link once.
 
 mod adapters;
+mod attention;
 mod bad_input;
 mod branches;
 mod chat;

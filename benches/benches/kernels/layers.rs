@@ -1,6 +1,6 @@
 //! The kernels of layers, other than matmul, at Wan's and SmolLM2's sizes.
 
-use candle_fsdp_kernels::{self as kernels, Attention, Float, Norm, Rope, Rows};
+use candle_fsdp_kernels::{self as kernels, Attention, Float, Mask, Norm, Rope, Rows};
 use criterion::Criterion;
 
 use crate::harness::{array, benchmark, f32s};
@@ -41,13 +41,18 @@ fn attention(c: &mut Criterion, name: &str, float: Float, sizes: [usize; 3], cau
     benchmark(c, name, &sizes).multiply_adds(2 * product).kernel(
         [x; 3],
         [x, logs],
-        |[q, k, v], [y, logs]| kernels::attention(&attention, &[], q, k, v, y, logs),
+        |[q, k, v], [y, logs]| {
+            kernels::attention(&attention, &Mask::None, q, k, v, q.none_like(), y, logs)
+        },
     );
     benchmark(c, &format!("{name}_backward"), &sizes).multiply_adds(5 * product).kernel(
         [x, x, x, x, logs, x],
-        [x; 3],
-        |[q, k, v, y, logs, dy], [dq, dk, dv]| {
-            kernels::attention_backward(&attention, &[], q, k, v, y, logs, dy, dq, dk, dv)
+        [x, x, x, f32s(0)],
+        |[q, k, v, y, logs, dy], [dq, dk, dv, d_bias]| {
+            let (mask, bias) = (&Mask::None, q.none_like());
+            kernels::attention_backward(
+                &attention, mask, q, k, v, bias, y, logs, dy, dq, dk, dv, d_bias,
+            )
         },
     );
 }

@@ -5,7 +5,8 @@ use std::ops::Range;
 use crate::cpu::{self, Target, Values};
 use crate::gpu::{self, Span, SpanMut, fault};
 use crate::{
-    AdamWStep, Attention, Code, Dropout, Fp8Run, LogitScale, Norm, Product, Rope, Rows, Strided,
+    AdamWStep, Attention, Code, Dropout, Fp8Run, LogitScale, Mask, Norm, Product, Rope, Rows,
+    Strided,
 };
 
 /// What a kernel reads.
@@ -174,11 +175,11 @@ kernels! {
     /// to f32 it keeps every bit, which `copy` does not promise of a NaN.
     lookup::copy_strided(runs: Strided; x; out);
 
-    /// `log_sums` gets the log of each softmax's denominator, as f32 `[batch, heads, queries]`. That
-    /// is all that the backward pass keeps of the scores. `key_lengths` is empty, or has for each sample the
-    /// number of keys that are not padding, which is at least one.
-    attention::attention(sizes: &Attention, key_lengths: &[usize]; q, k, v; y, log_sums);
-    attention::attention_backward(sizes: &Attention, key_lengths: &[usize]; q, k, v, y, log_sums, dy; dq, dk, dv);
+    /// `log_sums` gets the log of each softmax's denominator, as f32, at [`crate::Segment::row_of`]. That
+    /// is all that the backward pass keeps of the scores. `bias` is empty unless `sizes` has its strides.
+    attention::attention(sizes: &Attention, mask: &Mask; q, k, v, bias; y, log_sums);
+    /// `d_bias` is empty if it is not wanted.
+    attention::attention_backward(sizes: &Attention, mask: &Mask; q, k, v, bias, y, log_sums, dy; dq, dk, dv, d_bias);
 
     /// Encodes `x`, padded with zeros, as many runs as `words` has room for. Run number `unread` may be
     /// left unwritten.

@@ -13,14 +13,16 @@ pub mod cpu;
 pub mod gpu;
 pub mod memory;
 
+mod attention;
 mod dispatch;
 mod fp8;
 mod settings;
 
+pub use attention::{Attention, Mask, Segment};
 pub use dispatch::*;
 pub use fp8::{Code, Fp8Format, Fp8Run};
 pub use settings::{
-    AdamWStep, Attention, Dropout, Float, LogitScale, Moments8, Norm, Product, Rope, Rows, Strided,
+    AdamWStep, Dropout, Float, LogitScale, Moments8, Norm, Product, Rope, Rows, Strided,
 };
 
 #[cfg(test)]

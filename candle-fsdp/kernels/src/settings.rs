@@ -109,40 +109,6 @@ pub struct Rope {
     pub backwards: bool,
 }
 
-/// Attention on `[batch, tokens, heads, head size]`, as the projections leave it.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Attention {
-    pub batch: usize,
-    pub queries: usize,
-    /// The number of keys: at least one, and at least `queries` if the attention is causal.
-    pub keys: usize,
-    pub heads: usize,
-    /// The number of key heads, which must divide `heads`.
-    pub key_heads: usize,
-    pub head_size: usize,
-    pub scale: f32,
-    /// If set, the last query sees every key, and each earlier query one key fewer.
-    pub causal: bool,
-    /// How many keys at the end no query sees. Callers leave it zero, and kernels set it for each sample.
-    pub padding: usize,
-    /// Whether the backward pass must repeat bit for bit, even if that is slower.
-    pub deterministic: bool,
-}
-
-impl Attention {
-    /// These sizes, with the padding of one sample.
-    pub(crate) fn for_sample(&self, sample: usize, key_lengths: &[usize]) -> Self {
-        Self { padding: key_lengths.get(sample).map_or(0, |len| self.keys - len), ..*self }
-    }
-
-    /// How many keys a query sees.
-    #[inline(always)]
-    pub(crate) fn seen_by(&self, query: usize) -> usize {
-        let unmasked = if self.causal { query + 1 + self.keys - self.queries } else { self.keys };
-        unmasked.min(self.keys - self.padding)
-    }
-}
-
 /// A dropout mask. Element `i` is kept if word `i` of the ChaCha8 stream of `key` is at least `threshold`.
 #[derive(Clone, Copy, Debug)]
 pub struct Dropout {

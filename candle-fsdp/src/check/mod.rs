@@ -10,7 +10,7 @@ use self::unsharded::{UnshardedModel, probe};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 use crate::memory::Float;
-use crate::random::RandomState;
+use crate::random::ForwardState;
 use crate::shard::{Sharded, Tensors};
 
 /// A gradient that is zero in theory, such as a key bias's, is all rounding. So no gradient is taken to be
@@ -52,7 +52,7 @@ pub fn check_against_unsharded<M, O: Tensors>(
 
     model.take_gradients()?;
     let got =
-        floats(RandomState::current().during(|| model.call_mut((), |model, ()| forward(model)))?);
+        floats(ForwardState::current().during(|| model.call_mut((), |model, ()| forward(model)))?);
     if !wanted_gradients.is_empty() {
         model.accumulate(&probe(&got)?)?;
     }

@@ -8,7 +8,7 @@ use candle_nn::{Init, VarBuilder};
 use crate::comm::Group;
 use crate::error::{Error, Result};
 use crate::load::Drawn;
-use crate::random::RandomState;
+use crate::random::ForwardState;
 use crate::shard::Sharded;
 
 type Run<'a> = Box<dyn Fn(VarBuilder) -> candle_core::Result<Vec<Tensor>> + 'a>;
@@ -48,7 +48,7 @@ impl<'a> UnshardedModel<'a> {
     pub fn run(&self, trainable: &BTreeMap<String, Tensor>) -> Result<Vec<Tensor>> {
         let tensors = trainable.clone().into_iter().chain(self.fixed.clone()).collect();
         let vb = VarBuilder::from_tensors(tensors, DType::F32, &self.all.device());
-        let outputs = RandomState::current().during(|| (self.run)(vb));
+        let outputs = ForwardState::current().during(|| (self.run)(vb));
         Ok(outputs
             .inspect_err(|error| self.all.abort(format!("in the unsharded model: {error}")))?)
     }

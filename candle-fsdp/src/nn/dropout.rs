@@ -8,7 +8,7 @@ use super::operand::{for_kernel, in_full_precision, output_like};
 use crate::autograd::record;
 use crate::error::refuse;
 use crate::memory::read;
-use crate::random::next_key;
+use crate::random::{is_training, next_key};
 
 /// [`dropout`] while training, and nothing otherwise.
 #[derive(Clone, Copy, Debug)]
@@ -22,9 +22,9 @@ impl Dropout {
         Self { drop_p }
     }
 
-    /// Drops elements only if `train`.
+    /// Drops elements only if `train`, and the thread [is training](is_training) too.
     pub fn forward(&self, xs: &Tensor, train: bool) -> Result<Tensor> {
-        if train { dropout(xs, self.drop_p) } else { Ok(xs.clone()) }
+        if train && is_training() { dropout(xs, self.drop_p) } else { Ok(xs.clone()) }
     }
 }
 
@@ -39,20 +39,24 @@ impl ModuleT for Dropout {
 /// The mask comes from the thread's [`crate::RandomState`], so a checkpointed unit gets the same mask
 /// when it is recomputed. The mask is the same on every device, and is drawn again in backward, so nothing is kept.
 pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
-    if !(0. ..1.).contains(&drop_p) {
-        refuse!("a dropout's probability must be at least 0 and less than 1, not {drop_p}");
-    }
-    if drop_p == 0. {
-        return Ok(xs.clone());
-    }
-    let (drop_p, key) = (f64::from(drop_p), next_key());
-    let (threshold, factor) = ((drop_p * 2f64.powi(32)) as u32, 1. / (1. - drop_p));
-    let mask = kernels::Dropout { key, threshold, factor: factor as f32 };
-    let Some([x]) = for_kernel([xs])? else { return plain(xs, mask, factor) };
+    let Some(mask) = next_mask(drop_p)? else { return Ok(xs.clone()) };
+    let Some([x]) = for_kernel([xs])? else {
+        return plain(xs, mask, 1. / (1. - f64::from(drop_p)));
+    };
     let y = output_like(&x, |y| kernels::dropout(mask, read(&x)?.input(), y))?;
     record([&x], y, x.shape(), move |dy, input_grads| {
         kernels::dropout(mask, dy.input(), input_grads.term(0)?.output())
     })
+}
+
+/// Draws the thread's next mask, unless it would drop nothing.
+pub(super) fn next_mask(drop_p: f32) -> Result<Option<kernels::Dropout>> {
+    if !(0. ..1.).contains(&drop_p) {
+        refuse!("a dropout's probability must be at least 0 and less than 1, not {drop_p}");
+    }
+    let drop_p = f64::from(drop_p);
+    let (threshold, factor) = ((drop_p * 2f64.powi(32)) as u32, (1. / (1. - drop_p)) as f32);
+    Ok((drop_p > 0.).then(|| kernels::Dropout { key: next_key(), threshold, factor }))
 }
 
 /// The reference form: the host draws the mask, and candle's ops apply it.

@@ -31,7 +31,7 @@ mod tiles;
 mod token_rows;
 mod token_split;
 
-pub use attention::Attention;
+pub use attention::{Attention, Mask};
 pub use candle_nn::LayerNormConfig;
 pub use dropout::Dropout;
 pub use embedding::{Embedding, embedding};
@@ -41,6 +41,8 @@ pub use norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use routing::Routing;
 pub use tiles::in_tiles;
 pub use token_split::TokenSplit;
+
+pub use crate::random::is_training;
 
 /// Fused functions without weights of their own.
 pub mod ops {

@@ -156,6 +156,12 @@ impl TokenSplit {
         Ok((0..counts.len()).map(|at| all.iter().map(|counts| counts[at]).sum()).collect())
     }
 
+    /// This rank's share of `heads` query heads, between the exchanges of [`Self::across_heads`].
+    pub(super) fn own_heads(&self, heads: usize) -> Range<usize> {
+        let group = self.engine.as_ref().map(|engine| engine.plan.mesh.sequence_group());
+        group.map_or(0..heads, |group| share_of(heads, group.rank(), group.size()))
+    }
+
     /// Trades the tokens of q, k and v for heads, lets `attend` work on those, and trades its result back.
     /// `heads` are those of the queries and of the keys.
     pub(super) fn across_heads(
@@ -179,7 +185,9 @@ impl TokenSplit {
             );
         }
         if needs_order && runs > 1 {
-            refuse!("attention that is causal or has key lengths needs a TokenSplit of one run");
+            refuse!(
+                "attention that is causal, or has a mask, a window or a bias, needs a TokenSplit of one run"
+            );
         }
         let shares = || (0..members).map(|member| share_of(heads, member, members));
         let taken = shares().map(|own| vec![own]).collect();

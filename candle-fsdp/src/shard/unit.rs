@@ -9,7 +9,7 @@ use super::build::{ModelSpec, ROOT};
 use super::runtime::{Binding, BindingSlot, Replay};
 use super::tensors::{Tensors, emptied, flatten, refill};
 use crate::error::refuse;
-use crate::random::RandomState;
+use crate::random::ForwardState;
 
 /// A module that can be sharded: its weights then exist only during its calls.
 ///
@@ -98,9 +98,9 @@ impl<M> Unit<M> {
         let form = binding.filter(|binding| binding.plan().checkpointed).map(|_| inputs.clone());
         let replay = form.map(emptied).transpose()?.map(|form| -> Replay {
             let (module, body) = (self.module.clone(), body.clone());
-            let random = RandomState::current();
+            let state = ForwardState::current();
             Box::new(move |inputs| {
-                Ok(flatten(&mut random.during(|| body(&module, refill(form, inputs)))?))
+                Ok(flatten(&mut state.during(|| body(&module, refill(form, inputs)))?))
             })
         });
         call_through_engine(binding, inputs, |inputs| body(&self.module, inputs), replay)

@@ -12,7 +12,7 @@ use crate::error::{Result, refuse};
 use crate::memory::{Float, Place, float_of, has_kernels};
 use crate::mesh::Mesh;
 use crate::optim::{OptimizerConfig, ShardedOptimizer};
-use crate::random::RandomState;
+use crate::random::ForwardState;
 use crate::shard::{FullyShard, ModelSpec, ShardConfig, Sharded, WeightSource};
 
 const MAX_RANKS: usize = 1 << 14;
@@ -156,7 +156,7 @@ impl<C: OptimizerConfig> Rehearsal<C> {
             |world: &World| self.train(&self.build(&mesh(world)?, &config, construct)?, loss);
         let rehearse = || ledger::keep(|| as_first_rank(self.ranks, self.hardware, train));
         // A run that follows must draw what it would have drawn anyway.
-        let Some((forecast, ledger)) = RandomState::current().during(rehearse) else {
+        let Some((forecast, ledger)) = ForwardState::current().during(rehearse) else {
             refuse!("a rehearsal needs a ReusingAllocator as the program's #[global_allocator]");
         };
         let has_gpu = self.hardware != Hardware::Cpu;

@@ -10,7 +10,7 @@ use crate::autograd::no_grad;
 use crate::data::{DataLoader, Dataset};
 use crate::error::{Error, Result};
 use crate::optim::{AdamW, Ema, LossScaler, Schedule, ShardedOptimizer, grad_norm};
-use crate::random::RandomState;
+use crate::random::{RandomState, eval_mode};
 use crate::shard::Sharded;
 
 type LossSum<M, B> = dyn Fn(&Sharded<M>, B) -> candle_core::Result<Tensor>;
@@ -113,13 +113,13 @@ impl<M, D: Dataset, O: ShardedOptimizer> Trainer<M, D, O> {
         }
     }
 
-    /// The mean loss over an epoch of `loader`, without gradients. Each sample counts once unless its
+    /// The mean loss over an epoch of `loader`, without gradients or dropout. Each sample counts once unless its
     /// sampler drops or fills the last batch.
     pub fn evaluate(
         &self,
         loader: &mut DataLoader<impl Dataset<MicroBatch = D::MicroBatch>>,
     ) -> Result<f64> {
-        let (ranks, _no_grad) = (self.model.mesh().all(), no_grad());
+        let (ranks, _guards) = (self.model.mesh().all(), (no_grad(), eval_mode()));
         loader.check_is_for(&self.model.mesh().data_group())?;
         let mut evaluate = || {
             let mut mean = MeanLoss::new(self.model.mesh())?;

@@ -27,6 +27,10 @@ fn cases() -> Vec<(Float, Attention, bool)> {
     for (float, key_heads) in [(Float::F16, 6), (Float::Bf16, 2)] {
         cases.push((float, sizes(256, 256, key_heads, true), false));
         cases.push((float, sizes(200, 200, key_heads, true), true));
+        for tokens in [256, 200] {
+            let sizes = sizes(tokens, tokens, key_heads, true);
+            cases.push((float, Attention { window: Some(70), ..sizes }, false));
+        }
         cases.push((float, sizes(100, 300, key_heads, true), false));
     }
     cases.extend([false, true].map(|padded| (Float::Bf16, sizes(300, 77, 2, false), padded)));

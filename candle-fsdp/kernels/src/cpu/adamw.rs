@@ -91,7 +91,7 @@ fn step_block(
     largest.copy_from_slice(&most.map(f32::from_bits));
     let inverses = [0, 1].map(|at| if largest[at].is_normal() { 1. / largest[at] } else { 0. });
     for at in 0..len {
-        let noise = scrambled(salt.wrapping_add(at as u32));
+        let noise = super::math::scrambled(salt.wrapping_add(at as u32));
         let [low, high] = [noise & 0xffff, noise >> 16].map(|bits| bits as f32 / 65536.);
         let first = (firsts[at].abs() * inverses[0]).sqrt().mul_add(127., low).floor().min(127.);
         let root = (roots[at] * inverses[1]).sqrt().mul_add(255., high).floor().min(255.);
@@ -99,12 +99,4 @@ fn step_block(
         // A second moment of zero under a first that is not would make a huge step.
         root_codes[at] = root.max(if roots[at] > 0. { 1. } else { 0. }) as u8;
     }
-}
-
-/// A hash of consecutive numbers that passes for random. The GPU's kernel has the same.
-#[inline(always)]
-fn scrambled(bits: u32) -> u32 {
-    let bits = (bits ^ bits >> 16).wrapping_mul(0x85eb_ca6b);
-    let bits = (bits ^ bits >> 13).wrapping_mul(0xc2b2_ae35);
-    bits ^ bits >> 16
 }

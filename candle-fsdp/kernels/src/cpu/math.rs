@@ -39,6 +39,14 @@ pub(crate) fn tanh(x: f32) -> f32 {
     if x.abs() < 0.3 { x * series } else { ((1. - decay) / (1. + decay)).copysign(x) }
 }
 
+/// A hash of consecutive numbers that passes for random. The GPU's kernels have the same.
+#[inline(always)]
+pub(crate) fn scrambled(bits: u32) -> u32 {
+    let bits = (bits ^ bits >> 16).wrapping_mul(0x85eb_ca6b);
+    let bits = (bits ^ bits >> 13).wrapping_mul(0xc2b2_ae35);
+    bits ^ bits >> 16
+}
+
 /// The sum of `term(a[i], b[i])`.
 #[inline(always)]
 pub(crate) fn sum_of(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {

@@ -18,8 +18,8 @@ pub(crate) mod softmax;
 #[cfg(target_arch = "x86_64")]
 mod bf16;
 mod isa;
-mod math;
-mod parallel;
+pub(crate) mod math;
+pub(crate) mod parallel;
 mod peak;
 mod stream;
 mod values;

@@ -48,10 +48,12 @@ pub const SOURCE: &str = concat!(
     include_str!("source/reduce.cu"),
     include_str!("source/rows.cu"),
     include_str!("source/softmax.cu"),
+    // This one builds on the softmax.
+    include_str!("source/attention.cu"),
 );
 
 /// The one parameter of every kernel: its arguments, in order, as `Arguments` in `common.cu` reads them.
-pub type Words = [u64; 24];
+pub type Words = [u64; 32];
 
 /// One run of a kernel of [`SOURCE`].
 pub struct Launch {

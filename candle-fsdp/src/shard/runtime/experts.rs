@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 use super::engine::{Engine, Replay};
 use crate::autograd::grad_enabled;
 use crate::error::refuse;
-use crate::random::RandomState;
+use crate::random::ForwardState;
 use crate::shard::experts::{Dispatch, Exchange};
 
 impl Engine {
@@ -17,12 +17,12 @@ impl Engine {
         unit: usize,
         counts: Option<Arc<[usize]>>,
     ) -> (Replay, Replay) {
-        let (engine, random) = (self.clone(), RandomState::current());
+        let (engine, state) = (self.clone(), ForwardState::current());
         let body = move |mut inputs: Vec<Tensor>| {
             let output = engine.run_experts(unit, inputs.pop().zip(counts.as_deref()))?;
             Ok(counts.map(|_| output).into_iter().collect())
         };
-        (Box::new(body.clone()), Box::new(move |inputs| random.during(|| body(inputs))))
+        (Box::new(body.clone()), Box::new(move |inputs| state.during(|| body(inputs))))
     }
 
     fn run_experts(&self, unit: usize, own: Option<(Tensor, &[usize])>) -> Result<Tensor> {

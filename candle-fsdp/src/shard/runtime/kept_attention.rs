@@ -22,7 +22,7 @@ pub(crate) const CURE: &str = "so the gradients would be wrong; the unit must dr
 pub(crate) struct Kept {
     pub output: Tensor,
     pub log_sums: Arc<Buffer>,
-    /// The fingerprint of q, k and v. A reused output would hide a change in them from the comparison of the unit's outputs.
+    /// The fingerprint of q, k, v and any bias. A reused output would hide a change in them from the comparison of the unit's outputs.
     pub operands: Fingerprint,
 }
 
@@ -84,7 +84,7 @@ pub(crate) fn reusing<T>(
 
 impl Kept {
     /// In a second run, the result that the same call had in the first.
-    pub fn reuse(operands: [&Tensor; 3]) -> Result<Option<Self>> {
+    pub fn reuse(operands: &[Tensor]) -> Result<Option<Self>> {
         RUNNING.with_borrow_mut(|running| {
             let Some(kept) = running.reusing.as_mut().map(Iterator::next) else { return Ok(None) };
             let comparisons = kept.as_ref().map(|kept| kept.operands.against(operands));
@@ -98,7 +98,7 @@ impl Kept {
 
     /// Keeps a result, if this is a first run that wants it. One that was reused has its fingerprint already.
     pub fn offer(
-        operands: [&Tensor; 3],
+        operands: &[Tensor],
         known: Option<Fingerprint>,
         output: &Tensor,
         log_sums: &Arc<Buffer>,

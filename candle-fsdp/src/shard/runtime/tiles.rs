@@ -16,7 +16,7 @@ use super::trace::Tracked;
 use crate::autograd::{InputGrads, Node, Saved, grad_enabled, no_grad, set_grad};
 use crate::error::refuse;
 use crate::memory::{Accumulator, Buffer, Float, Place, float_of, read};
-use crate::random::RandomState;
+use crate::random::ForwardState;
 
 const OTHER_OUTPUTS: &str = "a tile's second run gave other outputs than its first";
 
@@ -76,7 +76,7 @@ struct Tiled {
     tiled: usize,
     tiles: Vec<(Tile, Fingerprint)>,
     output_dims: Vec<Vec<usize>>,
-    random: RandomState,
+    state: ForwardState,
 }
 
 impl Engine {
@@ -94,7 +94,7 @@ impl Engine {
         let inputs = inputs.iter().map(Tensor::contiguous).collect::<Result<Vec<_>>>()?;
         // The weights are not among the node's inputs, so it is recorded whenever the unit has any that train.
         let earlier = (grad_enabled() && self.trains(unit)).then_some(last);
-        let (mut node, random) = (Node::new(&inputs, earlier)?, RandomState::current());
+        let (mut node, state) = (Node::new(&inputs, earlier)?, ForwardState::current());
         let is_checked = node.token().is_some() && self.checks_recomputation(unit);
 
         let (mut wholes, mut tiles) = (Vec::<(Buffer, Vec<usize>)>::new(), Vec::new());
@@ -123,10 +123,10 @@ impl Engine {
         let outputs = wholes.into_iter().map(|(whole, dims)| node.output(whole, dims));
         let (outputs, engine) = (outputs.collect::<Result<_>>()?, self.clone());
         let inputs = inputs.iter().map(Saved::of).collect();
-        let saved = Tiled { unit, body, inputs, tiled, tiles, output_dims, random };
+        let saved = Tiled { unit, body, inputs, tiled, tiles, output_dims, state };
         node.on_backward(move |gradients, input_grads| {
-            let random = saved.random;
-            random.during(|| engine.backward_in_tiles(saved, gradients, input_grads))
+            let state = saved.state;
+            state.during(|| engine.backward_in_tiles(saved, gradients, input_grads))
         });
         Ok(outputs)
     }

@@ -2,51 +2,65 @@
 
 use std::ops::Range;
 
-use crate::Attention;
+use crate::Segment;
 use crate::cpu::isa::vectorized;
 use crate::cpu::matmul::Matrix;
 use crate::cpu::matmul::pack::AHEAD;
+use crate::cpu::parallel::{cut, threads};
 use crate::cpu::{Target, Values};
 
-/// One head of one sample.
+/// One head of one segment.
 #[derive(Clone, Copy)]
 pub(super) struct Head {
-    pub sample: usize,
     pub index: usize,
+    /// The place of the segment's first token among those of the whole batch.
+    first_token: usize,
     tokens: usize,
     of: usize,
     size: usize,
 }
 
-impl Attention {
-    pub(super) fn query_head(&self, flat: usize) -> Head {
-        let (sample, index) = (flat / self.heads, flat % self.heads);
-        Head { sample, index, tokens: self.queries, of: self.heads, size: self.head_size }
+/// The query heads in batches of one for each thread, so that only that many hold working memory at a time.
+pub(super) fn waves<'a>(
+    segments: &'a [Segment<'a>],
+) -> impl Iterator<Item = impl Iterator<Item = (&'a Segment<'a>, Head)>> {
+    let heads = segments.first().map_or(0, |segment| segment.of.heads);
+    let head =
+        move |at: usize| (&segments[at / heads], segments[at / heads].query_head(at % heads));
+    cut(0..segments.len() * heads, threads()).map(move |wave| wave.map(head))
+}
+
+impl Segment<'_> {
+    fn query_head(&self, index: usize) -> Head {
+        let first_token = self.sample * self.of.queries + self.first_query;
+        Head {
+            index,
+            first_token,
+            tokens: self.queries,
+            of: self.of.heads,
+            size: self.of.head_size,
+        }
     }
 
     pub(super) fn key_head(&self, query: Head) -> Head {
-        let index = query.index / (self.heads / self.key_heads);
-        Head { index, tokens: self.keys, of: self.key_heads, ..query }
+        let index = query.index / (self.of.heads / self.of.key_heads);
+        let first_token = self.sample * self.of.keys + self.first_key;
+        Head { index, first_token, tokens: self.keys, of: self.of.key_heads, ..query }
     }
+}
 
-    /// How many of `keys` the query sees.
-    #[inline(always)]
-    pub(super) fn visible(&self, query: usize, keys: &Range<usize>) -> usize {
-        self.seen_by(query).clamp(keys.start, keys.end) - keys.start
-    }
-
-    /// The heads in batches of one for each thread, so that only that many hold working memory at a time.
-    pub(super) fn waves(&self) -> impl Iterator<Item = Range<usize>> {
-        let heads = if self.queries == 0 { 0 } else { self.batch * self.heads };
-        crate::cpu::parallel::cut(0..heads, crate::cpu::parallel::threads())
-    }
+/// The part of a tile of `keys` that is `seen`, counted from the tile's first key.
+#[inline(always)]
+pub(super) fn within(keys: &Range<usize>, seen: Range<usize>) -> Range<usize> {
+    let [start, end] = [seen.start, seen.end].map(|key| key.clamp(keys.start, keys.end));
+    start - keys.start..end - keys.start
 }
 
 impl Head {
     pub(super) fn matrix(self, tensor: Values) -> Matrix {
         let width = self.of * self.size;
         Matrix::new(tensor, tensor.len() / width, width).part(
-            self.sample * self.tokens..(self.sample + 1) * self.tokens,
+            self.first_token..self.first_token + self.tokens,
             self.index * self.size..(self.index + 1) * self.size,
         )
     }
@@ -74,7 +88,7 @@ impl Head {
             #[inline(always)]
             || {
                 for (token, row) in rows.chunks_exact(self.size).enumerate() {
-                    let head = (self.sample * self.tokens + token) * self.of + self.index;
+                    let head = (self.first_token + token) * self.of + self.index;
                     tensor.prefetch((head + AHEAD * self.of) * self.size, self.size);
                     tensor.write(head * self.size, row);
                 }

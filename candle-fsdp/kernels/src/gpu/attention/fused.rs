@@ -1,23 +1,28 @@
 //! Attention through cuDNN. Tensors go to it as they are, unless they need padding, another dtype or an
 //! aligned address.
 
+use std::ops::Range;
+
 use super::{AttentionGraph, Pass, Role};
 use crate::gpu::launch::{Argument, Grid, VECTOR, launch};
 use crate::gpu::{Gpu, Result, Scratch, Span, SpanMut};
-use crate::{Attention, Float};
+use crate::{Attention, Float, Mask, Segment};
 
-/// A pass that cuDNN has a plan for.
+/// A pass that cuDNN has a plan for, over the whole batch or over one document.
 pub(super) struct Fused<'a> {
     gpu: &'a dyn Gpu,
-    sizes: &'a Attention,
-    key_lengths: &'a [usize],
+    sizes: Attention,
+    /// The place of the first query among all those of the batch. A document's keys start there too.
+    first_token: usize,
+    key_lengths: Vec<usize>,
     graph: AttentionGraph,
     workspace: usize,
 }
 
-/// A tensor as `rows` of `width` elements, and the form in which cuDNN has it.
+/// A call's part of a tensor, as `rows` of `width` elements from `start`, and the form in which cuDNN has it.
 #[derive(Clone, Copy)]
 struct Layout {
+    start: usize,
     rows: usize,
     width: usize,
     padded_width: usize,
@@ -25,20 +30,43 @@ struct Layout {
 }
 
 impl<'a> Fused<'a> {
-    /// Plans the pass. The error is cuDNN's reason to refuse it.
+    /// Plans the pass, as one call or as one for each document. The error is the reason to refuse it.
     pub fn plan(
         pass: Pass,
-        sizes: &'a Attention,
-        key_lengths: &'a [usize],
+        sizes: &Attention,
+        mask: &Mask,
         q: Span<'a>,
-    ) -> std::result::Result<Self, String> {
-        let graph = AttentionGraph::new(pass, q.float, sizes, !key_lengths.is_empty());
-        let workspace = q.gpu.plan_attention(&graph)?;
-        Ok(Self { gpu: q.gpu, sizes, key_lengths, graph, workspace })
+    ) -> std::result::Result<Vec<Self>, String> {
+        let call = |sizes: Attention, first_token, key_lengths: Vec<usize>| {
+            let graph = AttentionGraph::new(pass, q.float, &sizes, !key_lengths.is_empty());
+            let workspace = q.gpu.plan_attention(&graph)?;
+            Ok(Self { gpu: q.gpu, sizes, first_token, key_lengths, graph, workspace })
+        };
+        let document = |Segment { sample, first_query, queries, keys, .. }| {
+            // With a length it is padded to one of a few sizes. Causal attention always is.
+            let lengths = if sizes.causal { Vec::new() } else { vec![keys] };
+            let first_token = sample * sizes.queries + first_query;
+            call(Attention { batch: 1, queries, keys, ..*sizes }, first_token, lengths)
+        };
+        match mask {
+            _ if sizes.changes_scores() => Err("it has a bias, a cap or dropout".into()),
+            Mask::None => Ok(vec![call(*sizes, 0, Vec::new())?]),
+            Mask::Documents(_) => sizes.segments(mask).into_iter().map(document).collect(),
+            // Either may leave a query with no key, and cuDNN does not promise it zeros.
+            Mask::Unpadded(keys)
+                if sizes.window.is_some() || keys.iter().any(|keys| keys.start > 0) =>
+            {
+                Err("its keys are padded at the start, or beside a window".into())
+            }
+            Mask::Unpadded(keys) => {
+                Ok(vec![call(*sizes, 0, keys.iter().map(Range::len).collect())?])
+            }
+        }
     }
 
-    pub fn forward(&self, [q, k, v]: [Span; 3], y: SpanMut, log_sums: SpanMut) -> Result {
+    pub fn forward(&self, [q, k, v]: [Span; 3], y: &mut SpanMut, log_sums: &mut SpanMut) -> Result {
         let [of_queries, of_keys, of_stats] = self.layouts();
+        let (y, log_sums) = (y.slice(of_queries.range()), log_sums.slice(of_stats.range()));
         let (q, k, v) = (of_queries.read(q)?, of_keys.read(k)?, of_keys.read(v)?);
         let (o, stats) = (of_queries.room_for(&y, false)?, of_stats.room_for(&log_sums, false)?);
         let tensors =
@@ -51,9 +79,11 @@ impl<'a> Fused<'a> {
     pub fn backward(
         &self,
         [q, k, v, y, log_sums, dy]: [Span; 6],
-        [dq, dk, dv]: [SpanMut; 3],
+        [dq, dk, dv]: &mut [SpanMut; 3],
     ) -> Result {
         let ([of_queries, of_keys, of_stats], graph) = (self.layouts(), &self.graph);
+        let (dq, dk, dv) =
+            (dq.slice(of_queries.range()), dk.slice(of_keys.range()), dv.slice(of_keys.range()));
         let (q, k, v) = (of_queries.read(q)?, of_keys.read(k)?, of_keys.read(v)?);
         let (o, d_o, stats) = (of_queries.read(y)?, of_queries.read(dy)?, of_stats.read(log_sums)?);
         // cuDNN leaves the gradients of padded keys unwritten, and they must be zeros.
@@ -71,8 +101,9 @@ impl<'a> Fused<'a> {
                 let offset = sample * layout.padded_width + split * heads * graph.head_size;
                 tensor.input().address + (offset * graph.float.size()) as u64
             };
-            let own_stats = Layout { rows: 1, width: rows, padded_width: rows, ..of_stats }
-                .read(stats.input().slice(call * rows..(call + 1) * rows))?;
+            let own_stats =
+                Layout { start: call * rows, rows: 1, width: rows, padded_width: rows, ..of_stats }
+                    .read(stats.input())?;
             let mut tensors = vec![
                 (Role::Stats, own_stats.input().address),
                 (Role::Delta, delta.input().address),
@@ -102,13 +133,14 @@ impl<'a> Fused<'a> {
     /// The layouts of the queries, of the keys and of the log sums.
     fn layouts(&self) -> [Layout; 3] {
         let (&Attention { batch, queries, keys, heads, key_heads, head_size, .. }, graph) =
-            (self.sizes, &self.graph);
+            (&self.sizes, &self.graph);
         [
             (batch, heads * head_size, queries, graph.queries, graph.float),
             (batch, key_heads * head_size, keys, graph.keys, graph.float),
             (batch * heads, 1, queries, graph.queries, Float::F32),
         ]
         .map(|(rows, token, tokens, padded, float)| Layout {
+            start: self.first_token * token * rows / batch,
             rows,
             width: tokens * token,
             padded_width: padded * token,
@@ -141,6 +173,10 @@ impl<'a> Fused<'a> {
 }
 
 impl Layout {
+    fn range(self) -> Range<usize> {
+        self.start..self.start + self.rows * self.width
+    }
+
     fn suits(self, span: Span) -> bool {
         assert_eq!(span.len, self.rows * self.width);
         self.width == self.padded_width
@@ -148,8 +184,9 @@ impl Layout {
             && span.address.is_multiple_of(VECTOR as u64)
     }
 
-    /// An input for cuDNN: `values` themselves, or a copy that is padded with zeros.
-    fn read(self, values: Span) -> Result<Scratch> {
+    /// An input for cuDNN: this part of `tensor` itself, or a copy that is padded with zeros.
+    fn read(self, tensor: Span) -> Result<Scratch> {
+        let values = tensor.slice(self.range());
         if self.suits(values) {
             return Ok(Scratch::borrowed(values));
         }

@@ -54,6 +54,7 @@ pub struct AttentionGraph {
     /// How many calls share the heads of a sample. Memory has that many times the graph's heads.
     pub head_splits: usize,
     pub causal: bool,
+    pub window: Option<usize>,
     /// Whether the graph reads each sample's lengths.
     pub padded: bool,
 }
@@ -78,6 +79,7 @@ impl AttentionGraph {
             head_size,
             head_splits: 1,
             causal,
+            window: sizes.window.filter(|window| *window < sizes.queries.max(sizes.keys)),
             padded,
         };
         let split = |head_splits| Self {
@@ -110,6 +112,9 @@ impl AttentionGraph {
             Self { keys: 1, .. } => "cuDNN needs more than one key".into(),
             Self { causal: true, padded: true, queries, keys, .. } if queries != keys => {
                 "cuDNN aligns a causal mask with padded keys differently".into()
+            }
+            Self { window: Some(_), causal, queries, keys, .. } if !causal || queries != keys => {
+                "cuDNN has a window only in causal self-attention".into()
             }
             _ => return Ok(()),
         })

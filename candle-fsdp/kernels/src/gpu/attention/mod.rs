@@ -12,7 +12,7 @@ use self::fused::Fused;
 pub use self::graph::{AttentionGraph, Pass, Role};
 use super::{Result, Span, SpanMut};
 use crate::memory::ledger;
-use crate::{Attention, Float};
+use crate::{Attention, Float, Mask};
 
 /// How many passes have taken each path: `None` for cuDNN, or the reason for tiles.
 static PATHS: Mutex<BTreeMap<Option<String>, usize>> = Mutex::new(BTreeMap::new());
@@ -30,55 +30,56 @@ pub fn silence_attention_paths() {
     IS_SILENT.store(true, Ordering::Relaxed);
 }
 
+#[allow(clippy::too_many_arguments)]
 pub fn attention(
     sizes: &Attention,
-    key_lengths: &[usize],
+    mask: &Mask,
     q: Span,
     k: Span,
     v: Span,
-    y: SpanMut,
-    log_sums: SpanMut,
+    bias: Span,
+    mut y: SpanMut,
+    mut log_sums: SpanMut,
 ) -> Result {
-    match choose(Pass::Forward, sizes, key_lengths, q) {
-        Some(fused) => fused.forward([q, k, v], y, log_sums),
-        None => tiled::forward(sizes, key_lengths, [q, k, v], y, log_sums),
+    match choose(Pass::Forward, sizes, mask, q) {
+        Some(calls) => {
+            calls.iter().try_for_each(|call| call.forward([q, k, v], &mut y, &mut log_sums))
+        }
+        None => tiled::forward(sizes, mask, [q, k, v, bias], y, log_sums),
     }
 }
 
 #[allow(clippy::too_many_arguments)]
 pub fn attention_backward(
     sizes: &Attention,
-    key_lengths: &[usize],
+    mask: &Mask,
     q: Span,
     k: Span,
     v: Span,
+    bias: Span,
     y: Span,
     log_sums: Span,
     dy: Span,
     dq: SpanMut,
     dk: SpanMut,
     dv: SpanMut,
+    d_bias: SpanMut,
 ) -> Result {
     let pass = if sizes.deterministic { Pass::DeterministicBackward } else { Pass::Backward };
-    let (inputs, outputs) = ([q, k, v, y, log_sums, dy], [dq, dk, dv]);
-    match choose(pass, sizes, key_lengths, q) {
-        Some(fused) => fused.backward(inputs, outputs),
-        None => tiled::backward(sizes, key_lengths, inputs, outputs),
-    }
+    let Some(calls) = choose(pass, sizes, mask, q) else {
+        return tiled::backward(sizes, mask, [q, k, v, bias, log_sums, dy], [dq, dk, dv, d_bias]);
+    };
+    let mut outputs = [dq, dk, dv];
+    calls.iter().try_for_each(|call| call.backward([q, k, v, y, log_sums, dy], &mut outputs))
 }
 
-/// cuDNN's plan for the pass, or `None` if the pass must run in tiles. Each path is logged the first time
+/// cuDNN's calls for the pass, or `None` if the pass must run in tiles. Each path is logged the first time
 /// that it is taken.
-fn choose<'a>(
-    pass: Pass,
-    sizes: &'a Attention,
-    key_lengths: &'a [usize],
-    q: Span<'a>,
-) -> Option<Fused<'a>> {
+fn choose<'a>(pass: Pass, sizes: &Attention, mask: &Mask, q: Span<'a>) -> Option<Vec<Fused<'a>>> {
     if q.len == 0 {
         return None;
     }
-    let fused = Fused::plan(pass, sizes, key_lengths, q);
+    let fused = Fused::plan(pass, sizes, mask, q);
     if ledger::is_kept() {
         return fused.ok();
     }

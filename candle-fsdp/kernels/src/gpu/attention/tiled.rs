@@ -5,87 +5,124 @@
 
 use std::ops::Range;
 
-use crate::gpu::launch::{Argument, Grid, Scalars, launch};
+use crate::cpu::parallel::cut;
+use crate::gpu::launch::{Argument, Grid, Packed, Scalars, launch};
 use crate::gpu::matmul::{Matrices, gemm};
 use crate::gpu::{Result, Scratch, Span, SpanMut, pointwise};
-use crate::{Attention, Float};
+use crate::{Attention, Float, Mask, Segment};
 
 /// The most scores in a tile. With their gradients and narrow copies, they take 768 MiB in bf16.
 const SCORES_AT_ONCE: usize = 1 << 26;
 
-/// Some queries of one sample, for a range of key heads and one query head of each.
-struct Tile {
-    /// The attention's sizes, with the padding of this tile's sample.
-    sizes: Attention,
-    sample: usize,
+/// Under a window a tile has about a window of queries, so that it skips most keys, but no fewer than this.
+const LEAST_HEIGHT: usize = 256;
+
+/// Some queries of one segment, for a range of key heads and one query head of each.
+struct Tile<'a> {
+    segment: Segment<'a>,
     key_heads: Range<usize>,
     /// Which query head this is, among those that share a key head.
     member: usize,
     queries: Range<usize>,
+    /// The keys that any of the queries sees, or else one that none does.
+    keys: Range<usize>,
 }
 
 /// The stride of a row of scores. Tensor cores want rows that start on 16 bytes.
-fn score_stride(sizes: &Attention) -> usize {
-    sizes.keys.next_multiple_of(8)
+fn score_stride(keys: usize) -> usize {
+    keys.next_multiple_of(8)
 }
 
 /// The tiles, and the number of scores in the largest.
-fn tiles(sizes: &Attention, key_lengths: &[usize]) -> (Vec<Tile>, usize) {
-    let rows = (SCORES_AT_ONCE / score_stride(sizes)).max(1);
-    let height = sizes.queries.clamp(1, rows);
-    let depth = sizes.key_heads.min(rows / height);
-    let cut =
-        |len: usize, step: usize| (0..len).step_by(step).map(move |at| at..len.min(at + step));
+fn tiles<'a>(sizes: &'a Attention, mask: &Mask) -> (Vec<Tile<'a>>, usize) {
     let mut tiles = Vec::new();
-    for (sample, member) in (0..sizes.batch)
-        .flat_map(|sample| (0..sizes.heads / sizes.key_heads).map(move |member| (sample, member)))
-    {
-        for key_heads in cut(sizes.key_heads, depth) {
-            tiles.extend(cut(sizes.queries, height).map(|queries| Tile {
-                sizes: sizes.for_sample(sample, key_lengths),
-                sample,
-                key_heads: key_heads.clone(),
-                member,
-                queries,
-            }));
+    for segment in sizes.segments(mask) {
+        let rows = (SCORES_AT_ONCE / score_stride(segment.keys)).max(1);
+        let most = sizes.window.map_or(rows, |window| window.max(LEAST_HEIGHT).min(rows));
+        let height = segment.queries.min(most);
+        for member in 0..sizes.heads / sizes.key_heads {
+            for key_heads in cut(0..sizes.key_heads, rows / height) {
+                tiles.extend(cut(0..segment.queries, height).map(|queries| {
+                    let seen = segment.seen_by_any(&queries);
+                    let keys = if seen.is_empty() { 0..1 } else { seen };
+                    Tile { segment, key_heads: key_heads.clone(), member, queries, keys }
+                }));
+            }
         }
     }
-    (tiles, depth * height * score_stride(sizes))
+    let scores = |tile: &Tile| tile.key_heads.len() * tile.queries.len() * tile.stride();
+    let largest = tiles.iter().map(scores).max().unwrap_or(0);
+    (tiles, largest)
 }
 
-impl Tile {
+/// As `Tile` in `attention.cu` reads it.
+impl Argument for Tile<'_> {
+    fn push(&self, packed: &mut Packed) {
+        let (segment, sizes, [height, width, _]) = (self.segment, self.segment.of, self.extent());
+        let band = segment.band_of(self.queries.start);
+        let [band_start, band_end] =
+            [band.start, band.end].map(|key| (key - self.keys.start as i64) as usize);
+        let [_, heads, queries] = sizes.bias.unwrap_or_default();
+        let first_row = segment.row_of(self.first_head(), self.queries.start);
+        let (row_stride, head_stride) = (self.group() * segment.queries, self.group() * heads);
+        let layout = [height, width, self.stride(), band_start, band_end, first_row, row_stride];
+        layout
+            .iter()
+            .chain(&[head_stride, queries, self.keys.start])
+            .for_each(|size| size.push(packed));
+        let dropout = sizes.dropout.map(|mask| (mask.seed(), mask.threshold, mask.factor));
+        let ([first, second], threshold, factor) = dropout.unwrap_or(([0; 2], 0, 1.));
+        [first, second, threshold].iter().for_each(|word| word.push(packed));
+        [factor, sizes.cap.unwrap_or(0.)].iter().for_each(|real| real.push(packed));
+    }
+}
+
+impl Tile<'_> {
     fn group(&self) -> usize {
-        self.sizes.heads / self.sizes.key_heads
+        self.segment.of.heads / self.segment.of.key_heads
     }
 
     fn first_head(&self) -> usize {
         self.key_heads.start * self.group() + self.member
     }
 
-    /// The number of queries, the number of keys that the last of them sees, and the size of a head.
+    fn stride(&self) -> usize {
+        score_stride(self.keys.len())
+    }
+
+    /// The number of queries, the number of keys, and the size of a head.
     fn extent(&self) -> [usize; 3] {
-        [self.queries.len(), self.sizes.seen_by(self.queries.end - 1), self.sizes.head_size]
+        [self.queries.len(), self.keys.len(), self.segment.of.head_size]
     }
 
     fn of_queries<'s>(&self, tensor: Span<'s>) -> Matrices<'s> {
-        let Attention { queries, heads, head_size, .. } = self.sizes;
-        let start =
-            ((self.sample * queries + self.queries.start) * heads + self.first_head()) * head_size;
+        let Segment {
+            of: &Attention { queries, heads, head_size, .. }, sample, first_query, ..
+        } = self.segment;
+        let token = sample * queries + first_query + self.queries.start;
+        let start = (token * heads + self.first_head()) * head_size;
         Matrices::new(tensor.slice(start..tensor.len), heads * head_size, self.group() * head_size)
     }
 
     fn of_keys<'s>(&self, tensor: Span<'s>) -> Matrices<'s> {
-        let Attention { keys, key_heads, head_size, .. } = self.sizes;
-        let start = (self.sample * keys * key_heads + self.key_heads.start) * head_size;
+        let Segment {
+            of: &Attention { keys, key_heads, head_size, .. }, sample, first_key, ..
+        } = self.segment;
+        let token = sample * keys + first_key + self.keys.start;
+        let start = (token * key_heads + self.key_heads.start) * head_size;
         Matrices::new(tensor.slice(start..tensor.len), key_heads * head_size, head_size)
     }
 
+    /// The part of a bias, or of its gradient, from this tile's first score to its last. An empty one stays so.
+    fn of_bias<'s>(&self, bias: Span<'s>) -> Span<'s> {
+        let last_head = self.first_head() + (self.key_heads.len() - 1) * self.group();
+        let start = self.segment.bias_of(self.first_head(), self.queries.start) + self.keys.start;
+        let end = self.segment.bias_of(last_head, self.queries.end - 1) + self.keys.end;
+        if bias.len == 0 { bias } else { bias.slice(start..end) }
+    }
+
     fn of_scores<'s>(&self, scores: &'s Scratch) -> Matrices<'s> {
-        Matrices::new(
-            scores.input(),
-            score_stride(&self.sizes),
-            self.queries.len() * score_stride(&self.sizes),
-        )
+        Matrices::new(scores.input(), self.stride(), self.queries.len() * self.stride())
     }
 
     /// `scores = alpha * rows * keysᵀ`.
@@ -123,68 +160,45 @@ impl Tile {
         )
     }
 
-    /// Runs a kernel on each row of scores. It takes the tile's layout, `log_sums`, then `spans`.
+    /// Runs a kernel on each row of scores. It takes the tile, `log_sums`, then `spans`.
     ///
     /// # Safety
-    /// Each of `spans` must hold a whole tile.
+    /// Each of `spans` must hold a whole tile, or come from [`Self::of_bias`].
     unsafe fn for_each_row(
         &self,
         kernel: &'static str,
         log_sums: SpanMut,
         spans: &[&dyn Argument],
     ) -> Result {
-        let ([height, width, _], sizes) = (self.extent(), &self.sizes);
+        let ([height, width, _], sizes) = (self.extent(), self.segment.of);
         assert_eq!(log_sums.span.len, sizes.batch * sizes.heads * sizes.queries);
-        let first_log =
-            (self.sample * sizes.heads + self.first_head()) * sizes.queries + self.queries.start;
-        let layout = [
-            height,
-            width,
-            score_stride(sizes),
-            sizes.seen_by(self.queries.start),
-            first_log,
-            self.group() * sizes.queries,
-        ];
         let (gpu, log_sums) = (log_sums.span.gpu, Scalars(log_sums));
-        let arguments: Vec<&dyn Argument> = layout
-            .iter()
-            .map(|size| size as _)
-            .chain([&log_sums as _])
-            .chain(spans.iter().copied())
-            .collect();
+        let grid = Grid::Rows { count: self.key_heads.len() * height, width };
         // SAFETY: the tile's heads and queries are among those that `log_sums` has.
-        unsafe {
-            launch(
-                gpu,
-                kernel,
-                Grid::Rows { count: self.key_heads.len() * height, width },
-                &[],
-                &arguments,
-            )
-        }
+        unsafe { launch(gpu, kernel, grid, &[], &[&[self as _, &log_sums as _], spans].concat()) }
     }
 }
 
 pub(super) fn forward(
     sizes: &Attention,
-    key_lengths: &[usize],
-    [q, k, v]: [Span; 3],
+    mask: &Mask,
+    [q, k, v, bias]: [Span; 4],
     mut y: SpanMut,
     mut log_sums: SpanMut,
 ) -> Result {
     let (k, v) = (Scratch::converted(k, q.float)?, Scratch::converted(v, q.float)?);
-    let (tiles, len) = tiles(sizes, key_lengths);
+    let (tiles, len) = tiles(sizes, mask);
     let (mut scores, mut weights) =
         (Scratch::new(q.gpu, Float::F32, len)?, Scratch::new(q.gpu, q.float, len)?);
     for tile in tiles {
         tile.score(sizes.scale, q, k.input(), &mut scores)?;
         let log_sums = log_sums.slice(0..log_sums.span.len);
-        // SAFETY: both have room for the largest tile.
+        // SAFETY: the last two have room for the largest tile.
         unsafe {
             tile.for_each_row(
                 "attention_weights",
                 log_sums,
-                &[&scores.input(), &weights.output(false)],
+                &[&Scalars(tile.of_bias(bias)), &scores.input(), &weights.output(false)],
             )?
         };
         tile.mix_keys(1., &weights, v.input(), &mut y)?;
@@ -194,11 +208,11 @@ pub(super) fn forward(
 
 pub(super) fn backward(
     sizes: &Attention,
-    key_lengths: &[usize],
-    [q, k, v, _, log_sums, dy]: [Span; 6],
-    [mut dq, dk, dv]: [SpanMut; 3],
+    mask: &Mask,
+    [q, k, v, bias, log_sums, dy]: [Span; 6],
+    [mut dq, dk, dv, mut d_bias]: [SpanMut; 4],
 ) -> Result {
-    let (tiles, len) = tiles(sizes, key_lengths);
+    let (tiles, len) = tiles(sizes, mask);
     let (converted, scratch) =
         (|span| Scratch::converted(span, q.float), |float, len| Scratch::new(q.gpu, float, len));
     let (mut k_sums, mut v_sums) = (scratch(Float::F32, k.len)?, scratch(Float::F32, v.len)?);
@@ -207,12 +221,19 @@ pub(super) fn backward(
     let (mut weights, mut d_scores) = (scratch(q.float, len)?, scratch(q.float, len)?);
     pointwise::clear(k_sums.output(false))?;
     pointwise::clear(v_sums.output(false))?;
+    pointwise::clear(d_bias.slice(0..d_bias.span.len))?;
     for tile in tiles {
         tile.score(sizes.scale, q, k.input(), &mut scores)?;
         tile.score(1., dy.input(), v.input(), &mut d_weights)?;
-        let spans: [&dyn Argument; 4] =
-            [&scores.input(), &d_weights.input(), &weights.output(false), &d_scores.output(false)];
-        // SAFETY: all four have room for the largest tile, and this kernel only reads `log_sums`.
+        let spans: [&dyn Argument; 6] = [
+            &Scalars(tile.of_bias(bias)),
+            &Scalars(SpanMut { span: tile.of_bias(d_bias.span), add: true }),
+            &scores.input(),
+            &d_weights.input(),
+            &weights.output(false),
+            &d_scores.output(false),
+        ];
+        // SAFETY: the last four have room for the largest tile, and this kernel only reads `log_sums`.
         unsafe {
             tile.for_each_row(
                 "attention_gradients",
@@ -243,7 +264,7 @@ mod tests {
             head_size: 128,
             ..Attention::default()
         };
-        let (tiles, len) = tiles(&sizes, &[]);
+        let (tiles, len) = tiles(&sizes, &Mask::None);
         assert!(len <= 1 << 26);
         assert_eq!(
             tiles.iter().map(|tile| tile.key_heads.len() * tile.queries.len()).sum::<usize>(),

@@ -39,12 +39,6 @@ KERNEL(adamw) {
   }
 }
 
-INLINE unsigned scrambled(unsigned bits) {
-  bits = (bits ^ bits >> 16) * 0x85ebca6bu;
-  bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
-  return bits ^ bits >> 16;
-}
-
 // A row is one block of `Moments8`. The first pass steps and finds the largest moments. The second computes
 // the moments again, from the cache, and rounds them.
 template <int N, typename Gradient, typename Weight, typename Words>

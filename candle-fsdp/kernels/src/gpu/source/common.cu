@@ -105,7 +105,7 @@ INLINE Pack<N> splat(float value) {
 }
 
 struct Arguments {
-  Word words[24];
+  Word words[32];
 };
 
 // Takes the arguments in the order that `launch` packed them in.
@@ -193,6 +193,13 @@ struct Bytes {
     for (int word = 0; word < N / 4; word++) ((unsigned*)to)[word] = packed[word];
   }
 };
+
+// A hash of consecutive numbers that passes for random. The CPU's kernels have the same.
+INLINE unsigned scrambled(unsigned bits) {
+  bits = (bits ^ bits >> 16) * 0x85ebca6bu;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
+  return bits ^ bits >> 16;
+}
 
 struct Sum {
   INLINE float operator()(float a, float b) const { return a + b; }

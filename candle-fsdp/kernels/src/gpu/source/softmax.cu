@@ -5,8 +5,9 @@
 struct Softmax {
   float largest, sum, inverse_sum;
 
-  template <int N, typename X>
-  INLINE Softmax(Span<N, X> xs, Index start, Index width) {
+  // `xs` is a span, or anything that is indexed like one.
+  template <template <int, typename...> class Row, int N, typename... Dtypes>
+  INLINE Softmax(const Row<N, Dtypes...>& xs, Index start, Index width) {
     float own_largest = -3.4028235e38f, own_sum = 0.f;
     EACH_COLUMN(at, width) {
       Pack<N> x = xs[start + at];
@@ -80,71 +81,6 @@ KERNEL(cross_entropy) {
         gradient[lane] *= cap > 0.f ? factor * (1.f - squashed * squashed) : factor;
       }
       logits.put(start + at, gradient);
-    }
-  }
-}
-
-// A tile of attention's scores: [heads, height, stride], of which `width` columns are in use.
-struct Tile {
-  Index height, width, stride, seen_by_first, first_log, log_stride;
-
-  INLINE Tile(Reader& read) {
-    height = read.index(), width = read.index(), stride = read.index();
-    seen_by_first = read.index(), first_log = read.index(), log_stride = read.index();
-  }
-
-  // How many keys a row's query sees. Without a causal mask the first query already sees them all.
-  INLINE Index seen_by(Index row) const { return seen_by_first + row % height < width ? seen_by_first + row % height : width; }
-  INLINE Index log_of(Index row) const { return first_log + row / height * log_stride + row % height; }
-};
-
-template <int N, typename LogSum, typename Score, typename Weight>
-KERNEL(attention_weights) {
-  Reader read(arguments);
-  Index count = read.index();
-  Tile tile(read);
-  Span<1, LogSum> log_sums(read);
-  Span<N, Score> scores(read);
-  Span<N, Weight> weights(read);
-  EACH_ROW(row, count) {
-    Index start = row * tile.stride, seen = tile.seen_by(row);
-    Softmax weight(scores, start, seen);
-    EACH_COLUMN(at, tile.width) {
-      Pack<N> score = scores[start + at];
-      EACH_LANE(lane) score[lane] = at + lane < seen ? weight(score[lane]) : 0.f;
-      weights.put(start + at, score);
-    }
-    if (threadIdx.x == 0) log_sums.put(tile.log_of(row), splat<1>(weight.largest + logf(weight.sum)));
-  }
-}
-
-template <int N, typename LogSum, typename Score, typename DWeight, typename Weight, typename DScore>
-KERNEL(attention_gradients) {
-  Reader read(arguments);
-  Index count = read.index();
-  Tile tile(read);
-  Span<1, LogSum> log_sums(read);
-  Span<N, Score> scores(read);
-  Span<N, DWeight> d_weights(read);
-  Span<N, Weight> weights(read);
-  Span<N, DScore> d_scores(read);
-  EACH_ROW(row, count) {
-    Index start = row * tile.stride, seen = tile.seen_by(row);
-    float log_sum = log_sums[tile.log_of(row)][0], mean = 0.f;
-    auto weights_at = [=](Index at) {
-      Pack<N> score = scores[start + at];
-      EACH_LANE(lane) score[lane] = at + lane < seen ? __expf(score[lane] - log_sum) : 0.f;
-      return score;
-    };
-    EACH_COLUMN(at, seen) {
-      Pack<N> weight = weights_at(at), d_weight = d_weights[start + at];
-      EACH_LANE(lane) mean += at + lane < seen ? weight[lane] * d_weight[lane] : 0.f;
-    }
-    mean = across_block(mean, Sum());
-    EACH_COLUMN(at, tile.width) {
-      Pack<N> weight = weights_at(at), d_weight = d_weights[start + at];
-      weights.put(start + at, weight);
-      d_scores.put(start + at, map<N>([=](float weight, float d_weight) { return weight * (d_weight - mean); }, weight, d_weight));
     }
   }
 }

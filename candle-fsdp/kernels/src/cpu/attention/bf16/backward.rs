@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use super::tiles::{
     ByElement, ByToken, HeadSums, first_columns, load_row, scale_and_mask, store_pair,
 };
-use super::{Attention, Head, Inputs, Outputs};
+use super::{Head, Inputs, Outputs, Segment};
 use crate::cpu::bf16::pack::Operand;
 use crate::cpu::bf16::tile::{MatrixUnit, Tile, Vectors};
 use crate::cpu::bf16::{Job, LANES, SIDE, Step, Sums};
@@ -18,24 +18,21 @@ const KEY_BLOCK: usize = 8;
 const QUERY_BLOCK: usize = 4;
 
 pub(super) struct Backward<'a> {
-    pub attention: &'a Attention,
+    pub segment: &'a Segment<'a>,
     pub inputs: Inputs<'a>,
     pub head: Head,
     pub outputs: Outputs<'a>,
 }
 
 impl Job for Backward<'_> {
-    type Output = [Vec<f32>; 3];
+    type Output = [Vec<f32>; 4];
 
     #[inline(always)]
     fn run(self, v: impl Vectors, unit: &mut impl MatrixUnit) -> Self::Output {
-        let Self { attention, inputs, head, outputs } = self;
-        let (size, key_head) = (attention.head_size, attention.key_head(head));
-        let softmax = Softmax {
-            attention,
-            log_sums: outputs.log_sums,
-            means: &outputs.means(attention, head),
-        };
+        let Self { segment, inputs, head, outputs } = self;
+        let (size, key_head) = (segment.of.head_size, segment.key_head(head));
+        let softmax =
+            Softmax { segment, log_sums: outputs.log_sums, means: &outputs.means(segment, head) };
         let (q, dy) = (head.matrix(inputs.q), head.matrix(outputs.dy));
         let q_t = ByElement::pack(v, Operand::Left, q, QUERY_BLOCK);
         let dy_t = ByElement::pack(v, Operand::Left, dy, QUERY_BLOCK);
@@ -43,18 +40,17 @@ impl Job for Backward<'_> {
         let k_t = ByToken::pack(v, Operand::Right, key_head.matrix(inputs.k));
         let v_t = ByToken::pack(v, Operand::Right, key_head.matrix(inputs.v));
         let k = ByElement::pack(v, Operand::Right, key_head.matrix(inputs.k), KEY_BLOCK);
-        let [mut dq, mut dk_t, mut dv_t] = [attention.queries, attention.keys, attention.keys]
+        let [mut dq, mut dk_t, mut dv_t] = [segment.queries, segment.keys, segment.keys]
             .map(|tokens| HeadSums::zeros(tokens, size));
         let mut products = [Sums::zeroed(); 2];
         let [mut weights, mut d_scores] = [[Step::zeroed(); QUERY_BLOCK]; 2];
         let mut d_score_rows: Vec<[Step; KEY_BLOCK]> = bytemuck::zeroed_vec(QUERY_BLOCK);
 
-        for key_block in cut(0..attention.keys.div_ceil(SIDE), KEY_BLOCK) {
-            for query_block in cut(0..attention.queries.div_ceil(SIDE), QUERY_BLOCK) {
+        for key_block in cut(0..segment.keys.div_ceil(SIDE), KEY_BLOCK) {
+            for query_block in cut(0..segment.queries.div_ceil(SIDE), QUERY_BLOCK) {
                 for keys in key_block.clone() {
-                    let Some(first) = query_block
-                        .clone()
-                        .find(|queries| keys < attention.strips_seen_by(*queries))
+                    let Some(first) =
+                        query_block.clone().find(|queries| keys < segment.strips_seen_by(*queries))
                     else {
                         break;
                     };
@@ -82,8 +78,7 @@ impl Job for Backward<'_> {
                     }
                 }
                 for (queries, rows) in query_block.zip(&d_score_rows) {
-                    let keys =
-                        key_block.start..key_block.end.min(attention.strips_seen_by(queries));
+                    let keys = key_block.start..key_block.end.min(segment.strips_seen_by(queries));
                     if keys.is_empty() {
                         continue;
                     }
@@ -94,18 +89,19 @@ impl Job for Backward<'_> {
                 }
             }
         }
-        let scale = |_| attention.scale;
+        let scale = |_| segment.of.scale;
         [
             dq.into_rows(scale),
             dk_t.transposed(v).into_rows(scale),
             dv_t.transposed(v).into_rows(|_| 1.),
+            Vec::new(),
         ]
     }
 }
 
 /// What is known of each query's softmax.
 struct Softmax<'a> {
-    attention: &'a Attention,
+    segment: &'a Segment<'a>,
     log_sums: &'a [f32],
     means: &'a [f32],
 }
@@ -121,7 +117,7 @@ impl Softmax<'_> {
         [scores, d_weights]: &[Sums; 2],
         [out_weights, out_d_scores, out_rows]: [&mut Step; 3],
     ) {
-        let factor = self.attention.scale;
+        let factor = self.segment.of.scale;
         for pair in 0..LANES {
             let [mut weights, mut d_scores] = [[v.splat(0); 2]; 2];
             for member in 0..2 {
@@ -129,7 +125,7 @@ impl Softmax<'_> {
                 if let Some(log_sum) = self.log_sums.get(query) {
                     let (shift, mean) = (v.float(*log_sum), v.float(self.means[query]));
                     let seen =
-                        first_columns(self.attention.seen_by(query).saturating_sub(first_key));
+                        first_columns(self.segment.seen_by(query).end.saturating_sub(first_key));
                     let mut weight = scale_and_mask(v, load_row(v, scores, row), factor, seen);
                     let mut d_score = load_row(v, d_weights, row);
                     for half in 0..2 {

@@ -4,7 +4,7 @@
 use super::tiles::{
     ByElement, ByToken, HeadSums, first_columns, load_row, scale_and_mask, store_pair, store_row,
 };
-use super::{Attention, Head, Inputs};
+use super::{Head, Inputs, Segment};
 use crate::cpu::bf16::pack::Operand;
 use crate::cpu::bf16::tile::{MatrixUnit, Tile, Vectors};
 use crate::cpu::bf16::{Job, LANES, Line, SIDE, Step, Sums};
@@ -14,7 +14,7 @@ use crate::cpu::parallel::cut;
 const KEY_BLOCK: usize = 8;
 
 pub(super) struct Forward<'a> {
-    pub attention: &'a Attention,
+    pub segment: &'a Segment<'a>,
     pub inputs: Inputs<'a>,
     pub head: Head,
 }
@@ -24,19 +24,19 @@ impl Job for Forward<'_> {
 
     #[inline(always)]
     fn run(self, v: impl Vectors, unit: &mut impl MatrixUnit) -> Self::Output {
-        let Self { attention, inputs, head } = self;
-        let key_head = attention.key_head(head);
+        let Self { segment, inputs, head } = self;
+        let key_head = segment.key_head(head);
         let q = ByToken::pack(v, Operand::Right, head.matrix(inputs.q));
         let k = ByToken::pack(v, Operand::Left, key_head.matrix(inputs.k));
         let values = ByElement::pack(v, Operand::Left, key_head.matrix(inputs.v), KEY_BLOCK);
-        let mut out = HeadSums::zeros(attention.queries, attention.head_size);
-        let mut running = vec![Running::START; attention.queries.div_ceil(SIDE)];
+        let mut out = HeadSums::zeros(segment.queries, segment.of.head_size);
+        let mut running = vec![Running::START; segment.queries.div_ceil(SIDE)];
         let (mut scores, mut weights) =
             (bytemuck::zeroed_vec(KEY_BLOCK), bytemuck::zeroed_vec(KEY_BLOCK));
 
-        for block in cut(0..attention.keys.div_ceil(SIDE), KEY_BLOCK) {
+        for block in cut(0..segment.keys.div_ceil(SIDE), KEY_BLOCK) {
             for (strip, running) in running.iter_mut().enumerate() {
-                let keys = block.start..block.end.min(attention.strips_seen_by(strip));
+                let keys = block.start..block.end.min(segment.strips_seen_by(strip));
                 if keys.is_empty() {
                     continue;
                 }
@@ -44,7 +44,7 @@ impl Job for Forward<'_> {
                 for (keys, scores) in keys.clone().zip(scores.iter_mut()) {
                     unit.multiply(Tile::whole(k.strip(keys), q.strip(strip), true), scores);
                 }
-                let max = finish_scores(v, attention, [keys.start * SIDE, strip * SIDE], scores);
+                let max = finish_scores(v, segment, [keys.start * SIDE, strip * SIDE], scores);
                 running.raise(v, max, out.strip(strip));
                 running.extend(v, scores, weights);
                 for (elements, out) in out.strip(strip).iter_mut().enumerate() {
@@ -56,7 +56,7 @@ impl Job for Forward<'_> {
             }
         }
         let of = |query: usize| running[query / SIDE].of(query % SIDE);
-        let log_sums = (0..attention.queries).map(of).map(|(max, sum)| max + sum.ln());
+        let log_sums = (0..segment.queries).map(of).map(|(max, sum)| max + sum.ln());
         [out.transposed(v).into_rows(|query| 1. / of(query).1), log_sums.collect()]
     }
 }
@@ -65,20 +65,17 @@ impl Job for Forward<'_> {
 #[inline(always)]
 fn finish_scores<V: Vectors>(
     v: V,
-    attention: &Attention,
+    segment: &Segment,
     [mut key, first_query]: [usize; 2],
     scores: &mut [Sums],
 ) -> [V::Register; 2] {
-    let (factor, seen_by_first) = (attention.scale, attention.seen_by(first_query));
+    let (factor, seen_by_first) = (segment.of.scale, segment.seen_by(first_query).end);
     let mut max = [v.float(f32::MIN); 2];
     for tile in scores {
         for row in 0..SIDE {
-            // Only a causal mask hides a key that is not padding, and then from the first queries.
-            let blind = if key < attention.keys - attention.padding {
-                (key + 1).saturating_sub(seen_by_first)
-            } else {
-                SIDE
-            };
+            // Only a causal mask hides a key that exists, and then from the first queries.
+            let blind =
+                if key < segment.keys { (key + 1).saturating_sub(seen_by_first) } else { SIDE };
             let scaled = scale_and_mask(v, load_row(v, tile, row), factor, !first_columns(blind));
             max = [v.max(scaled[0], max[0]), v.max(scaled[1], max[1])];
             store_row(v, scaled, tile, row);

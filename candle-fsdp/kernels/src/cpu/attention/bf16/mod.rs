@@ -7,32 +7,37 @@ mod tiles;
 
 use self::backward::Backward;
 use self::forward::Forward;
-use super::{Attention, Head, Inputs, Method, Outputs};
+use super::{Head, Inputs, Method, Outputs, Segment};
 use crate::cpu::bf16::{Machine, SIDE};
 
 #[derive(Clone, Copy)]
 pub(super) struct OnMatrixUnit<M>(pub M);
 
 impl<M: Machine> Method for OnMatrixUnit<M> {
-    fn attend(self, attention: &Attention, inputs: Inputs, head: Head) -> [Vec<f32>; 2] {
-        self.0.run(Forward { attention, inputs, head })
+    fn attend(self, segment: &Segment, inputs: Inputs, head: Head) -> [Vec<f32>; 2] {
+        self.0.run(Forward { segment, inputs, head })
     }
 
     fn differentiate(
         self,
-        attention: &Attention,
+        segment: &Segment,
         inputs: Inputs,
         head: Head,
         outputs: Outputs,
-    ) -> [Vec<f32>; 3] {
-        self.0.run(Backward { attention, inputs, head, outputs })
+    ) -> [Vec<f32>; 4] {
+        self.0.run(Backward { segment, inputs, head, outputs })
     }
 }
 
-impl Attention {
+/// Whether every query sees the first key and a run after it, with plain scores. Other segments are widened.
+pub(super) fn takes(segment: &Segment) -> bool {
+    !segment.of.changes_scores() && segment.of.window.is_none() && !segment.seen_by(0).is_empty()
+}
+
+impl Segment<'_> {
     /// How many strips of keys a strip of queries sees. It may count strips past the last key.
     #[inline(always)]
     fn strips_seen_by(&self, strip: usize) -> usize {
-        self.seen_by(strip * SIDE + SIDE - 1).div_ceil(SIDE)
+        self.seen_by(strip * SIDE + SIDE - 1).end.div_ceil(SIDE)
     }
 }

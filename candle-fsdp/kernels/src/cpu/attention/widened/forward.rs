@@ -1,4 +1,6 @@
-use super::{Attention, Head, Inputs};
+use super::super::head::within;
+use super::super::scores::Row;
+use super::{Head, Inputs, Segment};
 use crate::cpu::isa::vectorized;
 use crate::cpu::matmul::pack::Panels;
 use crate::cpu::matmul::tile::{Base, Block, Left, multiply};
@@ -17,21 +19,23 @@ struct Running {
     sum: f32,
 }
 
-pub(super) fn attend(isa: Isa, attention: &Attention, inputs: Inputs, head: Head) -> [Vec<f32>; 2] {
-    let (size, key_head) = (attention.head_size, attention.key_head(head));
-    let q = head.gather(inputs.q, attention.scale);
+pub(super) fn attend(isa: Isa, segment: &Segment, inputs: Inputs, head: Head) -> [Vec<f32>; 2] {
+    let (size, key_head) = (segment.of.head_size, segment.key_head(head));
+    let q = head.gather(inputs.q, segment.of.scale);
     let mut out = vec![0.; q.len()];
-    let mut running = vec![Running { max: f32::MIN, sum: 0. }; attention.queries];
+    let mut running = vec![Running { max: f32::MIN, sum: 0. }; segment.queries];
     let mut scores = vec![0.; QUERY_TILE * STRIDE];
+    let mut scratch = [0.; KEY_TILE];
     let (mut k_t, mut v) = (Panels::new(isa), Panels::new(isa));
-    for keys in cut(0..attention.keys, KEY_TILE) {
+    for keys in cut(0..segment.keys, KEY_TILE) {
         k_t.pack(key_head.matrix(inputs.k).part(keys.clone(), 0..size).t());
         v.pack(key_head.matrix(inputs.v).part(keys.clone(), 0..size));
-        for queries in cut(0..attention.queries, QUERY_TILE) {
-            let (height, width) = (queries.len(), attention.visible(queries.end - 1, &keys));
-            if width == 0 {
+        for queries in cut(0..segment.queries, QUERY_TILE) {
+            let seen = within(&keys, segment.seen_by_any(&queries));
+            if seen.is_empty() {
                 continue;
             }
+            let (height, width) = (queries.len(), seen.end);
             let out = &mut out[queries.start * size..queries.end * size];
             let q = Left::by_rows(&q[queries.start * size..], size, size);
             multiply(q, &k_t, Base::Zero, Block::new(&mut scores, height, width, STRIDE));
@@ -40,10 +44,15 @@ pub(super) fn attend(isa: Isa, attention: &Attention, inputs: Inputs, head: Head
                 || {
                     let rows = scores.chunks_exact_mut(STRIDE).zip(out.chunks_exact_mut(size));
                     for (query, (scores, out)) in queries.zip(rows) {
-                        let (seen, masked) =
-                            scores[..width].split_at_mut(attention.visible(query, &keys));
-                        masked.fill(0.);
-                        running[query].extend(seen, out);
+                        let seen = within(&keys, segment.seen_by(query));
+                        scores[..seen.start].fill(0.);
+                        scores[seen.end..width].fill(0.);
+                        let keys = keys.start + seen.start..keys.start + seen.end;
+                        let (row, scores) = (Row { segment, head, query, keys }, &mut scores[seen]);
+                        row.cap(scores);
+                        row.add_bias(inputs.bias, scores, &mut scratch);
+                        running[query].extend(scores, out);
+                        row.drop(scores);
                     }
                 },
             );
@@ -51,7 +60,11 @@ pub(super) fn attend(isa: Isa, attention: &Attention, inputs: Inputs, head: Head
             multiply(weights, &v, Base::Output, Block::new(out, height, size, size));
         }
     }
-    for (row, running) in out.chunks_exact_mut(size).zip(&running) {
+    for (row, running) in out.chunks_exact_mut(size).zip(&mut running) {
+        // A query that sees nothing gets weights of zero, in the backward pass too.
+        if running.sum == 0. {
+            *running = Running { max: 0., sum: 1. };
+        }
         math::scale(row, 1. / running.sum);
     }
     [out, running.iter().map(|running| running.max + running.sum.ln()).collect()]

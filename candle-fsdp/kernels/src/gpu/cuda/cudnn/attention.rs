@@ -17,6 +17,7 @@ enum Scalar {
     MinusInfinity,
     Queries,
     Keys,
+    Window,
 }
 
 /// The id and the bits of each scalar that a graph has.
@@ -28,6 +29,7 @@ pub(super) fn scalars(sizes: &AttentionGraph, scale: f32) -> Vec<(i64, u32)> {
         (Scalar::MinusInfinity, f32::NEG_INFINITY.to_bits(), sizes.causal || sizes.padded),
         (Scalar::Queries, sizes.queries as u32, is_shifted),
         (Scalar::Keys, sizes.keys as u32, is_shifted),
+        (Scalar::Window, (sizes.window.unwrap_or(0) as f32).to_bits(), sizes.window.is_some()),
     ];
     all.into_iter()
         .filter(|(.., is_used)| *is_used)
@@ -144,6 +146,15 @@ impl Builder<'_> {
         }
         let column = self.graph.indices(scores, 3)?;
         let is_seen = self.graph.map(CmpGe, Boolean, &[row, column])?;
+        let scores =
+            self.graph.map(BinarySelect, Float, &[scores, self.minus_infinity, is_seen])?;
+        if self.sizes.window.is_none() {
+            return Ok(scores);
+        }
+        let (row, column) = (self.graph.indices(scores, 2)?, self.graph.indices(scores, 3)?);
+        let window = self.graph.packed(Home::ByValue(Scalar::Window as i64), Float, [1; 4])?;
+        let reach = self.graph.map(Add, Int32, &[column, window])?;
+        let is_seen = self.graph.map(CmpGt, Boolean, &[reach, row])?;
         self.graph.map(BinarySelect, Float, &[scores, self.minus_infinity, is_seen])
     }
 

@@ -24,6 +24,7 @@ pub(super) enum Pointwise {
     Exp = 13,
     Log = 15,
     Identity = 21,
+    CmpGt = 302,
     CmpGe = 303,
     CmpLt = 304,
     LogicalAnd = 400,
