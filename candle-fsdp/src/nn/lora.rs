@@ -12,7 +12,7 @@ use candle_fsdp_kernels::{self as kernels, Input, Output, Product};
 use super::dropout::{Dropout, dropout};
 use crate::autograd::{InputGrads, Saved};
 use crate::memory::{Buffer, Float, Place, float_of, read};
-use crate::random::RandomState;
+use crate::random::ForwardState;
 use crate::shard::Adapter;
 
 /// What the backward pass of an update needs.
@@ -75,7 +75,7 @@ impl Adapter {
     /// `x` after the adapter's dropout, and what backward keeps of that. It draws the mask again, so
     /// dropout keeps nothing more in memory.
     fn input(&self, x: &Tensor) -> Result<(Tensor, Saved)> {
-        let (random, saved, drop_p) = (RandomState::current(), Saved::of(x), self.dropout);
+        let (random, saved, drop_p) = (ForwardState::current(), Saved::of(x), self.dropout);
         let dropped = Dropout::new(drop_p).forward(x, true)?;
         if dropped.id() == x.id() {
             return Ok((dropped, saved));
