@@ -5,13 +5,19 @@ const MAX_SIZE: usize = 1 << 24;
 const MAX_LAYERS: usize = 1 << 12;
 
 pub(crate) fn check_sizes(layers: (&str, usize), sizes: &[(&str, usize)]) -> Result<(), String> {
-    let limited = sizes.iter().map(|size| (size, MAX_SIZE)).chain([(&layers, MAX_LAYERS)]);
-    for ((name, size), limit) in limited {
-        if !(1..=limit).contains(size) {
-            return Err(format!("`{name}` is {size}, but must be from 1 to {limit}"));
-        }
+    sizes.iter().try_for_each(|(name, size)| check_size(name, *size).map(drop))?;
+    within(layers.0, layers.1, MAX_LAYERS).map(drop)
+}
+
+pub(crate) fn check_size(name: &str, size: usize) -> Result<usize, String> {
+    within(name, size, MAX_SIZE)
+}
+
+fn within(name: &str, size: usize, limit: usize) -> Result<usize, String> {
+    if !(1..=limit).contains(&size) {
+        return Err(format!("`{name}` is {size}, but must be from 1 to {limit}"));
     }
-    Ok(())
+    Ok(size)
 }
 
 pub(crate) fn not_implemented(option: &str, value: impl std::fmt::Display) -> String {

@@ -83,12 +83,12 @@ fn truncate(path: &Path) {
 fn a_config_option_that_is_not_implemented_is_refused_by_name() {
     let llama_options = [
         ("hidden_act", json!("gelu"), "hidden_act"),
-        ("attention_dropout", json!(0.1), "attention_dropout"),
+        ("attention_dropout", json!(1.5), "attention_dropout"),
         ("sliding_window", json!(8), "sliding_window"),
-        ("rope_scaling", json!({"type": "yarn", "factor": 2}), "yarn"),
+        ("rope_scaling", json!({"type": "dynamic", "factor": 2}), "dynamic"),
         ("rope_scaling", json!("yarn"), "rope_scaling"),
         ("pad_token_id", json!(37), "pad_token_id"),
-        ("model_type", json!("gpt2"), "gpt2"),
+        ("model_type", json!("falcon"), "falcon"),
         ("num_key_value_heads", json!(5), "num_key_value_heads"),
         ("num_hidden_layers", json!(1_000_000_000), "num_hidden_layers"),
         ("intermediate_size", json!(8), "mlp.gate_proj.weight"),

@@ -119,7 +119,7 @@ fn a_config_that_cannot_be_used_is_refused_by_name() -> Result<()> {
         ("decoder_sparse_step", json!(0)),
         ("mlp_only_layers", json!("all")),
         ("router_aux_loss_coef", json!(-1)),
-        ("use_sliding_window", json!(true)),
+        ("use_sliding_window", json!("yes")),
     ] {
         assert_fails(config(json!({option: value})), &[option]);
     }

@@ -22,6 +22,7 @@ mod experts;
 mod exports;
 mod extensions;
 mod failures;
+mod families;
 mod faults;
 mod flags;
 mod gpu;

@@ -1,5 +1,6 @@
 //! Routing tokens to experts, and combining the experts' outputs.
 
+use std::iter::repeat_n;
 use std::sync::Arc;
 
 use candle_core::{D, DType, Device, Result, Tensor};
@@ -142,38 +143,80 @@ impl Routing {
 
     /// The [`load`](Self::load) of the tokens that are `counted`, which should leave out padding.
     pub fn load_of(&self, counted: &[bool]) -> Result<Tensor> {
-        if counted.len() != self.probabilities.dim(0)? {
-            refuse!("a routing of {:?} tokens cannot count among {}", self.outer, counted.len());
+        let groups = Vec::from_iter(counted.iter().map(|counted| counted.then_some(0)));
+        self.loads_of(&groups, 1)?.squeeze(0)
+    }
+
+    /// `[count, 2, experts]`: the [`load`](Self::load) of each of `count` groups of tokens, such as the samples of
+    /// a packed row. `groups` has each token's group, unless it counts in none.
+    pub fn loads_of(&self, groups: &[Option<usize>], count: usize) -> Result<Tensor> {
+        let (Self { probabilities, .. }, experts) = (self, self.counts.len());
+        if groups.len() != probabilities.dim(0)? || groups.iter().flatten().any(|at| *at >= count) {
+            refuse!(
+                "a routing of {:?} tokens cannot count among {}, in {count} group(s)",
+                self.outer,
+                groups.len()
+            );
         }
-        let kept = Vec::from_iter((0..counted.len()).filter(|token| counted[*token]));
-        let (mut rows, experts) = (self.tokens.iter(), self.counts.len());
-        let mut is_counted =
-            |count: &usize| rows.by_ref().take(*count).filter(|token| counted[**token]).count();
-        let mut counts =
-            Vec::from_iter(self.counts.iter().map(&mut is_counted).chain([kept.len()]));
+        // For each group, its rows of each expert and then its tokens.
+        let mut counts = vec![0; count * (experts + 1)];
+        let expert_of_row =
+            self.counts.iter().enumerate().flat_map(|(at, rows)| repeat_n(at, *rows));
+        let rows = self.tokens.iter().map(|token| groups[*token]).zip(expert_of_row);
+        for (group, column) in rows.chain(groups.iter().map(|group| (*group, experts))) {
+            group.into_iter().for_each(|group| counts[group * (experts + 1) + column] += 1);
+        }
         if let Some(split) = TokenSplit::current() {
             counts = split.total(counts)?;
         }
-        let tokens = counts[experts].max(1) as f64;
-        let Self { probabilities, .. } = self;
-        let sums = match kept.len() {
-            0 => Tensor::zeros(experts, probabilities.dtype(), probabilities.device())?,
-            all if all == counted.len() => probabilities.sum(0)?,
-            _ => take_rows(probabilities, kept.into(), experts)?.sum(0)?,
+        let (mut shares, mut inverses) = (Vec::new(), Vec::new());
+        for counts in counts.chunks(experts + 1) {
+            let tokens = counts[experts].max(1) as f64;
+            shares.extend(counts[..experts].iter().map(|rows| *rows as f64 / tokens));
+            inverses.push(1. / tokens);
+        }
+        let column = |values: Vec<f64>, width| {
+            let on_host = Tensor::from_vec(values, (count, width), &Device::Cpu)?;
+            on_host.to_dtype(probabilities.dtype())?.to_device(probabilities.device())
         };
-        let (mean, shares) =
-            ((sums / tokens)?, counts[..experts].iter().map(|count| *count as f64 / tokens));
-        let shares = Tensor::from_iter(shares, &Device::Cpu)?.to_dtype(mean.dtype())?;
-        Tensor::stack(&[shares.to_device(mean.device())?, mean], 0)
+        let means =
+            sums_by_group(probabilities, groups, count)?.broadcast_mul(&column(inverses, 1)?)?;
+        Tensor::stack(&[column(shares, experts)?, means], 1)
     }
 }
 
 /// The loss that spreads tokens evenly over experts, from the [`Routing::load`] of each layer, as in
 /// transformers: the loads are averaged over the layers first. With even loads the loss is `k`.
+/// From [`Routing::loads_of`] it gives a loss for each group.
 pub fn load_balancing(loads: &[Tensor]) -> Result<Tensor> {
     let mean = Tensor::stack(loads, 0)?.mean(0)?;
-    let (shares, probabilities) = (mean.get(0)?, mean.get(1)?);
-    (shares * probabilities)?.sum_all()? * mean.dim(D::Minus1)? as f64
+    let (shares, probabilities) = (mean.get_on_dim(D::Minus2, 0)?, mean.get_on_dim(D::Minus2, 1)?);
+    (shares * probabilities)?.sum(D::Minus1)? * mean.dim(D::Minus1)? as f64
+}
+
+/// `[count, width]`: the sum of each group's rows of `xs`.
+fn sums_by_group(xs: &Tensor, groups: &[Option<usize>], count: usize) -> Result<Tensor> {
+    let kept = Vec::from_iter((0..groups.len()).filter(|row| groups[*row].is_some()));
+    let (width, groups) = (xs.dim(1)?, Vec::from_iter(groups.iter().flatten().copied()));
+    let zeros = || Tensor::zeros((count, width), xs.dtype(), xs.device());
+    let xs = match kept.len() {
+        0 => return zeros(),
+        all if all == xs.dim(0)? => xs.clone(),
+        _ => take_rows(xs, kept.into(), width)?,
+    };
+    // A GPU adds up a group's rows one after another, so for one group candle's reduction is quicker.
+    if count == 1 {
+        return xs.sum_keepdim(0);
+    }
+    let Some([x]) = for_kernel([&xs])? else {
+        return zeros()?.index_add(&indices(&groups, xs.device())?, &xs, 0);
+    };
+    let sums = Buffer::like(&x, count * width, |sums| {
+        kernels::spread_rows(&all_some(&groups), width, read(&x)?.input(), sums)
+    })?;
+    record([&x], sums, (count, width), move |d_sums, input_grads| {
+        kernels::take_rows(&groups, width, d_sums.input(), input_grads.term(0)?.output())
+    })
 }
 
 /// The `rows` of `xs`, which is taken as rows of `width`. The backward of candle's `index_select` has a GPU

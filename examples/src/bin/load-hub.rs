@@ -6,7 +6,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, ensure};
 use candle_core::{DType, Device, IndexOp, Module, Tensor};
 use candle_fsdp::{
-    MixedPrecision, ModelFiles, ReusingAllocator, ShardConfig, Sharded, ShardedVarBuilder, no_grad,
+    MixedPrecision, ModelFiles, ReusingAllocator, ShardConfig, Sharded, ShardedVarBuilder,
+    eval_mode, no_grad,
 };
 use candle_fsdp_finetune::{
     Architecture, ModelArgs, RankArgs, peak_memory, show_warnings, tokenizer,
@@ -53,7 +54,7 @@ fn main() -> ExitCode {
             .mixed_precision(MixedPrecision::new(args.model.compute_dtype(&mesh)));
         let builder = ShardedVarBuilder::from_files(&files, &mesh, config)
             .shared_disk(args.model.shared_disk);
-        let _evaluating = no_grad();
+        let _evaluating = (no_grad(), eval_mode());
         match architecture {
             Architecture::Llama(config) => {
                 ensure!(

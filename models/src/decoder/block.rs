@@ -1,92 +1,83 @@
 //! One decoder layer.
 
 use candle_core::{Result, Tensor};
-use candle_fsdp::nn::rotary_emb::rope_thd;
-use candle_fsdp::nn::{self, Attention, Linear, RmsNorm, in_tiles, ops};
+use candle_fsdp::nn::{Attention, Dropout, Linear, in_tiles, ops};
 use candle_nn::VarBuilder;
 
 use super::DecoderConfig;
-use super::layers::linear;
+use super::cache::LayerCache;
+use super::layers::{Norm, output_linear};
 use super::mlp::Mlp;
+use super::projections::Projections;
+use super::rope::Tables;
+use super::samples::Context;
 
 pub(super) struct Block {
+    /// The index of the model's rope that this layer takes, if it takes one.
+    pub rope: Option<usize>,
     projections: Projections,
     attention: Attention,
-    o_proj: Linear,
-    post_attention_layernorm: RmsNorm,
+    attention_output: Linear,
+    after_attention: Norm,
+    before_mlp: Norm,
     pub mlp: Mlp,
-}
-
-/// From the residual stream to attention's queries, keys and values.
-#[derive(Clone)]
-struct Projections {
-    input_layernorm: RmsNorm,
-    q_proj: Linear,
-    k_proj: Linear,
-    v_proj: Linear,
-    q_norm: Option<RmsNorm>,
-    k_norm: Option<RmsNorm>,
-}
-
-impl Projections {
-    fn forward(&self, (x, (cos, sin)): (Tensor, (Tensor, Tensor)), (): ()) -> Result<[Tensor; 3]> {
-        let normed = x.apply(&self.input_layernorm)?;
-        let q = rope_thd(&by_head(normed.apply(&self.q_proj)?, self.q_norm.as_ref())?, &cos, &sin)?;
-        let k = rope_thd(&by_head(normed.apply(&self.k_proj)?, self.k_norm.as_ref())?, &cos, &sin)?;
-        Ok([q, k, normed.apply(&self.v_proj)?])
-    }
+    after_mlp: Norm,
+    dropout: Dropout,
+    branch_factor: f64,
 }
 
 impl Block {
     pub fn new(config: &DecoderConfig, layer: usize, vb: VarBuilder) -> Result<Self> {
-        let (json, width) = (&config.json, config.json.hidden_size);
-        let (queries, keys) =
-            (json.num_attention_heads * config.head_dim, config.key_value_heads * config.head_dim);
-        let attention = |inputs, outputs, name| {
-            linear(config, inputs, outputs, json.attention_bias, vb.pp("self_attn").pp(name))
-        };
-        let head_norm = |name| {
-            let norm =
-                || nn::rms_norm(config.head_dim, json.rms_norm_eps, vb.pp("self_attn").pp(name));
-            config.norms_heads.then(norm).transpose()
-        };
-        let norm = |name| nn::rms_norm(width, json.rms_norm_eps, vb.pp(name));
-        let projections = Projections {
-            input_layernorm: norm("input_layernorm")?,
-            q_proj: attention(width, queries, "q_proj")?,
-            k_proj: attention(width, keys, "k_proj")?,
-            v_proj: attention(width, keys, "v_proj")?,
-            q_norm: head_norm("q_norm")?,
-            k_norm: head_norm("k_norm")?,
-        };
+        let (layout, own, scales) = (&config.family.layout, config.layers[layer], config.scales);
+        let depth = if scales.scores_by_depth { layer + 1 } else { 1 };
+        let attention = Attention::new(config.head_dim)
+            .causal(true)
+            .scale(scales.scores / depth as f64)
+            .window(own.window)
+            .cap(scales.score_cap)
+            .dropout(config.dropouts.attention);
+        let norm = |name| Norm::new(config, config.width, name, &vb);
         Ok(Self {
-            projections,
-            attention: Attention::new(config.head_dim).causal(true),
-            o_proj: attention(queries, width, "o_proj")?,
-            post_attention_layernorm: norm("post_attention_layernorm")?,
-            mlp: Mlp::new(config, layer, vb.pp("mlp"))?,
+            rope: own.has_rope.then(|| own.window.map_or(0, |_| config.ropes.len() - 1)),
+            projections: Projections::new(config, &vb)?,
+            attention,
+            attention_output: output_linear(
+                config,
+                config.heads * config.head_dim,
+                config.biases.attention_output,
+                vb.pp(layout.attention).pp(layout.attention_output),
+            )?,
+            after_attention: norm(layout.attention_norms[1])?,
+            before_mlp: norm(layout.mlp_norms[0])?,
+            mlp: Mlp::new(config, layer, vb.pp(layout.mlp))?,
+            after_mlp: norm(layout.mlp_norms[1])?,
+            dropout: Dropout::new(config.dropouts.branches),
+            branch_factor: scales.branches,
         })
     }
 
-    /// Returns the layer's output, and the load of its experts if the config has a load-balancing loss.
+    /// Returns the layer's output, and the loads of its experts if the config has a load-balancing loss.
     pub fn forward(
         &self,
-        (x, tables): (Tensor, (Tensor, Tensor)),
-        counted: &[bool],
+        (x, tables): (Tensor, Option<Tables>),
+        context: &Context,
+        cache: Option<&mut LayerCache>,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let [q, k, v] = in_tiles(&self.projections, (x.clone(), tables), (), Projections::forward)?;
-        let attended = self.attention.forward(&q, &k, &v)?;
+        let [q, mut k, mut v] =
+            in_tiles(&self.projections, (x.clone(), tables), (), Projections::forward)?;
+        if let Some(cache) = cache {
+            [k, v] = cache.append([k, v])?;
+        }
+        let attended = self.attention.forward_masked(&q, &k, &v, &context.mask)?;
         drop((q, k, v));
-        let x = ops::add(&x, &attended.apply(&self.o_proj)?)?;
+        let x = self.add(&x, attended.apply(&self.attention_output)?, &self.after_attention)?;
 
-        let (fed, load) = self.mlp.forward(x.apply(&self.post_attention_layernorm)?, counted)?;
-        Ok((ops::add(&x, &fed)?, load))
+        let (fed, loads) = self.mlp.forward(x.apply(&self.before_mlp)?, context)?;
+        Ok((self.add(&x, fed, &self.after_mlp)?, loads))
     }
-}
 
-/// An RMS norm of each head of `[batch, tokens, heads · size]`.
-fn by_head(x: Tensor, norm: Option<&RmsNorm>) -> Result<Tensor> {
-    let (Some(norm), (batch, tokens, width)) = (norm, x.dims3()?) else { return Ok(x) };
-    let size = norm.weight().elem_count();
-    x.reshape((batch, tokens, width / size, size))?.apply(norm)?.reshape(x.shape())
+    fn add(&self, residual: &Tensor, branch: Tensor, norm: &Norm) -> Result<Tensor> {
+        let branch = self.dropout.forward(&branch.apply(norm)?, true)?;
+        ops::add(residual, &ops::scale(&branch, self.branch_factor)?)
+    }
 }

@@ -1,69 +1,83 @@
-//! A decoder's `config.json`, and the checks on it.
+//! A decoder's `config.json`, as plain settings.
 
 use candle_fsdp::ParallelPlan;
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
+use super::family::{Biases, Family, families};
+use super::keys::Keys;
+use super::layer_types::{LayerType, layer_types};
+use super::layout::MlpInput;
 use super::mixture::MixtureConfig;
-use super::rope::RopeConfig;
+use super::rope_config::RopeConfig;
 use crate::limits::{check_sizes, invalid, not_implemented};
 
-const QWEN3_MOE: &str = "qwen3_moe";
-
-/// The `config.json` of a Llama or, if its `model_type` is `qwen3_moe`, of a Qwen3-MoE,
-/// in the spelling of any version of transformers.
+/// The `config.json` of any of the [families](Self::model_types), in the spelling of any version of transformers.
 ///
 /// An option that would change the result but is not implemented is refused by name.
 #[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "Json")]
+#[serde(try_from = "Map<String, Value>")]
 pub struct DecoderConfig {
-    pub(super) json: Json,
-    pub(super) head_dim: usize,
+    pub(super) family: Family,
+    pub(super) width: usize,
+    pub(super) mlp_width: usize,
+    pub(super) heads: usize,
     pub(super) key_value_heads: usize,
-    pub(super) rope: RopeConfig,
-    max_positions: usize,
-    /// Whether each head of the queries and keys has an RMS norm.
-    pub(super) norms_heads: bool,
+    pub(super) head_dim: usize,
+    pub(super) layers: Vec<LayerType>,
+    pub(super) ropes: Vec<RopeConfig>,
     pub(super) mixture: Option<MixtureConfig>,
+    pub(super) biases: Biases,
+    pub(super) activation: Activation,
+    pub(super) norm_eps: f64,
+    pub(super) initializer_range: f64,
+    pub(super) ties_head: bool,
+    pub(super) padding_id: Option<usize>,
+    pub(super) scales: Scales,
+    pub(super) dropouts: Dropouts,
+    vocab_size: usize,
+    max_positions: usize,
+    eos_token_ids: Vec<u32>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-pub(super) struct Json {
-    pub vocab_size: usize,
-    pub hidden_size: usize,
-    pub intermediate_size: usize,
-    pub num_hidden_layers: usize,
-    pub num_attention_heads: usize,
-    num_key_value_heads: Option<usize>,
-    head_dim: Option<usize>,
-    max_position_embeddings: Option<usize>,
-    #[serde(default = "default_eps")]
-    pub rms_norm_eps: f64,
-    #[serde(default = "default_initializer_range")]
-    pub initializer_range: f64,
-    #[serde(default)]
-    pub tie_word_embeddings: bool,
-    #[serde(default)]
-    pub attention_bias: bool,
-    #[serde(default)]
-    pub mlp_bias: bool,
-    pad_token_id: Option<i64>,
-    #[serde(flatten)]
-    rest: Map<String, Value>,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Activation {
+    Silu,
+    /// The tanh form.
+    Gelu,
+    GeluErf,
 }
 
-fn default_eps() -> f64 {
-    1e-6
+/// The factors and caps along the way.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Scales {
+    pub embeddings: f64,
+    pub scores: f64,
+    /// Whether the scores are also divided by the layer's number, counted from 1.
+    pub scores_by_depth: bool,
+    pub score_cap: Option<f64>,
+    /// Multiplies each branch before it is added to the residual stream.
+    pub branches: f64,
+    pub logits: f64,
+    pub logit_cap: Option<f64>,
 }
 
-fn default_initializer_range() -> f64 {
-    0.02
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Dropouts {
+    pub embeddings: f32,
+    pub attention: f32,
+    pub branches: f32,
 }
 
 impl DecoderConfig {
+    /// The values of `model_type` that are implemented.
+    pub fn model_types() -> Vec<&'static str> {
+        families().iter().map(|family| family.model_type).collect()
+    }
+
     /// How many token ids there are.
     pub fn vocab_size(&self) -> usize {
-        self.json.vocab_size
+        self.vocab_size
     }
 
     /// The longest sequence that the model was made for.
@@ -73,8 +87,12 @@ impl DecoderConfig {
 
     /// The token that ends a document; the first, if the config lists several.
     pub fn eos_token_id(&self) -> Option<u32> {
-        let ids = self.json.rest.get("eos_token_id")?;
-        ids.get(0).unwrap_or(ids).as_u64()?.try_into().ok()
+        self.eos_token_ids.first().copied()
+    }
+
+    /// The name of the token embedding's module, such as `model.embed_tokens`.
+    pub fn embedding_name(&self) -> String {
+        format!("{}.{}", self.family.layout.model, self.family.layout.embedding)
     }
 
     /// The number of experts in each layer that has any; 0 for a dense model.
@@ -84,9 +102,10 @@ impl DecoderConfig {
 
     /// The plan that shares out each layer's experts over the expert axis of a mesh; `None` if it has none.
     pub fn parallel_plan(&self) -> Option<ParallelPlan> {
-        self.mixture
-            .as_ref()
-            .map(|_| ParallelPlan::new().shard("model.layers.*.mlp.experts.*.weight", 0))
+        let layout = &self.family.layout;
+        let experts =
+            format!("{}.{}.*.{}.experts.*.weight", layout.model, layout.layers, layout.mlp);
+        self.mixture.as_ref().map(|_| ParallelPlan::new().shard(experts, 0))
     }
 
     /// Adds the load-balancing loss, times `factor`, whatever the file says; 0 leaves it out. A file asks
@@ -106,91 +125,106 @@ impl DecoderConfig {
             mixture.output_router_logits && mixture.router_aux_loss_coef != 0.
         })
     }
-
-    /// PyTorch counts a negative padding id from the end.
-    pub(super) fn padding_id(&self) -> Option<usize> {
-        let id = self.json.pad_token_id?;
-        usize::try_from(if id < 0 { id + self.vocab_size() as i64 } else { id }).ok()
-    }
 }
 
-impl TryFrom<Json> for DecoderConfig {
+impl TryFrom<Map<String, Value>> for DecoderConfig {
     type Error = String;
 
-    fn try_from(mut json: Json) -> Result<Self, String> {
-        let is_qwen = json.rest.get("model_type").is_some_and(|kind| kind == QWEN3_MOE);
-        json.mlp_bias &= !is_qwen;
-        // Each option with the one value, besides null, that is implemented.
-        let fixed = [
-            ("model_type", json!(if is_qwen { QWEN3_MOE } else { "llama" })),
-            ("hidden_act", json!("silu")),
-            ("attention_dropout", json!(0.)),
-            ("partial_rotary_factor", json!(1.)),
-            ("rope_interleaved", json!(false)),
-            ("is_causal", json!(true)),
-            if is_qwen {
-                ("use_sliding_window", json!(false))
-            } else {
-                ("sliding_window", Value::Null)
-            },
-            ("quantization_config", Value::Null),
-        ];
-        for (option, implemented) in fixed {
-            let Some(value) = json.rest.get(option).filter(|value| !value.is_null()) else {
-                continue;
-            };
-            if *value != implemented
-                && value.as_f64().is_none_or(|number| Some(number) != implemented.as_f64())
-            {
-                return Err(not_implemented(option, value));
-            }
+    fn try_from(json: Map<String, Value>) -> Result<Self, String> {
+        let keys = Keys::new(json)?;
+        let (vocab_size, width) = (keys.size("vocab_size")?, keys.size("hidden_size")?);
+        let mlp_width = match keys.family.layout.mlp_input {
+            MlpInput::Ungated(_) => keys.size_or("intermediate_size", 4 * width)?,
+            _ => keys.size("intermediate_size")?,
+        };
+        let layers = keys.required("num_hidden_layers")?;
+        check_sizes((keys.name("num_hidden_layers"), layers), &[])?;
+        let heads = keys.size("num_attention_heads")?;
+        if !keys.reads("head_dim") && !width.is_multiple_of(heads) {
+            let name = keys.name("num_attention_heads");
+            return Err(format!("`{name}` is {heads}, which does not divide the width of {width}"));
         }
-        let heads = json.num_attention_heads;
-        let key_value_heads = json.num_key_value_heads.unwrap_or(if is_qwen { 4 } else { heads });
-        let head_dim = json.head_dim.unwrap_or(json.hidden_size / heads.max(1));
-        let sizes = [
-            ("vocab_size", json.vocab_size),
-            ("hidden_size", json.hidden_size),
-            ("intermediate_size", json.intermediate_size),
-            ("num_attention_heads", heads),
-            ("num_key_value_heads", key_value_heads),
-            ("head_dim", head_dim),
-        ];
-        check_sizes(("num_hidden_layers", json.num_hidden_layers), &sizes)?;
+        let key_value_heads = keys.size_or("num_key_value_heads", heads)?;
         if !heads.is_multiple_of(key_value_heads) {
             return Err(format!(
                 "`num_key_value_heads` is {key_value_heads}, which does not divide the {heads} heads"
             ));
         }
-        if !head_dim.is_multiple_of(2) {
-            return Err(format!(
-                "`head_dim` is {head_dim}, but rotary embeddings need an even one"
-            ));
-        }
-        if let Some(id) = json
-            .pad_token_id
-            .filter(|id| !(-(json.vocab_size as i64)..json.vocab_size as i64).contains(id))
-        {
-            return Err(format!(
-                "`pad_token_id` is {id}, but the vocabulary has {} ids",
-                json.vocab_size
-            ));
-        }
-        let max_positions =
-            json.max_position_embeddings.unwrap_or(if is_qwen { 32768 } else { 2048 });
-        let rope = RopeConfig::from_json(&json.rest, max_positions)?;
-        let mixture = match is_qwen {
-            true => MixtureConfig::from_json(&json.rest, json.num_hidden_layers)?,
-            false => None,
+        let head_dim = keys.size_or("head_dim", width / heads)?;
+        let max_positions = match keys.family.layout.positions {
+            Some(_) => keys.size("max_position_embeddings")?,
+            None => keys.required("max_position_embeddings")?,
         };
+        let (fixed, in_attention) = (keys.family.biases, keys.flag("attention_bias")?);
+        let eos = keys.given.get("eos_token_id").cloned().unwrap_or_default();
+        let eos = eos.as_array().map_or(std::slice::from_ref(&eos), Vec::as_slice);
         Ok(Self {
-            json,
-            head_dim,
+            width,
+            mlp_width,
+            heads,
             key_value_heads,
-            rope,
+            head_dim,
+            layers: layer_types(&keys, layers)?,
+            ropes: RopeConfig::all(&keys, head_dim, max_positions)?,
+            mixture: MixtureConfig::new(&keys, layers)?,
+            biases: Biases {
+                qkv: fixed.qkv || in_attention,
+                attention_output: fixed.attention_output || in_attention,
+                mlp: fixed.mlp || keys.flag("mlp_bias")?,
+            },
+            activation: activation(&keys)?,
+            norm_eps: keys.required("rms_norm_eps")?,
+            initializer_range: keys.required("initializer_range")?,
+            ties_head: keys.flag("tie_word_embeddings")?,
+            padding_id: padding_id(&keys, vocab_size)?,
+            scales: scales(&keys, head_dim)?,
+            dropouts: Dropouts {
+                embeddings: keys.dropout("embd_pdrop")?,
+                attention: keys.dropout("attention_dropout")?,
+                branches: keys.dropout("resid_pdrop")?,
+            },
+            vocab_size,
             max_positions,
-            norms_heads: is_qwen,
-            mixture,
+            eos_token_ids: eos.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect(),
+            family: keys.family,
         })
     }
+}
+
+fn activation(keys: &Keys) -> Result<Activation, String> {
+    let name: String = keys.required("hidden_act")?;
+    let is_gated = !matches!(keys.family.layout.mlp_input, MlpInput::Ungated(_));
+    match name.as_str() {
+        "silu" | "swish" if is_gated => Ok(Activation::Silu),
+        "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Ok(Activation::Gelu),
+        "gelu" if !is_gated => Ok(Activation::GeluErf),
+        _ => Err(not_implemented(keys.name("hidden_act"), format!("{name:?}"))),
+    }
+}
+
+/// PyTorch counts a negative padding id from the end.
+fn padding_id(keys: &Keys, vocab_size: usize) -> Result<Option<usize>, String> {
+    let count = vocab_size as i64;
+    match keys.optional::<i64>("pad_token_id")? {
+        Some(id) if !(-count..count).contains(&id) => {
+            Err(format!("`pad_token_id` is {id}, but the vocabulary has {count} ids"))
+        }
+        id => Ok(id.map(|id| id.rem_euclid(count) as usize)),
+    }
+}
+
+fn scales(keys: &Keys, head_dim: usize) -> Result<Scales, String> {
+    let mut scores = keys.positive("query_pre_attn_scalar")?.unwrap_or(head_dim as f64).powf(-0.5);
+    if keys.optional("scale_attn_weights")? == Some(false) {
+        scores = 1.;
+    }
+    Ok(Scales {
+        embeddings: keys.positive("embedding_multiplier")?.unwrap_or(1.),
+        scores: keys.positive("attention_multiplier")?.unwrap_or(scores),
+        scores_by_depth: keys.flag("scale_attn_by_inverse_layer_idx")?,
+        score_cap: keys.positive("attn_logit_softcapping")?,
+        branches: keys.positive("residual_multiplier")?.unwrap_or(1.),
+        logits: keys.positive("logits_scaling")?.map_or(1., f64::recip),
+        logit_cap: keys.positive("final_logit_softcapping")?,
+    })
 }

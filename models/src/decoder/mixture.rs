@@ -1,11 +1,9 @@
-//! The part of a Qwen3-MoE's config that is about its experts.
+//! The part of a config that is about its experts.
 
-use serde::Deserialize;
-use serde_json::{Map, Value};
-
+use super::keys::Keys;
 use crate::limits::check_sizes;
 
-/// The settings of the experts. A key that the config leaves out has transformers' default.
+/// The settings of the experts.
 #[derive(Clone, Debug)]
 pub(super) struct MixtureConfig {
     pub experts: usize,
@@ -21,26 +19,21 @@ pub(super) struct MixtureConfig {
 
 impl MixtureConfig {
     /// `None` if none of the `layers` has experts.
-    pub fn from_json(json: &Map<String, Value>, layers: usize) -> Result<Option<Self>, String> {
-        // transformers 4 writes `num_experts`, and transformers 5 writes `num_local_experts`.
-        let experts = match (get(json, "num_experts")?, get(json, "num_local_experts")?) {
-            (Some(a), Some(b)) if a != b => {
-                return Err(format!("`num_experts` is {a}, but `num_local_experts` is {b}"));
-            }
-            (a, b) => a.or(b).unwrap_or(128),
-        };
+    pub fn new(keys: &Keys, layers: usize) -> Result<Option<Self>, String> {
+        let experts = if keys.reads("num_experts") { keys.required("num_experts")? } else { 0 };
         if experts == 0 {
             return Ok(None);
         }
         let config = Self {
             experts,
-            moe_intermediate_size: get(json, "moe_intermediate_size")?.unwrap_or(768),
-            num_experts_per_tok: get(json, "num_experts_per_tok")?.unwrap_or(8),
-            norm_topk_prob: get(json, "norm_topk_prob")?.unwrap_or(false),
-            output_router_logits: get(json, "output_router_logits")?.unwrap_or(false),
-            router_aux_loss_coef: get(json, "router_aux_loss_coef")?.unwrap_or(0.001),
-            decoder_sparse_step: get(json, "decoder_sparse_step")?.unwrap_or(1),
-            mlp_only_layers: get(json, "mlp_only_layers")?.unwrap_or_default(),
+            moe_intermediate_size: keys.size("moe_intermediate_size")?,
+            num_experts_per_tok: keys.required("num_experts_per_tok")?,
+            // A family without the key always normalises.
+            norm_topk_prob: !keys.reads("norm_topk_prob") || keys.flag("norm_topk_prob")?,
+            output_router_logits: keys.flag("output_router_logits")?,
+            router_aux_loss_coef: keys.required("router_aux_loss_coef")?,
+            decoder_sparse_step: keys.size_or("decoder_sparse_step", 1)?,
+            mlp_only_layers: keys.optional("mlp_only_layers")?.unwrap_or_default(),
         };
         config.check()?;
         Ok((0..layers).any(|layer| config.is_sparse(layer)).then_some(config))
@@ -53,11 +46,7 @@ impl MixtureConfig {
 
     pub fn check(&self) -> Result<(), String> {
         let &Self { experts, num_experts_per_tok: chosen, router_aux_loss_coef: factor, .. } = self;
-        let sizes = [
-            ("moe_intermediate_size", self.moe_intermediate_size),
-            ("decoder_sparse_step", self.decoder_sparse_step),
-        ];
-        check_sizes(("num_experts", experts), &sizes)?;
+        check_sizes(("num_experts", experts), &[])?;
         if !(1..=experts).contains(&chosen) {
             return Err(format!(
                 "`num_experts_per_tok` is {chosen}, but must be from 1 to the {experts} experts"
@@ -70,14 +59,4 @@ impl MixtureConfig {
         }
         Ok(())
     }
-}
-
-fn get<'a, T: Deserialize<'a>>(
-    json: &'a Map<String, Value>,
-    key: &str,
-) -> Result<Option<T>, String> {
-    let value = json.get(key).filter(|value| !value.is_null());
-    value
-        .map(|value| T::deserialize(value).map_err(|cause| format!("`{key}`: {cause}")))
-        .transpose()
 }

@@ -1,34 +1,52 @@
-//! transformers' `LlamaForCausalLM` and `Qwen3MoeForCausalLM`, which differ only inside their layers.
+//! transformers' causal language models: Llama, Qwen, Mistral, Gemma, Phi, GPT-2 and
+//! [others](DecoderConfig::model_types), as one decoder that a table of settings drives.
 
 mod block;
+mod cache;
 mod config;
+mod embeddings;
+mod family;
+mod files;
+mod keys;
+mod layer_types;
 mod layers;
+mod layout;
 mod mixture;
 mod mlp;
+mod projections;
 mod rope;
+mod rope_config;
+mod samples;
 
 use std::sync::Arc;
 
-use candle_core::{DType, Module, Result, Tensor};
-use candle_fsdp::nn::loss::{IGNORED, load_balancing};
-use candle_fsdp::nn::{self, Embedding, Linear, RmsNorm, TokenSplit};
-use candle_fsdp::{FullyShard, Sharder, Unit, tied_name};
+use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_fsdp::nn::loss::{IGNORED, LogitScale, load_balancing};
+use candle_fsdp::nn::{Linear, TokenSplit};
+use candle_fsdp::{FullyShard, Sharder, Unit, eval_mode, no_grad, tied_name};
 use candle_nn::VarBuilder;
-pub use config::DecoderConfig;
 
 use self::block::Block;
-use self::layers::weight;
+pub use self::cache::Cache;
+use self::cache::LayerCache;
+pub use self::config::DecoderConfig;
+use self::embeddings::Embeddings;
+pub use self::files::{LEFTOVERS, open};
+use self::layers::{Norm, table};
+use self::rope::Rope;
+use self::samples::Samples;
 use crate::limits::invalid;
 
 /// A causal language model. As a [`Module`] it maps token ids `[batch, tokens]` to logits
 /// `[batch, tokens, vocabulary]`. Ids and labels are best left on the CPU, whatever the model is on.
 pub struct Decoder {
-    embed_tokens: Unit<Embedding>,
+    embeddings: Embeddings,
     layers: Vec<Unit<Block>>,
-    norm: RmsNorm,
+    norm: Norm,
     lm_head: Unit<Linear>,
+    logit_scale: LogitScale,
     tied: bool,
-    frequencies: Tensor,
+    ropes: Vec<Rope>,
     balancing_factor: f64,
 }
 
@@ -36,23 +54,26 @@ impl Decoder {
     /// Asks `vb` for the tensors of a transformers checkpoint. A head that the config ties stays apart if the
     /// checkpoint has one that differs from the embedding.
     pub fn new(config: &DecoderConfig, vb: VarBuilder) -> Result<Self> {
-        let (json, model) = (&config.json, vb.pp("model"));
-        let table = |vb: VarBuilder| weight(config, json.vocab_size, json.hidden_size, &vb);
-        let layer = |at| Unit::new(model.pp("layers").pp(at), |vb| Block::new(config, at, vb));
-        let [embedding, head] = ["model.embed_tokens.weight", "lm_head.weight"];
-        let tied = if json.tie_word_embeddings { tied_name(&vb, embedding, head)? } else { None };
+        let (layout, model) = (&config.family.layout, vb.pp(config.family.layout.model));
+        let layer = |at| Unit::new(model.pp(layout.layers).pp(at), |vb| Block::new(config, at, vb));
+        let (embedding, head) = (&*(config.embedding_name() + ".weight"), "lm_head.weight");
+        let tied = if config.ties_head { tied_name(&vb, embedding, head)? } else { None };
         let [embedding, head] =
             [embedding, head].map(|own| vb.pp(tied.unwrap_or(own).trim_end_matches(".weight")));
         Ok(Self {
-            embed_tokens: Unit::new(embedding, |vb| {
-                Ok(Embedding::new(table(vb)?, json.hidden_size)
-                    .with_padding_id(config.padding_id()))
+            embeddings: Embeddings::new(config, embedding, &model)?,
+            layers: (0..config.layers.len()).map(layer).collect::<Result<_>>()?,
+            norm: Norm::new(config, config.width, Some(layout.last_norm), &model)?,
+            lm_head: Unit::new(head, |vb| {
+                Ok(Linear::new(table(config, config.vocab_size(), &vb)?, None))
             })?,
-            layers: (0..json.num_hidden_layers).map(layer).collect::<Result<_>>()?,
-            norm: nn::rms_norm(json.hidden_size, json.rms_norm_eps, model.pp("norm"))?,
-            lm_head: Unit::new(head, |vb| Ok(Linear::new(table(vb)?, None)))?,
+            logit_scale: LogitScale::new(config.scales.logits, config.scales.logit_cap)?,
             tied: tied.is_some(),
-            frequencies: config.rope.frequencies(config.head_dim, vb.device())?,
+            ropes: config
+                .ropes
+                .iter()
+                .map(|rope| Rope::new(rope, vb.device()))
+                .collect::<Result<_>>()?,
             balancing_factor: config
                 .mixture
                 .as_ref()
@@ -66,8 +87,7 @@ impl Decoder {
     /// If the config asks for the load-balancing loss, that of this whole batch is added once for each label
     /// that counts. So the sum divided by those labels is transformers' `loss`.
     pub fn loss_sum(&self, ids: &Tensor, labels: &Tensor) -> Result<Tensor> {
-        let (batch, tokens) = ids.dims2()?;
-        self.padded_loss_sum(ids, labels, &vec![tokens; batch])
+        self.loss_of(ids, labels, &Samples::unpadded(ids)?)
     }
 
     /// [`loss_sum`](Self::loss_sum) for rows that are padded after these `lengths`. The padding needs labels
@@ -78,14 +98,49 @@ impl Decoder {
         labels: &Tensor,
         lengths: &[usize],
     ) -> Result<Tensor> {
-        let (batch, tokens) = ids.dims2()?;
-        if lengths.len() != batch || lengths.iter().any(|length| *length > tokens) {
-            return invalid(format!(
-                "ids of {:?} cannot have the lengths {lengths:?}",
-                ids.shape()
-            ));
+        self.loss_of(ids, labels, &Samples::padded(ids, lengths)?)
+    }
+
+    /// The sum of each document's own [`loss_sum`](Self::loss_sum), for `documents` of these lengths that are
+    /// joined in ids and labels of `[1, tokens]`. No token sees or predicts another document's.
+    pub fn packed_loss_sum(
+        &self,
+        ids: &Tensor,
+        labels: &Tensor,
+        documents: &[usize],
+    ) -> Result<Tensor> {
+        self.loss_of(ids, labels, &Samples::packed(ids, documents)?)
+    }
+
+    /// The logits `[vocabulary]` of the token that follows `ids`, with no dropout and no graph. If `ids` continue
+    /// those of the last call with this `cache`, only the new tokens are computed.
+    pub fn next_logits(&self, ids: &[u32], cache: &mut Cache) -> Result<Tensor> {
+        if ids.is_empty() || TokenSplit::ranks() > 1 {
+            return invalid(
+                "generation needs at least one token, and a mesh with no sequence axis".into(),
+            );
         }
-        if labels.shape() != ids.shape() || tokens == 0 {
+        // The cache stays empty if a layer fails.
+        let Cache { ids: mut seen, mut layers } = std::mem::take(cache);
+        // Long rope turns every key anew once the text has grown past its limit.
+        let turns_alike = |rope: &Rope| rope.is_long(seen.len()) == rope.is_long(ids.len());
+        if !(ids[..ids.len() - 1].starts_with(&seen) && self.ropes.iter().all(turns_alike)) {
+            (seen, layers) = Default::default();
+        }
+        layers.resize_with(self.layers.len(), LayerCache::default);
+        let samples = Samples::continued(seen.len()..ids.len());
+        let new = Tensor::new(&ids[seen.len()..], &Device::Cpu)?.unsqueeze(0)?;
+        let _modes = (no_grad(), eval_mode());
+        let split = TokenSplit::new(samples.tokens)?;
+        let (hidden, _) = self.hidden(&new, &samples, &split, Some(&mut layers))?;
+        let last = hidden.narrow(1, samples.tokens - 1, 1)?;
+        let logits = self.lm_head.forward(&last)?.apply(&self.logit_scale)?.flatten_all()?;
+        *cache = Cache { ids: ids.into(), layers };
+        Ok(logits)
+    }
+
+    fn loss_of(&self, ids: &Tensor, labels: &Tensor, samples: &Samples) -> Result<Tensor> {
+        if labels.shape() != ids.shape() || samples.tokens == 0 {
             return invalid(format!(
                 "ids of {:?} cannot have labels of {:?}",
                 ids.shape(),
@@ -93,50 +148,52 @@ impl Decoder {
             ));
         }
         // The loss reads the labels on the host, and candle has no GPU kernel that casts i32.
-        let labels = labels.to_device(&candle_core::Device::Cpu)?;
-        let padded = Tensor::cat(
-            &[
-                labels.to_dtype(DType::I64)?,
-                Tensor::full(IGNORED, (batch, 1), labels.device())?.contiguous()?,
-            ],
-            1,
-        )?;
-        let targets = padded.narrow(1, 1, tokens)?;
+        let labels = labels.to_device(&Device::Cpu)?.to_dtype(DType::I64)?.flatten_all()?;
         // The labels are shifted before they are split, or each rank would lose a target at its end.
-        let split = TokenSplit::new(tokens)?;
-        let routed = lengths.iter().flat_map(|length| split.range().map(move |at| at < *length));
-        let (hidden, loads) = self.hidden(ids, &split, routed.collect())?;
-        let own = split.own(&targets, 1)?;
-        let sum =
-            self.lm_head.call(hidden, |head, hidden| head.cross_entropy_sum(&hidden, &own))?;
+        let targets = samples.targets(labels.to_vec1()?);
+        let split = TokenSplit::new(samples.tokens)?;
+        let (hidden, loads) = self.hidden(ids, samples, &split, None)?;
+        let own = split.own(&Tensor::from_slice(&targets, ids.shape(), &Device::Cpu)?, 1)?;
+        let sum = self.lm_head.call(hidden, |head, hidden| {
+            head.cross_entropy_sum_with(&hidden, &own, self.logit_scale)
+        })?;
         if loads.is_empty() {
             return split.sum(&sum);
         }
-        let counted = targets
-            .flatten_all()?
-            .to_vec1::<i64>()?
-            .into_iter()
-            .filter(|id| *id != IGNORED)
-            .count();
+        let mut counted = vec![0usize; samples.balancing_losses()];
+        for (target, loss) in targets.iter().zip(samples.balancing_loss_of_each_token()) {
+            counted[loss.unwrap_or(0)] += usize::from(*target != IGNORED);
+        }
+        let factors = counted.iter().map(|labels| (self.balancing_factor * *labels as f64) as f32);
         let balancing = load_balancing(&loads)?.to_dtype(DType::F32)?;
-        split.sum(&(sum + (balancing * (self.balancing_factor * counted as f64))?)?)
+        let balancing = (Tensor::from_iter(factors, balancing.device())? * balancing)?.sum_all()?;
+        split.sum(&(sum + balancing)?)
     }
 
-    /// The hidden states of this rank's tokens, after the last norm. If the config has a load-balancing loss, it also returns the load
-    /// of each layer's experts, over the `counted` tokens.
+    /// The hidden states of this rank's tokens, after the last norm. If the config has a load-balancing loss, it
+    /// also returns the loads of each layer's experts.
     fn hidden(
         &self,
         ids: &Tensor,
+        samples: &Samples,
         split: &TokenSplit,
-        counted: Arc<[bool]>,
+        mut caches: Option<&mut [LayerCache]>,
     ) -> Result<(Tensor, Vec<Tensor>)> {
-        let (cos, sin) = rope::tables(&self.frequencies, ids.dims2()?.1)?;
-        let tables = (split.own(&cos, 0)?, split.own(&sin, 0)?);
-        let (mut x, mut loads) = (self.embed_tokens.forward(&split.own(ids, 1)?)?, Vec::new());
-        for layer in &self.layers {
-            let counted = counted.clone();
-            let forward = move |block: &Block, inputs| block.forward(inputs, &counted);
-            let (output, load) = layer.call_replayable((x, tables.clone()), forward)?;
+        let tables = self.ropes.iter().map(|rope| rope.tables(samples, split));
+        let (tables, context) =
+            (tables.collect::<Result<Vec<_>>>()?, Arc::new(samples.context(split)));
+        let (mut x, mut loads) = (self.embeddings.forward(ids, samples, split)?, Vec::new());
+        for (at, layer) in self.layers.iter().enumerate() {
+            let inputs = (x, layer.module().rope.map(|rope| tables[rope].clone()));
+            let context = context.clone();
+            let (output, load) = match &mut caches {
+                Some(caches) => layer.call(inputs, |block, inputs| {
+                    block.forward(inputs, &context, Some(&mut caches[at]))
+                }),
+                None => layer.call_replayable(inputs, move |block, inputs| {
+                    block.forward(inputs, &context, None)
+                }),
+            }?;
             x = output;
             loads.extend(load);
         }
@@ -146,11 +203,10 @@ impl Decoder {
 
 impl Module for Decoder {
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        let (batch, tokens) = ids.dims2()?;
-        let split = TokenSplit::new(tokens)?;
-        let (hidden, _) =
-            self.hidden(ids, &split, vec![true; batch * split.range().len()].into())?;
-        split.gather(&self.lm_head.forward(&hidden)?, 1)
+        let samples = Samples::unpadded(ids)?;
+        let split = TokenSplit::new(samples.tokens)?;
+        let (hidden, _) = self.hidden(ids, &samples, &split, None)?;
+        split.gather(&self.lm_head.forward(&hidden)?.apply(&self.logit_scale)?, 1)
     }
 }
 
@@ -158,7 +214,7 @@ impl FullyShard for Decoder {
     fn fully_shard(&self, sharder: &mut Sharder) -> Result<()> {
         // A tied table is left to the root, which gathers and reduces it once, not at both ends.
         if !self.tied {
-            sharder.shard(&self.embed_tokens)?;
+            sharder.shard(&self.embeddings.tokens)?;
             sharder.shard(&self.lm_head)?;
         }
         self.layers.iter().try_for_each(|layer| {

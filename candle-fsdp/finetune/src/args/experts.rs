@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use candle_fsdp::Mesh;
-use candle_fsdp_models::llama::LlamaConfig;
+use candle_fsdp_models::decoder::DecoderConfig;
 
 use super::model::Architecture;
 use super::values::not_negative;
@@ -36,7 +36,7 @@ impl ExpertArgs {
                 let balanced = self
                     .load_balancing
                     .into_iter()
-                    .try_fold(*config, LlamaConfig::with_load_balancing);
+                    .try_fold(*config, DecoderConfig::with_load_balancing);
                 Ok(Architecture::Llama(balanced?.into()))
             }
             dense => {

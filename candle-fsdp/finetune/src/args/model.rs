@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use candle_core::DType;
 use candle_fsdp::{Group, Hardware, Mesh, ModelFiles, Source, World};
-use candle_fsdp_models::llama::LlamaConfig;
+use candle_fsdp_models::decoder::{self, DecoderConfig};
 use candle_fsdp_models::wan::{self, Expert, WanConfig};
 use serde_json::Value;
 
@@ -63,8 +63,8 @@ impl From<Precision> for DType {
 
 /// The config of one of the built-in models.
 pub enum Architecture {
-    /// A Llama or a Qwen3-MoE.
-    Llama(Box<LlamaConfig>),
+    /// A Llama, or any other language model of [`decoder`].
+    Llama(Box<DecoderConfig>),
     /// A Wan video transformer.
     Wan(Box<WanConfig>),
 }
@@ -86,12 +86,13 @@ impl ModelArgs {
 
     /// Finds the model, which must be a built-in one, and reads its config. Every rank must call it.
     pub fn open(&self, world: &World) -> Result<(ModelFiles, Architecture)> {
-        self.open_with(wan::open, world)
+        self.open_with(decoder::open, wan::open, world)
     }
 
     /// [`Self::open`] for a run that reads no weights, and so should download none.
     pub(crate) fn open_config(&self, world: &World) -> Result<(ModelFiles, Architecture)> {
-        self.open_with(wan::open_config, world)
+        let open_decoder = |files: ModelFiles| files.config().map(|config| (files, config));
+        self.open_with(open_decoder, wan::open_config, world)
     }
 
     /// Finds a model of any kind.
@@ -107,6 +108,7 @@ impl ModelArgs {
 
     fn open_with(
         &self,
+        open_decoder: impl FnOnce(ModelFiles) -> candle_fsdp::Result<(ModelFiles, DecoderConfig)>,
         open_wan: impl FnOnce(
             Source,
             Option<Expert>,
@@ -117,13 +119,13 @@ impl ModelArgs {
         let (source, files) = (self.source(), self.open_files(world)?);
         let config: Value = if files.has_config() { files.config()? } else { Value::Null };
         match config["_class_name"].as_str().or(config["model_type"].as_str()) {
-            Some("llama" | "qwen3_moe") => {
+            Some(kind) if DecoderConfig::model_types().contains(&kind) => {
                 ensure!(
                     self.expert.is_none(),
                     "--expert is for Wan 2.2 A14B, and {source} is a language model"
                 );
-                let config = files.config()?;
-                Ok((files, Architecture::Llama(config)))
+                let (files, config) = open_decoder(files)?;
+                Ok((files, Architecture::Llama(config.into())))
             }
             kind if config.is_null()
                 || matches!(
@@ -139,10 +141,11 @@ impl ModelArgs {
                 Ok((files, Architecture::Wan(config.into())))
             }
             other => bail!(
-                "{} is a model of kind {}; the kinds that are implemented are `model_type` llama and qwen3_moe, and \
+                "{} is a model of kind {}; the kinds that are implemented are `model_type` {}, and \
                  `_class_name` WanTransformer3DModel and WanModel",
                 self.model.display(),
-                other.unwrap_or("unknown")
+                other.unwrap_or("unknown"),
+                DecoderConfig::model_types().join(", ")
             ),
         }
     }
