@@ -4,7 +4,7 @@
 //! implement [`Task`], write [`global_allocator!`] once, and return [`run()`] from `main`.
 //! `examples/src/bin/own-task.rs` in the repository is a whole program.
 //!
-//! A program with a loop of its own can still borrow [`ModelArgs`], [`RankArgs`] and [`tokenizer()`].
+//! A program with a loop of its own can still borrow [`ModelArgs`], [`RankArgs`], [`Prompts`] and [`tokenizer()`].
 #![warn(missing_docs)]
 
 // A module imports only from the groups above its own.
@@ -25,7 +25,7 @@ mod run;
 mod program;
 
 pub use args::{Architecture, ModelArgs, RankArgs};
-pub use data::text::tokenizer;
+pub use data::text::{Prompts, tokenizer};
 pub use data::{Checksum, DataSource};
 pub use memory::peak_memory;
 pub use program::{run, run_built_in};

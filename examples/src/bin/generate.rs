@@ -1,77 +1,104 @@
-//! Continues a prompt with candle-transformers' own Llama, to try a model that `finetune` saved.
+//! Continues a text or answers a question, to compare a language model before and after `finetune`.
 
-use std::collections::{BTreeSet, HashMap};
+use std::io::Write;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use candle_core::{DType, Device, Tensor};
-use candle_fsdp_finetune::tokenizer;
-use candle_nn::VarBuilder;
-use candle_transformers::models::llama::{Cache, Llama, LlamaConfig};
+use anyhow::{Context, Result, anyhow, bail};
+use candle_core::DType;
+use candle_fsdp::checkpoint::Adapters;
+use candle_fsdp::{MixedPrecision, ShardConfig, ShardedVarBuilder, Source, World};
+use candle_fsdp_finetune::{Architecture, ModelArgs, Prompts, RankArgs, show_warnings};
+use candle_fsdp_models::decoder::{self, Cache, Decoder, DecoderConfig};
 use clap::Parser;
-use serde_json::Value;
 
-/// Continues a prompt with candle-transformers' own Llama, always taking the likeliest token.
+/// Continues a text or answers a question, always taking the likeliest token, until the model ends.
 #[derive(Parser)]
 #[command(name = "generate", version)]
+#[command(mut_arg("model", |model| model.long(None).index(1).help_heading(None).help("A Hub id, or a model's folder")))]
+#[command(mut_arg("expert", |expert| expert.hide(true)))]
 struct Args {
-    /// A folder that finetune saved
-    model: PathBuf,
-    /// The text to continue
+    /// The text to continue or, with --chat, the user's message
+    #[arg(index = 2)]
     prompt: String,
-    /// How many tokens to add
+    /// Add at most this many tokens
     #[arg(long, default_value_t = 40)]
     tokens: usize,
+    /// Put this LoRA on the model, with any tokenizer and chat template that lie beside it
+    #[arg(long, value_name = "ID_OR_PATH")]
+    adapter: Option<PathBuf>,
+    /// Pass the prompt through the chat template, and print only the answer
+    #[arg(long)]
+    chat: bool,
+    /// Start the conversation with this system message
+    #[arg(long, value_name = "TEXT", requires = "chat")]
+    system: Option<String>,
+    /// Render the conversation with this Jinja file [default: the adapter's template, or the model's]
+    #[arg(long, value_name = "FILE", requires = "chat")]
+    chat_template: Option<PathBuf>,
+    #[command(flatten)]
+    source: ModelArgs,
+    #[command(flatten)]
+    ranks: RankArgs,
 }
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
     let args = Args::parse();
-    let read = |name: &str| {
-        std::fs::read(args.model.join(name))
-            .with_context(|| format!("cannot read {name} in {}", args.model.display()))
-    };
-    let mut config: Value = serde_json::from_slice(&read("config.json")?)?;
-    // candle-transformers reads only the older spelling, and would fall back on a default in silence.
-    if let Some(rope) = config.get("rope_parameters").filter(|rope| rope.is_object()).cloned() {
-        config["rope_theta"] = rope["rope_theta"].clone();
-        config["rope_scaling"] = if rope["rope_type"] == "default" { Value::Null } else { rope };
-    }
-    let [attention_bias, mlp_bias, head_dim] =
-        ["attention_bias", "mlp_bias", "head_dim"].map(|key| config[key].clone());
-    let config = serde_json::from_value::<LlamaConfig>(config)?.into_config(false);
-    ensure!(
-        attention_bias != true && mlp_bias != true && head_dim.as_u64().is_none_or(|size| size as usize * config.num_attention_heads == config.hidden_size),
-        "candle-transformers' Llama has no `attention_bias`, `mlp_bias` or `head_dim` of its own; load-hub runs such a model"
-    );
-    let mut files = BTreeSet::from(["model.safetensors".to_owned()]);
-    if !args.model.join("model.safetensors").exists()
-        && let Ok(index) = read("model.safetensors.index.json")
-    {
-        let homes: HashMap<String, String> =
-            serde_json::from_value(serde_json::from_slice::<Value>(&index)?["weight_map"].take())?;
-        files = homes.into_values().collect();
-    }
-    let mut weights = HashMap::new();
-    for file in files {
-        weights.extend(candle_core::safetensors::load_buffer(&read(&file)?, &Device::Cpu)?);
-    }
-    let llama = Llama::load(VarBuilder::from_tensors(weights, DType::F32, &Device::Cpu), &config)?;
-    let mut cache = Cache::new(true, DType::F32, &config, &Device::Cpu)?;
+    show_warnings();
+    args.ranks.run(|world| generate(&args, world))
+}
 
-    let tokenizer = tokenizer(read("tokenizer.json")?, read("tokenizer_config.json").ok())?;
-    let mut ids =
-        tokenizer.encode(args.prompt, true).map_err(|cause| anyhow!(cause))?.get_ids().to_vec();
-    ensure!(!ids.is_empty(), "the prompt is empty");
-    let mut seen = 0;
-    for _ in 0..args.tokens {
-        let logits = llama.forward(
-            &Tensor::new(&ids[seen..], &Device::Cpu)?.unsqueeze(0)?,
-            seen,
-            &mut cache,
-        )?;
-        seen = ids.len();
-        ids.push(logits.squeeze(0)?.argmax(0)?.to_scalar()?);
+/// Every rank computes the same tokens, and rank 0 prints them.
+fn generate(args: &Args, world: &World) -> Result<()> {
+    let (mut files, Architecture::Llama(_)) = args.source.open(world)? else {
+        bail!("{} is not a language model", args.source.model.display());
+    };
+    let adapters =
+        args.adapter.as_ref().map(|path| Adapters::open(Source::new(path), &files)).transpose()?;
+    if let Some(adapters) = &adapters {
+        files = adapters.apply_to(files)?;
     }
-    println!("{}", tokenizer.decode(&ids, true).map_err(|cause| anyhow!(cause))?);
+    if let Some(path) = &args.chat_template {
+        let read =
+            || std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+        files = files.replace_file("chat_template.jinja", &world.share(read)?);
+    }
+    let (config, prompts): (DecoderConfig, _) = (files.config()?, Prompts::open(&files)?);
+    let system = args.system.as_deref().map(|text| ("system", text));
+    let messages = Vec::from_iter(system.into_iter().chain([("user", &*args.prompt)]));
+    let mut ids = if args.chat { prompts.chat(&messages) } else { prompts.text(&args.prompt) }?;
+
+    let mesh = args.ranks.mesh(world)?;
+    let precision = MixedPrecision::new(args.source.compute_dtype(&mesh));
+    let sharding = ShardConfig::new().mixed_precision(precision).freeze("*");
+    let sharding = adapters.iter().map(Adapters::lora).fold(sharding, ShardConfig::lora);
+    let builder =
+        ShardedVarBuilder::from_files(&files, &mesh, sharding).shared_disk(args.source.shared_disk);
+    let builder = decoder::LEFTOVERS.iter().copied().fold(builder, ShardedVarBuilder::leftover);
+    let model = builder.build(|vb| Decoder::new(&config, vb))?;
+    adapters.into_iter().try_for_each(|adapters| adapters.load(&model))?;
+
+    let (mut decoding, mut out) = (prompts.tokenizer().decode_stream(true), std::io::stdout());
+    let mut print = |id: u32| -> Result<()> {
+        let text = decoding.step(id).map_err(|cause| anyhow!(cause))?.filter(|_| world.rank() == 0);
+        out.write_all(text.unwrap_or_default().as_bytes())?;
+        Ok(out.flush()?)
+    };
+    if !args.chat {
+        ids.iter().try_for_each(|id| print(*id))?;
+    }
+    let mut cache = Cache::default();
+    for _ in 0..args.tokens {
+        let logits = model.run(|decoder| decoder.next_logits(&ids, &mut cache))?;
+        let id = logits.to_dtype(DType::F32)?.argmax(0)?.to_scalar()?;
+        if prompts.is_end(id) {
+            break;
+        }
+        print(id)?;
+        ids.push(id);
+    }
+    if world.rank() == 0 {
+        writeln!(out)?;
+    }
     Ok(())
 }

@@ -1,37 +1,34 @@
-//! The task of a Llama or a Qwen3-MoE: predicting each token from those before it.
+//! The task of a language model: predicting each token from those before it.
 
 use std::path::PathBuf;
 
 use candle_core::{Result, Tensor};
 use candle_fsdp::{ParallelPlan, Sharded};
-use candle_fsdp_models::llama::{Llama, LlamaConfig};
+use candle_fsdp_models::decoder::{self, Decoder, DecoderConfig};
 use candle_nn::VarBuilder;
 
 use super::Task;
 use crate::data::tokens::{Rows, Tokens};
 use crate::data::{Checksum, DataSource};
 
-pub struct NextToken(pub LlamaConfig);
+pub struct NextToken(pub DecoderConfig);
 
 impl Task for NextToken {
-    type Model = Llama;
+    type Model = Decoder;
     type Data = Tokens;
-    const LEFTOVERS: &[&str] =
-        &["*.inv_freq", "*.position_ids", "*.cos_cached", "*.sin_cached", "*._extra_state"];
+    const LEFTOVERS: &[&str] = decoder::LEFTOVERS;
 
-    fn build(&self, vb: VarBuilder) -> Result<Llama> {
-        Llama::new(&self.0, vb)
+    fn build(&self, vb: VarBuilder) -> Result<Decoder> {
+        Decoder::new(&self.0, vb)
     }
 
     fn open_data(&self, source: &DataSource) -> anyhow::Result<Tokens> {
         Tokens::open(source, &self.0)
     }
 
-    fn loss_sum(model: &Sharded<Llama>, rows: Rows) -> Result<Tensor> {
-        if rows.is_packed {
-            candle_core::bail!("this model cannot take --micro-batch-tokens");
-        }
-        model.run(|llama| llama.padded_loss_sum(&rows.ids, &rows.labels, &rows.lengths))
+    fn loss_sum(model: &Sharded<Decoder>, rows: Rows) -> Result<Tensor> {
+        let loss = if rows.is_packed { Decoder::packed_loss_sum } else { Decoder::padded_loss_sum };
+        model.run(|decoder| loss(decoder, &rows.ids, &rows.labels, &rows.lengths))
     }
 
     fn parallel_plan(&self) -> Option<ParallelPlan> {
