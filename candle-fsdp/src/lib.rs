@@ -33,7 +33,7 @@ pub use candle_fsdp_kernels::Fp8Format;
 pub use candle_fsdp_kernels::memory::ReusingAllocator;
 #[doc(hidden)]
 pub use candle_fsdp_kernels::{console::say, warn};
-pub use check::{Agreement, check_against_unsharded};
+pub use check::{Agreement, check_against_recorded, check_against_unsharded};
 pub use checkpoint::Export;
 pub use comm::{
     Collective, CpuOffload, Fp8, Group, Hardware, Sent, Span, Timeline, Traffic, World,

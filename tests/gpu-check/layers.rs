@@ -123,13 +123,55 @@ fn cases(batch: usize, tokens: usize, width: usize) -> Vec<Case> {
             move |t| {
                 let lengths =
                     Vec::from_iter((0..batch).map(|sample| 1 + (tokens + 2) / (1 + sample)));
-                nn::Attention::new(7)
-                    .causal(true)
-                    .forward_with_key_lengths(&t[0], &t[1], &t[2], &lengths)
+                nn::Attention::new(7).causal(true).forward_masked(
+                    &t[0],
+                    &t[1],
+                    &t[2],
+                    &nn::Mask::key_lengths(&lengths),
+                )
             },
         ),
         case("attention to itself", &[&[batch, 9, 24]], |t| {
             nn::Attention::new(4).causal(true).forward(&t[0], &t[0], &t[0])
+        }),
+        case("attention with every option", &[&[2, 21, 28], &[2, 21, 14], &[4, 21, 21]], |t| {
+            candle_fsdp::RandomState::new(1).install();
+            let layer =
+                nn::Attention::new(7).causal(true).window(Some(6)).cap(Some(0.5)).dropout(0.3);
+            layer.forward_with_bias(
+                &t[0],
+                &t[1],
+                &t[1],
+                &nn::Mask::documents(&[9, 12, 1, 20]),
+                &t[2],
+            )
+        }),
+        case("a window on keys padded at both ends", &[&[2, 290, 8], &[2, 300, 8]], |t| {
+            let is_kept = |at| u8::from((270..280).contains(&at) || (300..330).contains(&at));
+            let kept = Tensor::from_iter((0..600).map(is_kept), &Device::Cpu)?.reshape((2, 300))?;
+            let (mask, bias) =
+                (nn::Mask::from_attention_mask(&kept)?, noise(300, 3).to_device(t[0].device())?);
+            nn::Attention::new(8)
+                .window(Some(5))
+                .forward_with_bias(&t[0], &t[1], &t[1], &mask, &bias)
+        }),
+        case("convolution", &[&[batch, 6, 9, 11], &[4, 3, 3, 2], &[4]], |t| {
+            let config = nn::Conv2dConfig {
+                padding: 2,
+                stride: 2,
+                dilation: 2,
+                groups: 2,
+                cudnn_fwd_algo: None,
+            };
+            nn::Conv2d::new(t[1].clone(), Some(t[2].clone()), config).forward(&t[0])
+        }),
+        case("transposed convolution", &[&[batch, 4, tokens], &[4, 3, 5]], |t| {
+            let config =
+                nn::ConvTranspose1dConfig { stride: 3, output_padding: 1, ..Default::default() };
+            nn::ConvTranspose1d::new(t[1].clone(), None, config).forward(&t[0])
+        }),
+        case("group norm", &[&[batch, 6, tokens], &[6], &[6]], |t| {
+            nn::GroupNorm::new(t[1].clone(), t[2].clone(), 6, 2, 1e-2)?.forward(&t[0])
         }),
         case("embedding", &[&[11, width]], move |t| {
             nn::Embedding::new(t[0].clone(), width)
@@ -203,7 +245,7 @@ pub fn check_fused_attention(device: &Device) -> Result<()> {
         let layer = nn::Attention::new(size).causal(causal);
         case(name, &[q, kv, kv], move |t| match lengths {
             [] => layer.forward(&t[0], &t[1], &t[2]),
-            _ => layer.forward_with_key_lengths(&t[0], &t[1], &t[2], lengths),
+            _ => layer.forward_masked(&t[0], &t[1], &t[2], &nn::Mask::key_lengths(lengths)),
         })
     };
     let mut cases = vec![
@@ -218,6 +260,14 @@ pub fn check_fused_attention(device: &Device) -> Result<()> {
     cases.push(case("attention to itself", &[&[1, 9, 128]], |t| {
         nn::Attention::new(64).forward(&t[0], &t[0], &t[0])
     }));
+    for (name, causal, window) in
+        [("documents", false, None), ("causal documents in a window", true, Some(9))]
+    {
+        cases.push(case(name, &[&[2, 45, 256], &[2, 45, 128]], move |t| {
+            let layer = nn::Attention::new(64).causal(causal).window(window);
+            layer.forward_masked(&t[0], &t[1], &t[1], &nn::Mask::documents(&[1, 30, 14, 45]))
+        }));
+    }
     let mut tally = Tally::default();
     for (dtype, deterministic) in [(DTYPES[1], false), (DTYPES[1], true), (DTYPES[2], false)] {
         candle_fsdp::use_deterministic_algorithms(deterministic);

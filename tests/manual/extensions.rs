@@ -19,6 +19,12 @@ fn fused_op(x: Tensor, bias: Tensor) -> Result<()> {
     Ok(())
 }
 
+fn attention(q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor) -> Result<()> {
+    use candle_fsdp::nn::{Attention, Mask};
+    block!("layers/attention");
+    Ok(())
+}
+
 fn optimizer(
     model: Sharded<Llama>,
     loader: DataLoader<Samples>,

@@ -23,6 +23,12 @@ fn allocator() {
     block!("layers/the-allocator");
 }
 
+fn recorded(mut model: candle_fsdp::Sharded<Decoder>, mask: Tensor) -> Result<()> {
+    use candle_fsdp::check_against_recorded;
+    block!("porting/checking-it-2");
+    Ok(())
+}
+
 fn porting(mesh: &Mesh, ids: Tensor, mask: Tensor) -> Result<()> {
     block!("porting/checking-it");
     Ok(())

@@ -28,6 +28,18 @@ fn one_call<D: Dataset<MicroBatch = Rows>>(
     Ok(())
 }
 
+fn metrics<D: Dataset<MicroBatch = (Tensor, Tensor)>>(
+    booster: Booster,
+    model: Sharded<Llama>,
+    loader: DataLoader<D>,
+    mut validation: DataLoader<D>,
+) -> Result<()> {
+    use candle_fsdp::nn::{self, Module};
+    use candle_fsdp::train::Loss;
+    block!("training/metrics");
+    Ok(())
+}
+
 fn data(
     mesh: Mesh,
     model: Sharded<Llama>,

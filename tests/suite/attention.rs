@@ -42,9 +42,11 @@ impl Case {
         let mask = match seed % 3 {
             0 => Mask::default(),
             1 => {
-                for _ in 0..2 {
-                    let start = rng.random_range(0..keys) * rng.random_range(0..2);
-                    let unpadded = start..rng.random_range(start..keys) + 1;
+                // The second sample is padded only at the start. Its last query sees two keys, so that no
+                // gradient is zero throughout, which would leave only rounding to compare.
+                let start = rng.random_range(0..keys) * rng.random_range(0..2);
+                let first = start..rng.random_range(start..keys) + 1;
+                for unpadded in [first, rng.random_range(0..keys - 2)..keys] {
                     of_keys.extend((0..keys).map(|key| unpadded.contains(&key).then_some(0)));
                 }
                 let ones = Vec::from_iter(of_keys.iter().map(|key| u32::from(key.is_some())));

@@ -190,11 +190,15 @@ fn attention_to_padded_keys_is_that_of_each_sample_without_its_padding() -> Resu
         };
         Tensor::cat(&LENGTHS.into_iter().enumerate().map(sample).collect::<Result<Vec<_>, _>>()?, 0)
     };
-    check([&q, &kv, &kv], |[q, k, v]| layer.forward_with_key_lengths(q, k, v, &LENGTHS), apart)?;
+    check(
+        [&q, &kv, &kv],
+        |[q, k, v]| layer.forward_masked(q, k, v, &nn::Mask::key_lengths(&LENGTHS)),
+        apart,
+    )?;
     let x = noise((2, 5, 6), 0);
     for lengths in [&[5][..], &[0, 5], &[5, 6]] {
         assert_fails(
-            layer.forward_with_key_lengths(&x, &x, &x, lengths),
+            layer.forward_masked(&x, &x, &x, &nn::Mask::key_lengths(lengths)),
             &["2 length(s) from 1 to 5"],
         );
     }

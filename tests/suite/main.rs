@@ -3,6 +3,7 @@
 mod adapters;
 mod attention;
 mod bad_input;
+mod bert_and_t5;
 mod branches;
 mod chat;
 mod check;
@@ -54,6 +55,7 @@ mod resume;
 mod run;
 mod sequence;
 mod sharding;
+mod stock_layers;
 mod stock_models;
 mod support;
 mod toy;

@@ -6,7 +6,9 @@ use anyhow::Result;
 use candle_core::{DType, Module, Tensor, Var};
 use candle_fsdp::data::{DataLoader, Dataset, Draw, LastBatch, Sampler};
 use candle_fsdp::optim::{LossScaler, Schedule};
-use candle_fsdp::train::{Accumulation, Backend, Booster, Capabilities, Outcome, Step, Trainer};
+use candle_fsdp::train::{
+    Accumulation, Backend, Booster, Capabilities, Loss, Outcome, Step, Trainer,
+};
 use candle_fsdp::{Hardware, Mesh, MixedPrecision, ShardConfig, Sharded, World};
 use candle_nn::{Linear, Optimizer, ParamsAdamW};
 
@@ -306,4 +308,58 @@ fn a_build_says_what_it_has() {
     assert_eq!(has.hardware.contains(&Hardware::Cuda), cfg!(feature = "cuda"));
     assert_eq!(has.backends.contains(&Backend::Mpi), cfg!(feature = "mpi"));
     assert_says(&succeeds(program("finetune").arg("--version")), &["F16", "Cpu", "SharedMemory"]);
+}
+
+#[test]
+fn metrics_add_up_over_micro_batches_and_ranks_and_evaluation_has_no_dropout() -> Result<()> {
+    let mean_of = |samples: std::ops::Range<usize>| {
+        let all = Vec::from_iter(samples.flat_map(|sample| values(&rows_of(sample))));
+        all.iter().sum::<f64>() / all.len() as f64
+    };
+    // Of four ranks one has no sample, and so reports no metric.
+    for ranks in [1, 4] {
+        on_mesh(ranks, ranks, |mesh| {
+            let model = seeded(mesh, ShardConfig::new(), linears(2))?;
+            let mut trainer =
+                Booster::new(PARAMS).boost(model, loader(mesh, Rows::default())?, |model, x| {
+                    let dropped = candle_fsdp::nn::Dropout::new(0.5).forward(&x, true)?.eq(0.)?;
+                    let (loss, count) = (Loss::from(squares(model, x.clone())?), x.elem_count());
+                    Ok(loss.metric("input", &x, count).metric("dropped", &dropped, count))
+                })?;
+            for samples in [0..3, 3..6] {
+                trainer.step()?;
+                let metrics = trainer.metrics()?;
+                assert!(
+                    (metrics["input"] - mean_of(samples)).abs() < 1e-12 && metrics["dropped"] > 0.2
+                );
+            }
+            trainer.evaluate(&mut loader(mesh, Rows::default())?)?;
+            let metrics = trainer.metrics()?;
+            assert!(
+                (metrics["input"] - mean_of(0..SAMPLES)).abs() < 1e-12 && metrics["dropped"] == 0.
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_checkpointed_unit_is_recomputed_in_the_mode_of_its_call() -> Result<()> {
+    on_mesh(2, 2, |mesh| {
+        let model =
+            seeded(mesh, ShardConfig::new().activation_checkpointing_when(|_| true), linears(2))?;
+        let evaluating = candle_fsdp::eval_mode();
+        let y = model.run(|chain| {
+            let dropped = |layer: &Linear, x: Tensor| {
+                candle_fsdp::nn::Dropout::new(0.5).forward(&x.apply(layer)?, true)
+            };
+            chain.0[0].call_replayable(rows_of(2), dropped)?.apply(&chain.0[1])
+        })?;
+        drop(evaluating);
+        // A second run with dropout would give other outputs, which is an error.
+        model.accumulate(&y.sqr()?.sum_all()?)?;
+        Ok(())
+    })
+    .map(drop)
 }

@@ -6,7 +6,7 @@ use crate::cpu::{self, Target, Values};
 use crate::gpu::{self, Span, SpanMut, fault};
 use crate::{
     AdamWStep, Attention, Code, Dropout, Fp8Run, LogitScale, Mask, Norm, Product, Rope, Rows,
-    Strided,
+    Strided, Windows,
 };
 
 /// What a kernel reads.
@@ -147,6 +147,13 @@ kernels! {
 
     /// `a · b + bias`. The bias must be empty if the output is added to.
     matmul::matmul(product: Product; a, b, bias; out);
+    /// `count` products, whose operands and results lie one after another. The results are f32.
+    matmul::matmuls(product: Product, count: usize; a, b; out);
+    /// The columns of the images, with zeros for padding.
+    unfold::unfold(windows: Windows; images; columns);
+    /// The transpose of [`unfold`]: each pixel gets the sum of its places in the columns, plus its channel's bias.
+    /// The bias may be empty.
+    unfold::fold(windows: Windows; columns, bias; images);
     /// The sum of the rows of `x`, which are as long as `out`.
     reduce::sum_rows(; x; out);
     /// Writes the sum of the squares of `x` into one element.

@@ -17,6 +17,7 @@ mod attention;
 mod dispatch;
 mod fp8;
 mod settings;
+mod windows;
 
 pub use attention::{Attention, Mask, Segment};
 pub use dispatch::*;
@@ -24,6 +25,7 @@ pub use fp8::{Code, Fp8Format, Fp8Run};
 pub use settings::{
     AdamWStep, Dropout, Float, LogitScale, Moments8, Norm, Product, Rope, Rows, Strided,
 };
+pub use windows::Windows;
 
 #[cfg(test)]
 mod testing;

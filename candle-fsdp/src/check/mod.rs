@@ -1,11 +1,13 @@
-//! Checking a sharded model against its unsharded self.
+//! Checking a sharded model against its unsharded self, and against the framework that it came from.
 
 mod finite_differences;
+mod recorded;
 mod unsharded;
 
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
 
+pub use self::recorded::check_against_recorded;
 use self::unsharded::{UnshardedModel, probe};
 use crate::comm::Group;
 use crate::error::{Error, Result};

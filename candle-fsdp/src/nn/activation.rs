@@ -6,8 +6,10 @@ use candle_fsdp_kernels::{self as kernels, Input, Output};
 use super::operand::{check_same_shape, for_kernel, in_full_precision, record_recomputable};
 use super::split::split;
 
+pub use super::widened::{PReLU, prelu};
 use crate::error::refuse;
 use crate::memory::read;
+pub use candle_nn::Activation;
 
 /// GELU in its tanh form, as `Tensor::gelu`.
 pub fn gelu(xs: &Tensor) -> Result<Tensor> {

@@ -7,6 +7,7 @@ use candle_fsdp_kernels as kernels;
 
 use super::operand::{for_kernel, for_product, full_precision, in_full_precision, integers};
 pub use super::routing::load_balancing;
+pub use super::widened::{binary_cross_entropy_with_logit, huber, mse, nll};
 use crate::autograd::Node;
 use crate::error::refuse;
 use crate::memory::{Buffer, Float, Place, float_of, read};

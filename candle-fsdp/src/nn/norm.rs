@@ -39,6 +39,11 @@ impl LayerNorm {
         Self::of(weight, Some(bias), true, eps)
     }
 
+    /// An [`RmsNorm`] of this type.
+    pub fn rms_norm(weight: Tensor, eps: f64) -> Self {
+        RmsNorm::new(weight, eps).0
+    }
+
     /// A layer norm without the bias.
     pub fn new_no_bias(weight: Tensor, eps: f64) -> Self {
         Self::of(weight, None, true, eps)
@@ -55,6 +60,16 @@ impl LayerNorm {
     /// The scale.
     pub fn weight(&self) -> &Tensor {
         &self.weight
+    }
+
+    /// What is added to the variance.
+    pub fn eps(&self) -> f64 {
+        self.settings.eps
+    }
+
+    /// Whether this is a layer norm, and not an RMS norm.
+    pub fn remove_mean(&self) -> bool {
+        self.settings.remove_mean
     }
 
     /// The shift.
@@ -89,6 +104,21 @@ impl RmsNorm {
     /// The scale.
     pub fn weight(&self) -> &Tensor {
         &self.0.weight
+    }
+
+    /// What is added to the mean square.
+    pub fn eps(&self) -> f64 {
+        self.0.eps()
+    }
+
+    /// The same norm, of the more general type.
+    pub fn into_inner(self) -> LayerNorm {
+        self.0
+    }
+
+    /// `forward`, which in `candle_nn` has no backward where this has.
+    pub fn forward_diff(&self, x: &Tensor) -> Result<Tensor> {
+        self.forward(x)
     }
 }
 

@@ -13,6 +13,7 @@ use super::operand::{
 use crate::autograd::{Edge, record};
 use crate::error::refuse;
 use crate::memory::read;
+pub use candle_nn::rotary_emb::{rope_i_slow, rope_slow};
 
 /// Rotates `[batch, heads, tokens, head size]`.
 pub fn rope(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {

@@ -61,6 +61,11 @@ impl OptimizerConfig for ParamsAdamW8bit {
 }
 
 impl AdamW {
+    /// An optimizer with this learning rate, and candle's other defaults.
+    pub fn new_lr(vars: Vec<Var>, lr: f64) -> candle_core::Result<Self> {
+        Self::new(vars, ParamsAdamW { lr, ..ParamsAdamW::default() })
+    }
+
     /// An optimizer whose `groups` of weights have their own rate or decay. A weight is in the first
     /// group that matches it, and a group that gets no weight is an error.
     pub fn with_groups(

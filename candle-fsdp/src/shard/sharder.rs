@@ -32,6 +32,13 @@ pub trait FullyShard {
     fn fully_shard(&self, sharder: &mut Sharder) -> Result<()>;
 }
 
+/// For a model whose `&mut self` forward pass must keep its changes, where only `&self` is lent.
+impl<M: FullyShard> FullyShard for std::cell::RefCell<M> {
+    fn fully_shard(&self, sharder: &mut Sharder) -> Result<()> {
+        self.try_borrow().map_err(candle_core::Error::msg)?.fully_shard(sharder)
+    }
+}
+
 /// Collects the choices of [`FullyShard::fully_shard`].
 pub struct Sharder<'a> {
     spec: &'a mut ModelSpec,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_core::{DType, Device, Module, ModuleT, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::build::{ModelSpec, ROOT};
@@ -58,6 +58,11 @@ impl<M> Unit<M> {
         &self.module
     }
 
+    /// [`module`](Self::module), to change its settings or clear its caches.
+    pub fn module_mut(&mut self) -> Result<&mut M> {
+        exclusive(&mut self.module, &self.name)
+    }
+
     /// Runs `body` with the weights gathered.
     pub fn call<I: Tensors, O: Tensors>(
         &self,
@@ -73,12 +78,7 @@ impl<M> Unit<M> {
         inputs: I,
         body: impl FnOnce(&mut M, I) -> Result<O>,
     ) -> Result<O> {
-        let Some(module) = Arc::get_mut(&mut self.module) else {
-            refuse!(
-                "unit `{}` cannot be changed while a call of it waits to be run again in backward",
-                self.name
-            );
-        };
+        let module = exclusive(&mut self.module, &self.name)?;
         call_through_engine(self.binding.get(), inputs, |inputs| body(module, inputs), None)
     }
 
@@ -106,6 +106,14 @@ impl<M> Unit<M> {
         call_through_engine(binding, inputs, |inputs| body(&self.module, inputs), replay)
     }
 
+    /// A call of candle's `ModuleT`, which may be checkpointed.
+    pub fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor>
+    where
+        M: ModuleT + Send + Sync + 'static,
+    {
+        self.call_replayable(x.clone(), move |module, x| module.forward_t(&x, train))
+    }
+
     /// Stands in for a call that other ranks may be making, on a rank that has no data for it. The
     /// rank serves its shards to whatever they do inside, and adds nothing to the gradients.
     ///
@@ -116,6 +124,15 @@ impl<M> Unit<M> {
             Some(binding) => binding.engine.skip(binding.unit),
             None => Tensor::zeros((), DType::F32, &Device::Cpu),
         }
+    }
+}
+
+fn exclusive<'a, M>(module: &'a mut Arc<M>, name: &str) -> Result<&'a mut M> {
+    match Arc::get_mut(module) {
+        Some(module) => Ok(module),
+        None => refuse!(
+            "unit `{name}` cannot be changed while a call of it waits to be run again in backward"
+        ),
     }
 }
 
@@ -150,6 +167,15 @@ pub(super) fn call_through_engine<I: Tensors, O: Tensors>(
 impl<M: Module + Send + Sync + 'static> Module for Unit<M> {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         self.call_replayable(x.clone(), |module, x| module.forward(&x))
+    }
+}
+
+/// The clone is the same unit, with the same weights, and a module of its own to change. So a `&mut self` method
+/// can run on a clone wherever only `&self` is lent.
+impl<M: Clone> Clone for Unit<M> {
+    fn clone(&self) -> Self {
+        let (module, name) = (Arc::new(M::clone(&self.module)), self.name.clone());
+        Self { module, name, place: self.place, binding: self.binding.clone() }
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
-use candle_core::Tensor;
 use candle_nn::ParamsAdamW;
 
+use super::Loss;
 use super::step::{Accumulation, StepOptions};
 use super::trainer::{Progress, Trainer};
 use crate::data::{DataLoader, Dataset};
@@ -130,12 +130,13 @@ impl<C: OptimizerConfig> Booster<C> {
     }
 
     /// `loss_sum` gives the sum of a micro-batch's [terms](Dataset::terms), as a scalar. The trainer
-    /// divides by the terms of the whole batch, so the result does not depend on how that is split.
-    pub fn boost<M, D: Dataset>(
+    /// divides by the terms of the whole batch, so the result does not depend on how that is split. It may
+    /// return a [`Loss`] with metrics in place of the tensor.
+    pub fn boost<M, D: Dataset, L: Into<Loss>>(
         self,
         model: Sharded<M>,
         loader: DataLoader<D>,
-        loss_sum: impl Fn(&Sharded<M>, D::MicroBatch) -> candle_core::Result<Tensor> + 'static,
+        loss_sum: impl Fn(&Sharded<M>, D::MicroBatch) -> candle_core::Result<L> + 'static,
     ) -> Result<Trainer<M, D, C::Optimizer>> {
         let Self { optimizer, groups, schedule, scaler, options } = self;
         if options.max_grad_norm.is_nan() || options.max_grad_norm <= 0. {
@@ -158,7 +159,8 @@ impl<C: OptimizerConfig> Booster<C> {
             optimizer: build_optimizer(&optimizer, groups, &model)?,
             scaler: scaler.or(computes_in_f16.then(LossScaler::default)),
             ema: options.ema_decay.map(|decay| Ema::new(&model, decay)).transpose()?,
-            loss_sum: Box::new(loss_sum),
+            loss_sum: Box::new(move |model, data| loss_sum(model, data).map(L::into)),
+            metrics: Default::default(),
             progress: Progress::default(),
             before_failure: None,
             model,

@@ -1,10 +1,14 @@
 //! A model with its data and optimizer, and the order of work in one step.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::mean_loss::MeanLoss;
+use super::metrics::{Loss, Metrics};
 use super::step::{Outcome, StepOptions};
 use crate::autograd::no_grad;
 use crate::data::{DataLoader, Dataset};
@@ -13,13 +17,15 @@ use crate::optim::{AdamW, Ema, LossScaler, Schedule, ShardedOptimizer, grad_norm
 use crate::random::{RandomState, eval_mode};
 use crate::shard::Sharded;
 
-type LossSum<M, B> = dyn Fn(&Sharded<M>, B) -> candle_core::Result<Tensor>;
+type LossSum<M, B> = dyn Fn(&Sharded<M>, B) -> candle_core::Result<Loss>;
 
 /// A model with all that trains it, from [`super::Booster::boost`]. Every rank must make the same calls.
 pub struct Trainer<M, D: Dataset, O = AdamW> {
     pub(super) model: Sharded<M>,
     pub(super) loader: DataLoader<D>,
     pub(super) loss_sum: Box<LossSum<M, D::MicroBatch>>,
+    /// Those of the last step or evaluation.
+    pub(super) metrics: RefCell<Metrics>,
     pub(super) optimizer: O,
     pub(super) schedule: Schedule,
     pub(super) scaler: Option<LossScaler>,
@@ -123,17 +129,24 @@ impl<M, D: Dataset, O: ShardedOptimizer> Trainer<M, D, O> {
         loader.check_is_for(&self.model.mesh().data_group())?;
         let mut evaluate = || {
             let mut mean = MeanLoss::new(self.model.mesh())?;
+            self.metrics.take();
             for _ in 0..loader.sampler().batches_in_an_epoch() {
                 let batch = loader.next_batch()?;
                 mean.terms += batch.terms();
                 for data in batch {
                     let data = mean.readable(data)?;
-                    mean.add(&loss_or_skip(&self.model, &*self.loss_sum, data)?)?;
+                    mean.add(&loss_or_skip(&self.model, &*self.loss_sum, &self.metrics, data)?)?;
                 }
             }
             Result::Ok(mean)
         };
         evaluate().inspect_err(|error| ranks.abort(error))?.over(ranks)
+    }
+
+    /// The [metrics](Loss::metric) of the last step or evaluation, by name: each one's sum over all micro-batches
+    /// and ranks, divided by its count. Every rank must ask for them.
+    pub fn metrics(&self) -> Result<BTreeMap<String, f64>> {
+        self.metrics.borrow().over(self.model.mesh().all())
     }
 
     /// Runs `body` with the moving average in the place of the weights, to evaluate or export it.
@@ -194,8 +207,9 @@ impl<M, D: Dataset, O: ShardedOptimizer> Trainer<M, D, O> {
         let (samples, weight) = (batch.samples(), batch.loss_weight() * loss_scale);
         let mut mean = MeanLoss::new(model.mesh())?;
         mean.terms = batch.terms();
+        self.metrics.take();
         self.options.accumulate(model, batch, |data| {
-            let sum = loss_or_skip(model, &*self.loss_sum, mean.readable(data)?)?;
+            let sum = loss_or_skip(model, &*self.loss_sum, &self.metrics, mean.readable(data)?)?;
             mean.add(&sum)?;
             Ok((sum * weight)?)
         })?;
@@ -227,11 +241,14 @@ impl<M, D: Dataset, O> std::fmt::Debug for Trainer<M, D, O> {
 fn loss_or_skip<M, B>(
     model: &Sharded<M>,
     loss_sum: &LossSum<M, B>,
+    metrics: &RefCell<Metrics>,
     data: Option<B>,
 ) -> Result<Tensor> {
     let Some(data) = data else { return Ok(model.skip()?) };
-    let sum = loss_sum(model, data)?;
+    let loss = loss_sum(model, data)?;
     model.check_settings_are_used()?;
+    metrics.borrow_mut().add(&loss)?;
+    let sum = loss.sum;
     if sum.rank() > 0 {
         return Err(Error::Invalid(format!("a loss must be a scalar, not {:?}", sum.shape())));
     }

@@ -2,6 +2,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_fsdp::{FullyShard, Sharder, Unit, nn};
 use candle_nn::VarBuilder;
 
+#[derive(Clone)]
 struct Block {
     norm: nn::RmsNorm,
     qkv: nn::Linear,
@@ -32,6 +33,7 @@ impl Block {
     }
 }
 
+#[derive(Clone)]
 pub struct Decoder {
     embedding: nn::Embedding,
     blocks: Vec<Unit<Block>>,

@@ -1,6 +1,7 @@
 use candle_core::{Module, Result, Tensor};
 use candle_nn::{self as nn, VarBuilder};
 
+#[derive(Clone)]
 struct Block {
     norm: nn::RmsNorm,
     qkv: nn::Linear,
@@ -31,6 +32,7 @@ impl Block {
     }
 }
 
+#[derive(Clone)]
 pub struct Decoder {
     embedding: nn::Embedding,
     blocks: Vec<Block>,

@@ -3,9 +3,18 @@
 mod after;
 mod before;
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+
 use anyhow::Result;
+use candle_core::safetensors::save;
 use candle_core::{DType, Device, Tensor};
-use candle_fsdp::{Mesh, ShardConfig, ShardedVarBuilder, check_against_unsharded};
+use candle_fsdp::data::{DataLoader, Dataset, Draw, LastBatch, Sampler};
+use candle_fsdp::train::Booster;
+use candle_fsdp::{
+    Mesh, ShardConfig, Sharded, ShardedVarBuilder, check_against_recorded, check_against_unsharded,
+    nn,
+};
 use candle_nn::{VarBuilder, VarMap};
 
 use self::after::Decoder;
@@ -71,4 +80,85 @@ fn check(mesh: &Mesh) -> Result<()> {
 #[test]
 fn the_ported_model_passes_the_check() -> Result<()> {
     on_mesh(4, 2, check).map(drop)
+}
+
+#[test]
+fn a_recorded_result_passes_only_the_model_that_gives_it() -> Result<()> {
+    let (map, folder) = (VarMap::new(), tempfile::tempdir()?);
+    let mut original =
+        before::Decoder::new(VarBuilder::from_varmap(&map, DType::F32, &Device::Cpu))?;
+    let (ids, mask) = on_mesh(1, 1, batch)?.remove(0);
+    let (file, expected) =
+        (folder.path().join("recorded.safetensors"), original.forward(&ids, &mask)?);
+    save(&HashMap::from([("ids", ids), ("mask", mask), ("expected", expected)]), &file)?;
+    on_mesh(2, 2, |mesh| {
+        let builder = || ShardedVarBuilder::from_var_map(&map, mesh, ShardConfig::new());
+        let mut model = builder().build(Decoder::new)?;
+        check_against_recorded(
+            &mut model,
+            &file,
+            |decoder, x| decoder.clone().forward(&x["ids"], &x["mask"]),
+            1e-4,
+        )?;
+        let unmasked = |decoder: &mut Decoder, x: &HashMap<String, Tensor>| {
+            decoder.forward(&x["ids"], &x["mask"].zeros_like()?)
+        };
+        assert_fails(
+            check_against_recorded(&mut model, &file, unmasked, 1e-4),
+            &["recorded.safetensors", "differs"],
+        );
+        Ok(())
+    })
+    .map(drop)
+}
+
+/// Rows of ids, each its own target.
+struct Rows;
+
+impl Dataset for Rows {
+    type MicroBatch = Tensor;
+
+    fn samples(&self) -> usize {
+        4
+    }
+
+    fn load(&self, draws: &[Draw]) -> candle_core::Result<Tensor> {
+        let rows = draws.iter().map(|draw| [1, 5, 2, 7].map(|id| id + draw.sample as u32).to_vec());
+        Tensor::new(Vec::from_iter(rows), &Device::Cpu)
+    }
+}
+
+#[test]
+fn a_model_that_changes_itself_trains_as_a_clone_or_in_a_cell() -> Result<()> {
+    fn losses<M: 'static>(
+        model: Sharded<M>,
+        forward: fn(&M, &Tensor, &Tensor) -> candle_core::Result<Tensor>,
+    ) -> Result<Vec<f64>> {
+        let (mask, ranks) = (batch(model.mesh())?.1, model.mesh().all().clone());
+        let loader = DataLoader::new(Rows, Sampler::new(4, 4, LastBatch::Uneven)?, &ranks)?;
+        let booster = Booster::new(nn::ParamsAdamW { lr: 0.05, ..Default::default() });
+        let mut trainer = booster.boost(model, loader, move |model, ids| {
+            nn::loss::cross_entropy(&model.run(|model| forward(model, &ids, &mask))?, &ids)
+        })?;
+        (0..8).map(|_| Ok(trainer.step()?.loss)).collect()
+    }
+    on_mesh(2, 2, |mesh| {
+        let builder = || ShardedVarBuilder::from_seed(0, mesh, ShardConfig::new());
+        let cloned = losses(builder().build(Decoder::new)?, |decoder, ids, mask| {
+            decoder.clone().forward(ids, mask)
+        })?;
+        let in_cell = losses(
+            builder().build(|vb| Decoder::new(vb).map(RefCell::new))?,
+            |cell, ids, mask| {
+                // The cell keeps its cache, so the next batch needs an empty one.
+                let empty = cell.borrow().clone();
+                let logits = cell.borrow_mut().forward(ids, mask);
+                cell.replace(empty);
+                logits
+            },
+        )?;
+        assert!(cloned == in_cell && cloned[7] < 0.5 * cloned[0], "{cloned:?} {in_cell:?}");
+        Ok(())
+    })
+    .map(drop)
 }

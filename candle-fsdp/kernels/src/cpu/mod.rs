@@ -14,6 +14,7 @@ pub(crate) mod pointwise;
 pub(crate) mod reduce;
 pub(crate) mod rope;
 pub(crate) mod softmax;
+pub(crate) mod unfold;
 
 #[cfg(target_arch = "x86_64")]
 mod bf16;

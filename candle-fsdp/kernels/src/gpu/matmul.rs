@@ -80,9 +80,29 @@ pub(super) fn gemm(
     unsafe { c.span.gpu.gemm(checked(batch, sizes, alpha, matrices, add)) }
 }
 
+/// The operands and the result of a product, or of many that lie one after another.
+fn laid_out(
+    Product { sizes: [m, k, n], transposed }: Product,
+    [a, b, c]: [Span; 3],
+) -> [Matrices; 3] {
+    let stored = |span, rows: usize, columns, transposed| match transposed {
+        true => Matrices::new(span, rows, rows * columns).t(),
+        false => Matrices::new(span, columns, rows * columns),
+    };
+    [stored(a, m, k, transposed[0]), stored(b, k, n, transposed[1]), stored(c, m, n, false)]
+}
+
+pub fn matmuls(product: Product, count: usize, a: Span, b: Span, out: SpanMut) -> Result {
+    if count == 0 || product.sizes.contains(&0) {
+        return pointwise::clear(out);
+    }
+    let a = Scratch::converted(a, b.float)?;
+    gemm(count, product.sizes, 1., laid_out(product, [a.input(), b, out.span]), out.add)
+}
+
 /// `a` is converted to the type of `b`, which is a layer's weight or its input.
 pub fn matmul(product: Product, a: Span, b: Span, bias: Span, mut out: SpanMut) -> Result {
-    let Product { sizes: sizes @ [m, k, n], transposed } = product;
+    let Product { sizes: sizes @ [m, k, n], .. } = product;
     assert!(out.span.len == m * n && (bias.len == 0 || bias.len == n && !out.add));
     if ![b.float, Float::F32].contains(&out.span.float) {
         let mut sums = Scratch::new(b.gpu, Float::F32, m * n)?;
@@ -90,15 +110,7 @@ pub fn matmul(product: Product, a: Span, b: Span, bias: Span, mut out: SpanMut) 
         return pointwise::copy(sums.input(), out);
     }
     let a = Scratch::converted(a, b.float)?;
-    let stored = |span, rows, columns, transposed| match transposed {
-        true => Matrices::new(span, rows, 0).t(),
-        false => Matrices::new(span, columns, 0),
-    };
-    let matrices = [
-        stored(a.input(), m, k, transposed[0]),
-        stored(b, k, n, transposed[1]),
-        stored(out.span, m, n, false),
-    ];
+    let matrices = laid_out(product, [a.input(), b, out.span]);
     if bias.len > 0 {
         // cuBLASLt's epilogue is dependable only with one dtype throughout, and for matrices, not vectors.
         if b.float == out.span.float && m > 0 && k.min(n) > 1 {

@@ -17,6 +17,7 @@ pub(crate) mod pointwise;
 pub(crate) mod reduce;
 pub(crate) mod rope;
 pub(crate) mod softmax;
+pub(crate) mod unfold;
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
@@ -48,7 +49,8 @@ pub const SOURCE: &str = concat!(
     include_str!("source/reduce.cu"),
     include_str!("source/rows.cu"),
     include_str!("source/softmax.cu"),
-    // This one builds on the softmax.
+    include_str!("source/unfold.cu"),
+    // This one comes last, since it builds on the softmax.
     include_str!("source/attention.cu"),
 );
 

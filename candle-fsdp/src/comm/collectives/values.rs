@@ -30,6 +30,19 @@ impl Group {
         Ok((0..self.size()).map(of_member).collect())
     }
 
+    /// Every member's value, by member. Their sizes may differ.
+    pub(crate) fn all_gather_values<T>(&self, what: &str, own: &T) -> Result<Vec<T>>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let not_json = |cause| Error::Invalid(format!("{what} cannot be sent as JSON: {cause}"));
+        let mut json = serde_json::to_vec(own).map_err(not_json)?;
+        let lengths = self.all_gather_integers(format!("the size of {what}"), &[json.len()])?;
+        json.resize(lengths.into_iter().flatten().max().unwrap_or(0), b' ');
+        let all = self.all_gather_integers(what.into(), &json)?;
+        all.iter().map(|json| serde_json::from_slice(json).map_err(not_json)).collect()
+    }
+
     /// Runs `make` on member 0 alone, for however long it takes, and gives every member its value or
     /// its error. This is how ranks without the files learn what is in them.
     pub fn share<T, E>(&self, make: impl FnOnce() -> std::result::Result<T, E>) -> Result<T>

@@ -1,4 +1,4 @@
-//! Fused multi-head attention.
+//! Fused multi-head [`Attention`]. The rest is `candle_nn`'s, for inference only: it has no backward.
 
 mod mask;
 mod plain;
@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::{DType, Result, Tensor};
 use candle_fsdp_kernels::{self as kernels};
+pub use candle_nn::attention::*;
 
 pub use self::mask::Mask;
 use super::TokenSplit;
@@ -109,17 +110,6 @@ impl Attention {
         mask: &Mask,
     ) -> Result<Tensor> {
         self.over_ranks([q, k, v], mask, None)
-    }
-
-    /// [`forward_masked`](Self::forward_masked) with [`Mask::key_lengths`].
-    pub fn forward_with_key_lengths(
-        &self,
-        q: &Tensor,
-        k: &Tensor,
-        v: &Tensor,
-        key_lengths: &[usize],
-    ) -> Result<Tensor> {
-        self.forward_masked(q, k, v, &Mask::key_lengths(key_lengths))
     }
 
     /// [`forward_masked`](Self::forward_masked) with a `bias` on the scores, which broadcasts to

@@ -82,6 +82,14 @@ pub fn matmul(product: Product, a: Values, b: Values, bias: Values, out: Target)
     matmul_with(Isa::current(), a, b, Some(&*bias).filter(|bias| !bias.is_empty()), out);
 }
 
+pub fn matmuls(product: Product, count: usize, a: Values, b: Values, mut out: Target) {
+    let [m, k, n] = product.sizes;
+    parallel::map((0..count).map(|at| (at, out.take_front(m * n))), |(at, out)| {
+        let (a, b) = (a.slice(at * m * k..(at + 1) * m * k), b.slice(at * k * n..(at + 1) * k * n));
+        matmul(product, a, b, a.slice(0..0), out);
+    });
+}
+
 fn matmul_with(isa: Isa, a: Matrix, b: Matrix, bias: Option<&[f32]>, mut out: Target) {
     let (m, k, n) = (a.rows, a.columns, b.columns);
     assert!(b.rows == k && out.len() == m * n && !(out.add && bias.is_some()));
