@@ -9,6 +9,7 @@ use candle_fsdp::{
 };
 use candle_fsdp_models::wan::Wan;
 use candle_nn::VarBuilder;
+use serde_json::json;
 
 fn checkpoints(
     mesh: Mesh,
@@ -34,7 +35,12 @@ fn existing_lora(
     sharding: ShardConfig,
     construct: fn(VarBuilder) -> candle_core::Result<Wan>,
 ) -> Result<()> {
-    block!("export/starting-from-an-existing-lora");
+    block!("lora/starting-from-an-existing-lora");
+    Ok(())
+}
+
+fn new_head(mesh: Mesh, files: ModelFiles, sharding: ShardConfig) -> Result<()> {
+    block!("loading/a-new-head");
     Ok(())
 }
 

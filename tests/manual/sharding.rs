@@ -19,6 +19,6 @@ fn ranks_with_no_data(model: Sharded<Model>, batch: Option<Tensor>) -> Result<()
 fn policies() {
     block!("policies/policies");
     block!("policies/cpu-offload");
-    block!("policies/lora");
+    block!("lora/options");
     block!("communication/fp8");
 }

@@ -50,7 +50,7 @@ fn loss_of_logits(model: &Sharded<Llama>, ids: &Tensor) -> Result<Tensor> {
 
 fn has_pefts_gradients(mesh: &Mesh, config: &ShardConfig, limit: f64) -> Result<()> {
     for (case, base) in CASES {
-        let (adapter, base) = (fixture("peft").join(case), fixture(base).join("model"));
+        let (adapter, base) = (fixture("adapters").join(case), fixture(base).join("model"));
         let mut run = BTreeMap::from_iter(load(&adapter.join("run.safetensors"))?);
         let (ids, want) = (run.remove("ids").unwrap(), run.remove("loss").unwrap());
         let (_, model) = with_adapter(&base, &adapter, mesh, config.clone())?;
@@ -93,7 +93,7 @@ fn rows_and_whole_modules_have_pefts_loss_and_gradients_on_gpus() -> Result<()> 
 #[test]
 fn rows_and_whole_modules_are_saved_as_peft_saves_them_and_merged() -> Result<()> {
     for (case, base) in CASES {
-        let (adapter, base) = (fixture("peft").join(case), fixture(base).join("model"));
+        let (adapter, base) = (fixture("adapters").join(case), fixture(base).join("model"));
         let (run, folder) = (load(&adapter.join("run.safetensors"))?, tempfile::tempdir()?);
         let at = |name: &str| folder.path().join(name);
         on_mesh(2, 2, |mesh| {
@@ -180,7 +180,7 @@ fn new_rows_start_as_the_bases_and_cost_only_their_own_memory() -> Result<()> {
 }
 
 #[test]
-fn rows_that_do_not_fit_are_refused() -> Result<()> {
+fn other_tokens_are_refused_but_more_can_be_added() -> Result<()> {
     let (base, folder) = (fixture("llama-tied/model"), tempfile::tempdir()?);
     on_mesh(1, 1, |mesh| {
         let with = |lora: Lora| llama(&base, mesh, ShardConfig::new().lora(lora));
@@ -191,10 +191,16 @@ fn rows_that_do_not_fit_are_refused() -> Result<()> {
         let loaded = Checkpoint::load(folder.path(), mesh.all(), &mut [("model", &mut other)]);
         assert_fails(loaded, &["tokens [1, 2], not [1, 3]"]);
 
-        let adapters = Adapters::open(Source::new(fixture("peft/tied-rows")), &files)?;
-        assert_fails(with(adapters.lora().train_tokens([1])), &["no others can be added"]);
-        let lora = Lora::new(2).alpha(5.).target("v_proj").train_tokens([0, 5, 7, 8, 36]);
+        let adapters = Adapters::open(Source::new(fixture("adapters/tied-rows")), &files)?;
+        let lora = Lora::new(2).alpha(5.).target("v_proj").train_tokens([0, 5, 7, 8]);
         assert_fails(adapters.load(&with(lora)?.1), &["tokens [36, 7, 8, 5, 0]"]);
+
+        let adapters = Adapters::open(Source::new(fixture("adapters/tied-rows")), &files)?;
+        let (_, with_more) = with(adapters.lora().train_tokens([1, 7]))?;
+        adapters.load(&with_more)?;
+        let run = load(&fixture("adapters/tied-rows/run.safetensors"))?;
+        assert_close(&fused_loss(&with_more, &run["ids"])?, &run["loss"], 1e-5, "the loss");
+        assert_eq!(with_more.full_tensor(&format!("model.embed_tokens.{ROWS}"))?.dims(), [6, 24]);
         Ok(())
     })?;
     Ok(())

@@ -1,16 +1,18 @@
 //! The two forms of `main`: for the built-in models, and for a user's own task.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use candle_fsdp::{ModelFiles, World, say};
+use candle_fsdp_models::decoder::DecoderConfig;
 
 use crate::args::{Architecture, Args, Tasks, with_flags};
 use crate::data::{DataSource, Splits, text};
 use crate::memory::ADVICE;
 use crate::plan::{self, Inputs, Plan};
 use crate::report::show_warnings;
-use crate::run::train;
+use crate::run::{merge_or_evaluate, train};
 use crate::task::{FlowMatching, NextToken, Task};
 
 /// The exit code of clap's own errors.
@@ -22,12 +24,12 @@ const WRONG_USAGE: u8 = 2;
 /// on every rank. The flags that only the built-in models have are left out of `--help`, and refused.
 pub fn run<T: Task>(open: impl Fn(&ModelFiles) -> Result<T>) -> ExitCode {
     let open = |args: &Args, world: &World| {
-        let files = args.model.open_files(world)?;
+        let files = args.lora.apply(args.model.open_files(world)?)?;
         let task = open(&files)?;
         args.experts.check_can_apply(task.parallel_plan().is_some())?;
         anyhow::Ok((task, files))
     };
-    let plan = |args: &Args, world: &World| {
+    let plan = |args: &mut Args, world: &World| {
         let (task, files) = open(args, world)?;
         Plan::new(&task, args, &files, || {
             ensure!(!args.data.paths.is_empty(), "the plan needs --data, for the size of a sample");
@@ -36,6 +38,9 @@ pub fn run<T: Task>(open: impl Fn(&ModelFiles) -> Result<T>) -> ExitCode {
     };
     plan_or_train(Tasks::Own, plan, |args, world| {
         let (task, files) = open(args, world)?;
+        if args.data.paths.is_empty() {
+            return merge_or_evaluate(&task, args, &files, world);
+        }
         let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
         plan::fit(&task, args, &files, world, || Inputs::largest_of::<T>(&data.training))?;
         train(&task, data, args, &files, world)
@@ -49,7 +54,7 @@ pub fn run_built_in() -> ExitCode {
 
 fn plan_or_train(
     tasks: Tasks,
-    plan: impl FnOnce(&Args, &World) -> Result<Plan>,
+    plan: impl FnOnce(&mut Args, &World) -> Result<Plan>,
     train: impl FnOnce(&mut Args, &World) -> Result<()>,
 ) -> ExitCode {
     let mut args = match Args::from_command_line(tasks) {
@@ -59,7 +64,7 @@ fn plan_or_train(
     show_warnings();
     candle_fsdp::use_deterministic_algorithms(args.deterministic);
     if args.planning.plan.is_some() {
-        return plan::print(&args, plan);
+        return plan::print(&mut args, plan);
     }
     let job = args.ranks.job().max_restarts(args.checkpoints.max_restarts);
     let run_rank = |world: &World| {
@@ -85,17 +90,22 @@ fn report_usage(error: anyhow::Error) -> ExitCode {
 
 fn train_built_in(args: &mut Args, world: &World) -> Result<()> {
     let reads_no_weights = args.random_init || args.text.show_sample.is_some();
-    let (files, architecture) =
+    let model =
         if reads_no_weights { args.model.open_config(world)? } else { args.model.open(world)? };
+    let (files, architecture) = with_new_tokens(model, args)?;
     match args.experts.apply(architecture)? {
         Architecture::Llama(config) => {
             args.data.refuse_flags_of_clips()?;
             let (task, files) = (NextToken(*config), args.text.apply(files, world)?);
+            if args.data.paths.is_empty() {
+                return merge_or_evaluate(&task, args, &files, world);
+            }
             let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
             let data = data.prepare(args, world.rank())?;
             if let Some(number) = args.text.show_sample {
                 return data.training.show(number.get(), &files, world);
             }
+            train_rows_of(&data.training.template_tokens, args);
             let files = text::stopping_at(&data.training.turn_ends, files)?;
             let inputs = Inputs::rows(data.training.longest(), args);
             plan::fit(&task, args, &files, world, || Ok(inputs))?;
@@ -104,6 +114,9 @@ fn train_built_in(args: &mut Args, world: &World) -> Result<()> {
         Architecture::Wan(config) => {
             args.refuse_flags_of_text()?;
             let task = FlowMatching(*config);
+            if args.data.paths.is_empty() {
+                return merge_or_evaluate(&task, args, &files, world);
+            }
             let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
             plan::fit(&task, args, &files, world, || {
                 Inputs::largest_of::<FlowMatching>(&data.training)
@@ -113,10 +126,40 @@ fn train_built_in(args: &mut Args, world: &World) -> Result<()> {
     }
 }
 
-fn plan_built_in(args: &Args, world: &World) -> Result<Plan> {
-    let (files, architecture) = args.model.open_config(world)?;
+/// Gives a language model the tokens of `--lora-init` and of the flags. A LoRA is to train the flags' ones.
+fn with_new_tokens(
+    model: (ModelFiles, Architecture),
+    args: &mut Args,
+) -> Result<(ModelFiles, Architecture)> {
+    let (files, Architecture::Llama(_)) = model else { return Ok(model) };
+    let files = args.lora.apply(files)?;
+    let rows = files.config::<DecoderConfig>()?.vocab_size();
+    let (files, ids) = args.tokens.apply(files, rows)?;
+    args.lora.add_tokens(&ids);
+    let config = files.config()?;
+    Ok((files, Architecture::Llama(config)))
+}
+
+/// A base model may never have seen its chat template's tokens. If their rows stayed frozen, no adapter could
+/// tell them apart, and the model would never learn to end its turn.
+fn train_rows_of(template_tokens: &[u32], args: &mut Args) {
+    if !args.tokens.freeze_template_tokens {
+        args.lora.add_tokens(template_tokens);
+    }
+}
+
+fn plan_built_in(args: &mut Args, world: &World) -> Result<Plan> {
+    let (files, architecture) = with_new_tokens(args.model.open_config(world)?, args)?;
     match args.experts.apply(architecture)? {
         Architecture::Llama(config) => {
+            // Which rows train hardly matters to a plan, but that any do adds a backward pass to the embedding.
+            let is_plain = |path: &PathBuf| {
+                let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+                extension == "txt" || extension == "safetensors"
+            };
+            if !args.data.paths.iter().all(is_plain) || args.text.chat_template.is_some() {
+                train_rows_of(&[0], args);
+            }
             let task = NextToken(*config);
             Plan::new(&task, args, &files, || Inputs::blank_rows(&task.0, args, &files, world))
         }

@@ -32,6 +32,9 @@ struct Conversion {
     /// Replace the weights in that folder, even if no export wrote them
     #[arg(long)]
     overwrite: bool,
+    /// Convert the run's checkpoint with the lowest validation loss, not its newest
+    #[arg(long)]
+    best: bool,
     /// The network to convert, if there are several
     #[arg(long, value_name = "NAME")]
     network: Option<String>,
@@ -57,7 +60,8 @@ struct Conversion {
 
 impl Conversion {
     fn run(self) -> Result<String> {
-        let (world, mut checkpoint) = (World::single()?, Checkpoint::open(&self.checkpoint)?);
+        let open = if self.best { Checkpoint::open_best } else { Checkpoint::open };
+        let (world, mut checkpoint) = (World::single()?, open(&self.checkpoint)?);
         checkpoint = self.network.into_iter().fold(checkpoint, Checkpoint::network);
         checkpoint = self.weights.into_iter().fold(checkpoint, Checkpoint::weights);
         let base = self.base.map(|base| ModelFiles::open(Source::new(base), &world)).transpose()?;

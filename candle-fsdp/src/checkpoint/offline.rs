@@ -7,14 +7,16 @@ use std::path::Path;
 use candle_core::Tensor;
 use serde_json::Value;
 
-use super::format::{MANIFEST, NetworkInfo, Reader, Unreadable, digest, file_key, from_exact};
+use super::format::{
+    Best, MANIFEST, NetworkInfo, Reader, Unreadable, digest, file_key, from_exact,
+};
 use super::hub::{Export, ExportKind, Options, Sources};
 use super::run::{Restored, Resumed, folder, restore};
 use super::state::{ModelAssets, Provenance, State, other_models};
 use crate::comm::Group;
 use crate::error::{Error, Result, some_of};
 use crate::load::file_names::{CONFIG, TEMPLATES, is_tokenizer_file};
-use crate::load::{Catalog, ModelFiles};
+use crate::load::{Catalog, ModelFiles, VOCABULARY};
 
 /// A checkpoint on this host's disk, to be described (through `Display`), verified or converted.
 pub struct Checkpoint {
@@ -30,6 +32,17 @@ impl Checkpoint {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let reader = Reader::open(&newest_in(path.as_ref())?)?;
         Ok(Self { reader, network: None, weights: None, base: None })
+    }
+
+    /// Opens the checkpoint that a run has kept as its [best](super::Checkpoints::save_if_best), given the
+    /// run's folder.
+    pub fn open_best(run: impl AsRef<Path>) -> Result<Self> {
+        let newest = Self::open(&run)?;
+        let Some(Best { step, .. }) = newest.reader.manifest.best else {
+            return Err(newest
+                .error("its run had no validation loss, so it kept no best checkpoint".into()));
+        };
+        Self::open(folder::path_of(newest.reader.folder.parent().unwrap_or(run.as_ref()), step))
     }
 
     /// Loads the checkpoint that [`open`](Self::open) would find into `states`, on every rank of `group`,
@@ -127,8 +140,8 @@ impl Checkpoint {
         };
         let mut base = self.base.as_ref().map(as_in_run);
         // The run may have added tokens, whose rows the base lacks.
-        let vocabulary =
-            of_run.parsed_config().and_then(|config| config.get("vocab_size")?.as_u64());
+        let config = Value::from(of_run.parsed_config());
+        let vocabulary = VOCABULARY.iter().find_map(|place| config.pointer(place)?.as_u64());
         if let Some(size) = vocabulary.filter(|_| of_run.replaced.iter().any(|name| name == CONFIG))
         {
             base = base.map(|base| base.grow_vocabulary(size as usize)).transpose()?;
@@ -240,6 +253,9 @@ impl fmt::Display for Checkpoint {
         let bytes: u64 = indices.iter().map(|index| index.bytes).sum();
         let folder = folder.display();
         write!(f, "{folder}: step {step}, format {format}, {bytes} bytes from {ranks} rank(s)")?;
+        if let Some(Best { step, loss }) = manifest.best {
+            write!(f, "\nthe best checkpoint so far is of step {step}, with a loss of {loss}")?;
+        }
         for (name, network) in &manifest.networks {
             let weights = || network.weights.values();
             let elements: f64 = weights()

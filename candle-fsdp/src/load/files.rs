@@ -17,6 +17,9 @@ use crate::error::{Error, Result};
 /// The most bytes in a config or a tokenizer's file, which every rank holds in memory.
 const SMALL_FILE_LIMIT: u64 = 256 << 20;
 
+/// Where a config states the size of its vocabulary. A model that also has a vision tower uses the first.
+pub(crate) const VOCABULARY: [&str; 2] = ["/text_config/vocab_size", "/vocab_size"];
+
 /// The files of a model. Rank 0 alone fetches and reads them; the other ranks get what they need
 /// from it, and need neither the network nor the disk.
 ///
@@ -118,13 +121,25 @@ impl ModelFiles {
     /// does. A model that asks for that many rows of a stored embedding or head then gets the stored rows,
     /// followed by copies of their mean.
     pub fn grow_vocabulary(mut self, size: usize) -> Result<Self> {
-        let own = self.config::<Value>()?["vocab_size"].as_u64().filter(|own| *own > 0);
-        let own = own.ok_or_else(|| self.invalid(CONFIG, "it has no `vocab_size`"))? as usize;
+        let lacking =
+            || self.invalid(CONFIG, "it states no `vocab_size`, so no token can be added");
+        let own = self.vocabulary().ok_or_else(lacking)?;
         if size <= own {
             return Ok(self);
         }
         self.growth = Some([self.growth.map_or(own, |[stored, _]| stored), size]);
-        self.edit_config(|config| config["vocab_size"] = size.into())
+        self.edit_config(|config| {
+            for place in VOCABULARY {
+                config.pointer_mut(place).into_iter().for_each(|own| *own = size.into());
+            }
+        })
+    }
+
+    /// The config's `vocab_size`, if it states one.
+    pub(crate) fn vocabulary(&self) -> Option<usize> {
+        let config = self.config::<Value>().ok()?;
+        let size = VOCABULARY.iter().find_map(|place| config.pointer(place)?.as_u64())?;
+        (size > 0).then_some(size as usize)
     }
 
     /// Says which of several look-alike models these files hold.

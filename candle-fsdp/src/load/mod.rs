@@ -25,6 +25,7 @@ pub use builder::ShardedVarBuilder;
 pub(crate) use catalog::Catalog;
 pub use catalog::read_header;
 pub use files::ModelFiles;
+pub(crate) use files::VOCABULARY;
 pub use options::{Initial, Strictness};
 pub(crate) use renaming::Naming;
 pub use renaming::Renaming;

@@ -19,4 +19,4 @@ pub use forecast::{Footprint, Forecast};
 pub use metrics::Loss;
 pub use rehearsal::Rehearsal;
 pub use step::{Accumulation, Outcome};
-pub use trainer::{Step, Trainer};
+pub use trainer::{Step, Trainer, evaluate};

@@ -125,22 +125,7 @@ impl<M, D: Dataset, O: ShardedOptimizer> Trainer<M, D, O> {
         &self,
         loader: &mut DataLoader<impl Dataset<MicroBatch = D::MicroBatch>>,
     ) -> Result<f64> {
-        let (ranks, _guards) = (self.model.mesh().all(), (no_grad(), eval_mode()));
-        loader.check_is_for(&self.model.mesh().data_group())?;
-        let mut evaluate = || {
-            let mut mean = MeanLoss::new(self.model.mesh())?;
-            self.metrics.take();
-            for _ in 0..loader.sampler().batches_in_an_epoch() {
-                let batch = loader.next_batch()?;
-                mean.terms += batch.terms();
-                for data in batch {
-                    let data = mean.readable(data)?;
-                    mean.add(&loss_or_skip(&self.model, &*self.loss_sum, &self.metrics, data)?)?;
-                }
-            }
-            Result::Ok(mean)
-        };
-        evaluate().inspect_err(|error| ranks.abort(error))?.over(ranks)
+        mean_loss(&self.model, loader, &*self.loss_sum, &self.metrics)
     }
 
     /// The [metrics](Loss::metric) of the last step or evaluation, by name: each one's sum over all micro-batches
@@ -236,6 +221,40 @@ impl<M, D: Dataset, O> std::fmt::Debug for Trainer<M, D, O> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "a trainer after {} step(s)", self.progress.steps)
     }
+}
+
+/// [`Trainer::evaluate`] for a model that has no trainer, and so may be frozen.
+pub fn evaluate<M, D: Dataset, L: Into<Loss>>(
+    model: &Sharded<M>,
+    loader: &mut DataLoader<D>,
+    loss_sum: impl Fn(&Sharded<M>, D::MicroBatch) -> candle_core::Result<L> + 'static,
+) -> Result<f64> {
+    let loss_sum = move |model: &Sharded<M>, data| loss_sum(model, data).map(L::into);
+    mean_loss(model, loader, &loss_sum, &RefCell::default())
+}
+
+fn mean_loss<M, D: Dataset>(
+    model: &Sharded<M>,
+    loader: &mut DataLoader<D>,
+    loss_sum: &LossSum<M, D::MicroBatch>,
+    metrics: &RefCell<Metrics>,
+) -> Result<f64> {
+    let (ranks, _guards) = (model.mesh().all(), (no_grad(), eval_mode()));
+    loader.check_is_for(&model.mesh().data_group())?;
+    let mut evaluate = || {
+        let mut mean = MeanLoss::new(model.mesh())?;
+        metrics.take();
+        for _ in 0..loader.sampler().batches_in_an_epoch() {
+            let batch = loader.next_batch()?;
+            mean.terms += batch.terms();
+            for data in batch {
+                let data = mean.readable(data)?;
+                mean.add(&loss_or_skip(model, loss_sum, metrics, data)?)?;
+            }
+        }
+        Result::Ok(mean)
+    };
+    evaluate().inspect_err(|error| ranks.abort(error))?.over(ranks)
 }
 
 fn loss_or_skip<M, B>(

@@ -25,7 +25,7 @@ pub struct CheckpointArgs {
     /// Save it after this many minutes [default: 15, unless --checkpoint-every is given]
     #[arg(long, value_name = "M", requires = "checkpoint_dir", value_parser = minutes)]
     checkpoint_minutes: Option<Duration>,
-    /// Remove all but the last K checkpoints [default: 3, or as in the run that is resumed]
+    /// Remove all but the last K checkpoints and the one with the lowest validation loss [default: 3, or as in the run that is resumed]
     #[arg(long, value_name = "K", requires = "checkpoint_dir")]
     keep_checkpoints: Option<NonZeroUsize>,
     /// Write checkpoints while training goes on, from a copy in the host's memory

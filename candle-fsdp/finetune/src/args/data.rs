@@ -19,7 +19,7 @@ const MAX_TOKENS_AT_ONCE: usize = 1 << 22;
 #[command(next_help_heading = "Data")]
 pub struct DataArgs {
     /// A language model: .txt, .jsonl, .json or .parquet files of texts or conversations, a folder or a glob of them, or a .safetensors of `input_ids`. Wan: a folder of encoded clips, such as musubi-tuner's cache. Repeat it for more
-    #[arg(long = "data", value_name = "PATH", num_args = 1.., required_unless_present = "plan")]
+    #[arg(long = "data", value_name = "PATH", num_args = 1.., required_unless_present_any = ["plan", "lora_merge", "validation_data"])]
     #[serde(skip)]
     pub paths: Vec<PathBuf>,
     /// Leave out rows or clips that cannot be used, with a warning, and do not refuse them

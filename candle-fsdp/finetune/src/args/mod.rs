@@ -16,6 +16,7 @@ mod progress;
 mod ranks;
 mod sharding;
 mod text;
+mod tokens;
 mod validation;
 mod values;
 
@@ -44,6 +45,7 @@ pub use self::ranks::RankArgs;
 pub use self::sharding::{Rounding, ShardingArgs};
 use self::text::TextArgs;
 pub use self::text::{Columns, FIELDS, TEMPLATE};
+use self::tokens::TokenArgs;
 use crate::memory::list_savings;
 
 const EXAMPLES: &str = "Examples:
@@ -90,6 +92,8 @@ pub struct Args {
     pub optimizer: OptimizerArgs,
     #[command(flatten)]
     pub lora: LoraArgs,
+    #[command(flatten)]
+    pub tokens: TokenArgs,
     #[command(flatten)]
     pub experts: ExpertArgs,
     #[command(flatten)]
@@ -153,7 +157,9 @@ impl Args {
             ("micro-batch-tokens", self.data.micro_batch_tokens.is_some()),
             ("validation-split", self.data.validation.validation_split.is_some()),
         ];
-        match flags.into_iter().find(|(_, is_given)| *is_given) {
+        let of_tokens = self.config.given.iter().filter(|(heading, _)| heading == "Tokens");
+        let of_tokens = of_tokens.map(|(_, flag)| (&**flag, true));
+        match flags.into_iter().chain(of_tokens).find(|(_, is_given)| *is_given) {
             Some((flag, _)) => anyhow::bail!("--{flag} needs a language model"),
             None => Ok(()),
         }

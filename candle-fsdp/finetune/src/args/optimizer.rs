@@ -9,11 +9,11 @@ use candle_fsdp::train::Booster;
 use candle_nn::ParamsAdamW;
 use clap::builder::ArgPredicate;
 
-use super::values::not_negative;
+use super::values::{below_one, not_negative};
 
 #[derive(clap::Args, Debug, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
-#[command(next_help_heading = "Optimizer (AdamW, betas 0.9 and 0.999)")]
+#[command(next_help_heading = "Optimizer (AdamW)")]
 pub struct OptimizerArgs {
     /// adamw-8bit keeps the moments in two bytes for each weight, not eight
     #[arg(long, value_enum, default_value_t)]
@@ -28,12 +28,24 @@ pub struct OptimizerArgs {
     /// The learning rate first rises from 0 for this many steps
     #[arg(long, value_name = "K", default_value_t = 0)]
     warmup_steps: u64,
+    /// The same as a share of the steps, as in 0.03
+    #[arg(long, value_name = "SHARE", conflicts_with = "warmup_steps", value_parser = share)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    warmup_ratio: Option<f64>,
     /// Decoupled decay, on every trained weight
     #[arg(long, default_value = "0", value_parser = not_negative)]
     weight_decay: f64,
     /// Weights with their own rate or decay, as in '*.bias,lr=1e-3,weight-decay=0'. Repeat it for more; the first that matches wins
     #[arg(long, value_name = "PATTERN,SETTINGS", value_parser = param_group)]
     param_group: Vec<ParamGroup>,
+    /// The decay of the gradient's moving average [default: 0.9]
+    #[arg(long, value_name = "BETA", value_parser = below_one)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    adam_beta1: Option<f64>,
+    /// The decay of the moving average of the gradient's square [default: 0.999]
+    #[arg(long, value_name = "BETA", value_parser = below_one)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    adam_beta2: Option<f64>,
     /// Added to the root of the second moment
     #[arg(long, default_value = "1e-8", value_parser = not_negative)]
     adam_eps: f64,
@@ -93,6 +105,10 @@ impl OptimizerConfig for Optimizer {
     }
 }
 
+fn share(text: &str) -> Result<f64, &'static str> {
+    not_negative(text).ok().filter(|share| *share <= 1.).ok_or("expected a number from 0 to 1")
+}
+
 fn param_group(text: &str) -> Result<ParamGroup, String> {
     let usage = "expected a pattern and then `,lr=RATE`, `,weight-decay=DECAY` or both";
     let (pattern, settings) = text.split_once(',').ok_or(usage)?;
@@ -106,8 +122,9 @@ fn param_group(text: &str) -> Result<ParamGroup, String> {
 }
 
 impl OptimizerArgs {
-    pub fn decays(&self) -> bool {
-        !matches!(self.lr_schedule, Decay::Constant)
+    /// Whether the schedule depends on how many steps the run has.
+    pub fn depends_on_steps(&self) -> bool {
+        !matches!(self.lr_schedule, Decay::Constant) || self.warmup_ratio.is_some()
     }
 
     pub fn has_8_bits(&self) -> bool {
@@ -117,8 +134,8 @@ impl OptimizerArgs {
     pub fn config(&self) -> Optimizer {
         let params = ParamsAdamW {
             lr: self.lr,
-            beta1: 0.9,
-            beta2: 0.999,
+            beta1: self.adam_beta1.unwrap_or(0.9),
+            beta2: self.adam_beta2.unwrap_or(0.999),
             eps: self.adam_eps,
             weight_decay: self.weight_decay,
         };
@@ -131,9 +148,11 @@ impl OptimizerArgs {
             Decay::Linear => Schedule::linear(steps),
             Decay::Cosine => Schedule::cosine(steps),
         };
+        // transformers rounds up too.
+        let warm_up = self.warmup_ratio.map(|share| (share * steps as f64).ceil() as u64);
         let mut booster = (self.param_group.iter().cloned())
             .fold(Booster::new(self.config()), Booster::group)
-            .schedule(schedule.warm_up(self.warmup_steps))
+            .schedule(schedule.warm_up(warm_up.unwrap_or(self.warmup_steps)))
             .skip_non_finite(self.skip_non_finite);
         if let Some(decay) = self.ema_decay {
             booster = booster.ema(decay);

@@ -18,6 +18,9 @@ pub struct OutputArgs {
     /// Replace the weights in that folder, even if they are not an earlier result, and keep no .old files
     #[arg(long, requires = "folder")]
     pub overwrite: bool,
+    /// Save the checkpoint with the lowest validation loss, and not the last step
+    #[arg(long, requires_all = ["folder", "checkpoint_dir", "held_out"])]
+    pub output_best: bool,
     /// Save no model, however long the run lasts
     #[arg(long, conflicts_with = "folder")]
     pub no_output: bool,

@@ -67,7 +67,7 @@ struct Planner<'a, T: Task> {
 }
 
 /// Prints the plan that `make` returns, in the form that `--plan` asks for. `make` runs in a world of one rank.
-pub fn print(args: &Args, make: impl FnOnce(&Args, &World) -> Result<Plan>) -> ExitCode {
+pub fn print(args: &mut Args, make: impl FnOnce(&mut Args, &World) -> Result<Plan>) -> ExitCode {
     let print = || {
         let plan = make(args, &World::single()?)?;
         let text = match args.planning.plan {
@@ -112,7 +112,7 @@ impl Plan {
 
 /// Every rank must call it.
 fn lora(args: &Args, files: &ModelFiles) -> Result<Option<Lora>> {
-    Ok(args.lora.initial(files)?.map(|adapters| adapters.lora()).or(args.lora.lora()))
+    Ok(args.lora.lora(args.lora.initial(files)?.as_ref(), &args.lora.tokens))
 }
 
 fn stored_dtype(args: &Args, files: &ModelFiles) -> DType {

@@ -1,22 +1,26 @@
 //! The training loop.
 
+mod build;
 mod output;
 mod settings;
+mod untrained;
 mod writes;
 
 use std::time::Instant;
 
-use anyhow::{Context, Result};
-use candle_fsdp::checkpoint::{Adapters, Checkpoints};
+use anyhow::Result;
+use candle_fsdp::checkpoint::Checkpoints;
 use candle_fsdp::data::{DataLoader, Dataset};
 use candle_fsdp::train::Trainer;
-use candle_fsdp::{Mesh, ModelFiles, ShardConfig, Sharded, ShardedVarBuilder, Strictness, World};
+use candle_fsdp::{ModelFiles, World};
 
-use self::settings::Settings;
+use self::build::build;
+use self::settings::{Settings, take_change_of_validation, trained_tokens};
+pub use self::untrained::merge_or_evaluate;
 use self::writes::Writes;
 use crate::args::Args;
 use crate::data::{DataSource, Splits};
-use crate::report::{Cost, Report};
+use crate::report::Cost;
 use crate::task::Task;
 
 pub fn train<T: Task>(
@@ -43,11 +47,17 @@ pub fn train<T: Task>(
     let booster = args.booster(steps, args.model.compute_dtype(mesh))?;
     let mut writes = Writes::open(args, files, inputs, mesh.all(), steps)?;
 
-    let model = build(task, args, files, adapters, mesh, &writes.report)?;
+    let tokens = trained_tokens(args, writes.checkpoints.as_ref(), &writes.report)?;
+    let model = build(task, args, files, adapters, &tokens, mesh, &writes.report)?;
     let trainer = booster.boost(model, loader, T::loss_sum)?;
     writes.report.start(trainer.model(), trainer.loader().data().samples());
     let settings = |checkpoints: Checkpoints| {
-        let settings = Settings::new(task, trainer.loader().data(), &source, mesh, steps)?;
+        let settings = Settings::new(task, trainer.loader().data(), &source, mesh, steps)?
+            .with_tokens(tokens)
+            .with_validation::<T>(
+                validation.as_ref().map(DataLoader::data),
+                &DataSource::validation(args, files, world),
+            )?;
         anyhow::Ok(checkpoints.settings(&settings)?.origin(trainer.model(), files)?)
     };
     writes.checkpoints = writes.checkpoints.take().map(settings).transpose()?;
@@ -58,40 +68,6 @@ pub fn train<T: Task>(
     run.writes.start(&run.trainer)?;
     let outcome = run.train();
     run.writes.end(&mut run.trainer, steps, outcome)
-}
-
-fn build<T: Task>(
-    task: &T,
-    args: &Args,
-    files: &ModelFiles,
-    adapters: Option<Adapters>,
-    mesh: &Mesh,
-    report: &Report,
-) -> Result<Sharded<T::Model>> {
-    let plan = task.parallel_plan().filter(|_| args.experts.are_parallel());
-    let config =
-        plan.into_iter().fold(args.shard_config(&args.sharding), ShardConfig::parallel_plan);
-    let lora = adapters.as_ref().map(|adapters| adapters.lora()).or(args.lora.lora());
-    let config = lora.into_iter().fold(config, ShardConfig::lora);
-    let builder = match args.random_init {
-        true => ShardedVarBuilder::from_seed(args.data.seed, mesh, config),
-        false => ShardedVarBuilder::from_files(files, mesh, config)
-            .shared_disk(args.model.shared_disk)
-            .strictness(if args.allow_unused {
-                Strictness::AllowUnexpected
-            } else {
-                Strictness::Strict
-            }),
-    };
-    let builder = T::LEFTOVERS.iter().copied().fold(builder, ShardedVarBuilder::leftover);
-    let builder = args.dither().into_iter().fold(builder, ShardedVarBuilder::dither);
-    let model = builder.seed(args.data.seed).build(|vb| task.build(vb));
-    let Some(adapters) = adapters else { return Ok(model?) };
-    let model = model.context("cannot build the model with the layers of --lora-init")?;
-    let (rank, alpha) = (adapters.rank(), adapters.alpha());
-    report.say(&format!("the LoRA of --lora-init is trained with rank {rank} and alpha {alpha}"));
-    adapters.load(&model)?;
-    Ok(model)
 }
 
 struct Run<'a, M, D: Dataset> {
@@ -108,8 +84,15 @@ impl<M, D: Dataset> Run<'_, M, D> {
             return Ok(());
         };
         let states = &mut [("trainer", &mut self.trainer as _)];
-        let resumed = checkpoints
-            .resume_if(states, |resumed| self.args.checkpoints.accept(resumed, self.steps))?;
+        let mut has_other_validation = false;
+        let resumed = checkpoints.resume_if(states, |resumed| {
+            has_other_validation = take_change_of_validation(resumed);
+            self.args.checkpoints.accept(resumed, self.steps)
+        })?;
+        if has_other_validation && checkpoints.best().is_some() {
+            report.say("the validation data has changed, so the best checkpoint is chosen afresh");
+            checkpoints.forget_best();
+        }
         report.say(&match resumed {
             Some(resumed) => format!("resuming after step {}", resumed.step),
             None => "there is no checkpoint yet, so the run starts afresh".into(),
@@ -135,8 +118,7 @@ impl<M, D: Dataset> Run<'_, M, D> {
             let validated = if is_due { self.validate() } else { Ok(None) };
             // The step is reported before any save, so that no checkpoint is ahead of the metrics.
             self.writes.report.step(&step, cost, validated.as_ref().ok().copied().flatten());
-            validated?;
-            if self.writes.after_step(&self.trainer, is_last)? {
+            if self.writes.after_step(&self.trainer, validated?, is_last)? {
                 break;
             }
         }

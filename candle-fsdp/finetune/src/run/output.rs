@@ -79,6 +79,12 @@ impl Output {
             .try_for_each(|export| reserve(export, model))?)
     }
 
+    /// Saves a model that has no average.
+    pub fn save_model<M>(&self, model: &Sharded<M>) -> Result<()> {
+        let save = if self.adapter_only { Export::save_adapter } else { Export::save };
+        Ok(save(&self.weights, model)?)
+    }
+
     pub fn save<M, D: Dataset>(&self, trainer: &mut Trainer<M, D>, ranks: &Group) -> Result<()> {
         let save = if self.adapter_only { Export::save_adapter } else { Export::save };
         save(&self.weights, trainer.model())?;

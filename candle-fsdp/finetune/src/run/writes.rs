@@ -100,8 +100,14 @@ impl<'a> Writes<'a> {
     pub fn after_step<M, D: Dataset>(
         &mut self,
         trainer: &Trainer<M, D>,
+        validation_loss: Option<f64>,
         is_last: bool,
     ) -> Result<bool> {
+        if let Some((checkpoints, loss)) = self.checkpoints.as_mut().zip(validation_loss)
+            && checkpoints.save_if_best(trainer.steps(), loss, &[("trainer", trainer)])?
+        {
+            self.last_saved = Instant::now();
+        }
         // The ranks' clocks differ, and all must decide alike.
         let has_passed = |since: Instant, time| self.ranks.any(since.elapsed() >= time);
         if self.awaits_output && has_passed(self.started, self.args.output.output_after_minutes)? {
@@ -182,6 +188,14 @@ impl<'a> Writes<'a> {
                     .say(&format!("{cause}, and saved step {step}; --resume goes on from there"));
             }
         }
+        if is_finished
+            && is_kept
+            && let Err(error) = self.take_best(trainer)
+        {
+            // The trainer may be half overwritten, and the checkpoints have all that it had.
+            self.output = None;
+            errors.push(error);
+        }
         // An asynchronous writer keeps a copy of the state, and the export needs that memory.
         self.checkpoints = None;
         if let Some(output) = self.output.take() {
@@ -205,6 +219,25 @@ impl<'a> Writes<'a> {
             self.report.say(&format!("saving failed too: {}", with_flags(error)))
         });
         first.map_or(Ok(()), Err)
+    }
+
+    /// Says which checkpoint is the best and, if that is the one to be exported, loads it into the trainer.
+    fn take_best<M, D: Dataset>(&mut self, trainer: &mut Trainer<M, D>) -> Result<()> {
+        let Some(checkpoints) = &mut self.checkpoints else { return Ok(()) };
+        let is_wanted = self.args.output.output_best;
+        let Some((step, loss)) = checkpoints.best() else {
+            ensure!(!is_wanted, "--output-best has nothing to save, as no step was validated");
+            return Ok(());
+        };
+        let fate = if is_wanted { "is the one to be saved" } else { "has its checkpoint kept" };
+        self.report
+            .say(&format!("step {step} had the lowest validation loss, {loss:.4}, and {fate}"));
+        if is_wanted && step != trainer.steps() {
+            checkpoints
+                .load_best(&mut [("trainer", trainer)])
+                .context("cannot load the best checkpoint")?;
+        }
+        Ok(())
     }
 
     fn last_checkpoint<M, D: Dataset>(&mut self, trainer: &Trainer<M, D>) -> Result<()> {

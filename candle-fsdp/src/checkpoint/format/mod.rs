@@ -42,10 +42,19 @@ pub struct Manifest {
     /// How many checkpoints its run keeps, unless that is all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keep: Option<NonZeroUsize>,
+    /// The checkpoint with the lowest loss up to this one, if its run keeps that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best: Option<Best>,
     /// The checksum of each rank's index.
     pub parts: Vec<u32>,
     pub networks: BTreeMap<String, NetworkInfo>,
     pub tensors: BTreeMap<String, TensorInfo>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Best {
+    pub step: u64,
+    pub loss: f64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

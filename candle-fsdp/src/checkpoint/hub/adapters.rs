@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use candle_core::{DType, Shape, Tensor};
+use candle_core::{DType, Device, Shape, Tensor};
 use candle_nn::Init;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -151,26 +151,27 @@ impl Adapters {
     /// The `base` model's files as these adapters were trained with them: with the tokenizer, chat template and
     /// settings for generation that lie beside the adapters, and a vocabulary that has their new tokens.
     pub fn apply_to(&self, mut base: ModelFiles) -> Result<ModelFiles> {
-        let config = base.config::<Value>().unwrap_or_default();
-        let Some(vocabulary) = config["vocab_size"].as_u64() else { return Ok(base) };
-        let mut size = vocabulary as usize;
+        let is_diffusion =
+            base.config::<Value>().map_or(true, |config| config.get("_class_name").is_some());
+        if is_diffusion || base.naming.comfyui.is_some() {
+            return Ok(base);
+        }
         for name in TOKENIZER_FILES {
             let Some(bytes) = self.files.read_if_present(name)? else { continue };
             if base.read_if_present(name)?.as_ref() == Some(&bytes) {
                 continue;
             }
-            if name == "tokenizer.json" {
-                let added = self.files.parse::<Tokenizer>(name, &bytes)?.added_tokens;
-                // A token that is past the vocabulary and has no trained row was never the model's.
-                size = added
-                    .iter()
-                    .filter(|token| token.id >= size)
-                    .filter_map(|token| self.size_with(token.id))
-                    .fold(size, usize::max);
-            }
             base = base.replace_file(name, &bytes);
+            if let Some(size) = base.vocabulary().filter(|_| name == "tokenizer.json") {
+                // A token that is past the vocabulary and has no trained row was never the model's.
+                let added = self.files.parse::<Tokenizer>(name, &bytes)?.added_tokens;
+                let new = added.iter().filter(|token| token.id >= size);
+                base = base.grow_vocabulary(
+                    new.filter_map(|token| self.size_with(token.id)).fold(size, usize::max),
+                )?;
+            }
         }
-        base.grow_vocabulary(size)
+        Ok(base)
     }
 
     /// The size of a vocabulary that has this token, if the files have its row, alone or in a whole table.
@@ -204,19 +205,42 @@ impl Adapters {
     }
 
     /// Loads the values into the model's adapters. If those differ from [`lora`](Self::lora), it
-    /// fails and changes nothing.
-    pub fn load(self, model: &dyn Network) -> Result<()> {
-        let (model, Lora { rank, alpha, tokens_by_layer, .. }) = (model.handle(), self.lora);
+    /// fails and changes nothing. The model may train more tokens, whose rows stay as they are.
+    pub fn load(mut self, model: &dyn Network) -> Result<()> {
+        let (model, Lora { rank, alpha, tokens_by_layer, .. }) = (model.handle(), &self.lora);
+        let unfit = |cause: String| Error::Load(format!("{}: {cause}", self.files.source));
         let config = json!({"r": rank, "lora_alpha": alpha});
-        let tokens = BTreeMap::from_iter(tokens_by_layer);
-        let other_tokens = peft::why_other_tokens(&model, |layer| tokens.get(layer).cloned());
-        if let Some(cause) =
-            peft::why_incompatible(&config, peft::lora_of(&model)?).or(other_tokens)
-        {
-            return Err(Error::Load(format!("{}: {cause}", self.files.source)));
+        if let Some(cause) = peft::why_incompatible(&config, peft::lora_of(&model)?) {
+            return Err(unfit(cause));
         }
-        let import = Import::new(&self.files).strictness(Strictness::Strict);
-        import.fill(&model, self.catalog, true).map(drop)
+        let mut rows = Vec::new();
+        for (layer, ids) in tokens_by_layer {
+            let name = format!("{layer}{TOKEN_ROWS}");
+            let param = model.params().iter().find(|param| param.name == name);
+            let place_of = |id| param?.rows_of.as_ref()?.ids.iter().position(|own| own == id);
+            let Some((param, places)) =
+                param.zip(ids.iter().map(place_of).collect::<Option<Vec<_>>>())
+            else {
+                return Err(unfit(format!(
+                    "it trains the tokens {ids:?} of `{layer}`, and the model does not"
+                )));
+            };
+            let shape = Shape::from((ids.len(), param.layout.shape.dim(1)?));
+            let stored = self.catalog.get(&name, &shape)?.broadcast(&shape, &self.files.group)?;
+            let (all, stored) =
+                (param.gather()?.to_device(&Device::Cpu)?.copy()?, stored.to_dtype(DType::F32)?);
+            for (row, place) in places.into_iter().enumerate() {
+                all.slice_set(&stored.narrow(0, row, 1)?, 0, place)?;
+            }
+            self.catalog.entries.remove(&name);
+            rows.push((param, param.layout.own_region().cut(&all)?));
+        }
+        Import::new(&self.files).strictness(Strictness::Strict).fill(&model, self.catalog, true)?;
+        for (param, shard) in rows {
+            param.mark_changed();
+            param.fill(0, &shard)?;
+        }
+        Ok(())
     }
 }
 

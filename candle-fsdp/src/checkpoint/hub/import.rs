@@ -52,7 +52,7 @@ impl Import {
         let (model, files) = (model.handle(), &self.files);
         let lora = peft::lora_of(&model)?;
         let config: Value = files.parse(ADAPTER_CONFIG, &files.read(ADAPTER_CONFIG)?)?;
-        let other_tokens = peft::why_other_tokens(&model, |layer| peft::tokens_of(&config, layer));
+        let other_tokens = peft::why_other_tokens(&config, &model);
         if let Some(cause) = peft::why_incompatible(&config, lora).or(other_tokens) {
             return Err(files.invalid(ADAPTER_CONFIG, cause));
         }

@@ -81,15 +81,14 @@ pub(super) fn tokens_of(config: &Value, layer: &str) -> Option<Vec<usize>> {
     (BTreeSet::from_iter(&ids).len() == ids.len()).then_some(ids)
 }
 
-/// Why the model's trained rows are not those of the files, which train `tokens_of` each layer.
-pub(super) fn why_other_tokens(
-    model: &Handle,
-    tokens_of: impl Fn(&str) -> Option<Vec<usize>>,
-) -> Option<String> {
+/// Why the model's trained rows are not those of `config`.
+pub(super) fn why_other_tokens(config: &Value, model: &Handle) -> Option<String> {
     model.params().iter().find_map(|param| {
         let (ours, layer) = (&param.rows_of.as_ref()?.ids, param.name.strip_suffix(TOKEN_ROWS)?);
-        let theirs = tokens_of(layer).filter(|theirs| **theirs != **ours)?;
-        Some(format!("it trains the tokens {theirs:?} of `{layer}`, but the model trains {ours:?}"))
+        let theirs = tokens_of(config, layer).filter(|theirs| **theirs != **ours)?;
+        Some(format!(
+            "it trains the tokens {theirs:?} of `{layer}`, but the model trains {ours:?}; open it with `Adapters`"
+        ))
     })
 }
 

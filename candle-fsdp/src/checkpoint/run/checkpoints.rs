@@ -6,8 +6,11 @@ use std::path::PathBuf;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use super::folder::Kept;
 use super::{Restored, Resumed, SaveJob, Writer, folder, restore};
-use crate::checkpoint::format::{MANIFEST, Manifest, from_exact, to_exact};
+use crate::checkpoint::format::{
+    Best, MANIFEST, Manifest, Reader, Unreadable, from_exact, to_exact,
+};
 use crate::checkpoint::fs::{LOCK_TIMEOUT, Lock, LockAttempt, check_shared, make_folder};
 use crate::checkpoint::state::{Contents, ModelAssets, Provenance, State, changes};
 use crate::comm::Group;
@@ -45,8 +48,10 @@ use crate::shard::Network;
 pub struct Checkpoints {
     folder: PathBuf,
     group: Group,
-    keep: Option<NonZeroUsize>,
-    /// Whether a resume takes `keep` from its checkpoint.
+    kept: Kept,
+    /// The best checkpoint before the save in flight, which is the best again if that save fails.
+    published_best: Option<Best>,
+    /// Whether a resume takes the number to keep from its checkpoint.
     inherits_keep: bool,
     settings: Map<String, Value>,
     provenance: Provenance,
@@ -97,7 +102,8 @@ impl Checkpoints {
         Ok(Self {
             folder,
             group: group.clone(),
-            keep: None,
+            kept: Kept::default(),
+            published_best: None,
             inherits_keep: false,
             settings: Map::new(),
             provenance: Provenance::default(),
@@ -112,7 +118,7 @@ impl Checkpoints {
     pub fn keep(self, count: usize) -> Result<Self> {
         let count = NonZeroUsize::new(count)
             .ok_or_else(|| Error::Invalid("at least one checkpoint must be kept".into()))?;
-        Ok(Self { keep: Some(count), inherits_keep: false, ..self })
+        Ok(Self { kept: Kept { last: Some(count), ..self.kept }, inherits_keep: false, ..self })
     }
 
     /// [`keep`](Self::keep), for a new run. A run that resumes keeps as many as its checkpoint's
@@ -145,6 +151,16 @@ impl Checkpoints {
     pub fn origin(mut self, network: &dyn Network, files: &ModelFiles) -> Result<Self> {
         self.provenance.add_origin(&network.handle(), ModelAssets::of(files)?)?;
         Ok(self)
+    }
+
+    /// The [settings](Self::settings) of the newest checkpoint that can be opened, so that a run which will
+    /// resume can build its model as that checkpoint's run did.
+    pub fn saved_settings(&self) -> Result<Option<Map<String, Value>>> {
+        self.group.share(|| {
+            let open = |step| Reader::open(&folder::path_of(&self.folder, step)).ok();
+            let newest = folder::steps(&self.folder)?.into_iter().find_map(open);
+            Result::Ok(newest.and_then(|reader| from_exact(&reader.manifest.settings).ok()))
+        })
     }
 
     /// Loads the newest whole checkpoint into `states`, or returns `None` if none was ever published.
@@ -200,14 +216,17 @@ impl Checkpoints {
         manifest: &Manifest,
         damaged: &[(u64, String)],
     ) -> Result<Resumed> {
+        let present = self.group.share(|| folder::steps(&self.folder))?;
         if self.inherits_keep {
-            let present = self.group.share(|| folder::steps(&self.folder))?.len();
-            self.keep = manifest.keep.or(self.keep.max(NonZeroUsize::new(present)));
+            self.kept.last = manifest.keep.or(self.kept.last.max(NonZeroUsize::new(present.len())));
         }
+        // A better checkpoint, which has since been found damaged, may have displaced this one's best.
+        self.kept.best = manifest.best.filter(|best| present.contains(&best.step));
+        self.published_best = self.kept.best;
         self.group.share(|| {
             damaged.iter().try_for_each(|(step, _)| folder::set_aside(&self.folder, *step))?;
             // A kill may have come between publishing and pruning, and this run may never save.
-            folder::prune(&self.folder, resumed.step, self.keep)
+            folder::prune(&self.folder, resumed.step, self.kept)
         })?;
         let skipped = damaged.iter().map(|(step, cause)| {
             format!("skipping the damaged checkpoint of step {step}, which is set aside: {cause}")
@@ -231,6 +250,53 @@ impl Checkpoints {
     /// error every checkpoint that was published is still there, and saving can be tried again.
     pub fn save(&mut self, step: u64, states: &[(&str, &dyn State)]) -> Result<()> {
         self.wait()?;
+        self.save_keeping(self.kept, step, states)
+    }
+
+    /// [`save`](Self::save), if `loss` is the lowest that the run has given here. That checkpoint is then kept,
+    /// beside the last ones, until there is a better. Returns whether it saved. Rank 0's `loss` counts.
+    pub fn save_if_best(
+        &mut self,
+        step: u64,
+        loss: f64,
+        states: &[(&str, &dyn State)],
+    ) -> Result<bool> {
+        self.wait()?;
+        let loss = f64::from_bits(self.group.share(|| Result::Ok(loss.to_bits()))?);
+        let is_best = loss.is_finite() && self.kept.best.is_none_or(|best| loss < best.loss);
+        if is_best {
+            self.save_keeping(Kept { best: Some(Best { step, loss }), ..self.kept }, step, states)?;
+        }
+        Ok(is_best)
+    }
+
+    /// The step and the loss of the best checkpoint, which a resumed run knows too.
+    pub fn best(&self) -> Option<(u64, f64)> {
+        self.kept.best.map(|best| (best.step, best.loss))
+    }
+
+    /// Stops keeping the best checkpoint, as when later losses will be of other data.
+    pub fn forget_best(&mut self) {
+        (self.kept.best, self.published_best) = (None, None);
+    }
+
+    /// Loads the best checkpoint into `states`, to export it, and changes nothing on the disk. If it is
+    /// damaged, that is an error, and `states` may be partly overwritten.
+    pub fn load_best(&mut self, states: &mut [(&str, &mut dyn State)]) -> Result<Option<Resumed>> {
+        self.wait()?;
+        let Some(best) = self.kept.best else { return Ok(None) };
+        match restore(
+            &folder::path_of(&self.folder, best.step),
+            &self.group,
+            &mut self.provenance,
+            states,
+        )? {
+            Restored::Whole(resumed, _) => Ok(Some(resumed.logged(&self.group))),
+            Restored::Damaged(cause) => Err(Unreadable::Damaged(cause).into()),
+        }
+    }
+
+    fn save_keeping(&mut self, kept: Kept, step: u64, states: &[(&str, &dyn State)]) -> Result<()> {
         self.check_not_of_another_run()?;
         if let Some(latest) = self.latest.filter(|latest| *latest >= step) {
             return Err(Error::Invalid(format!(
@@ -241,17 +307,18 @@ impl Checkpoints {
         let contents = Contents::of(&self.group, Some(&mut self.provenance), |saver| {
             states.iter().try_for_each(|(name, state)| saver.state(name, *state))
         })?;
-        let (run, keep) = (self.folder.clone(), self.keep);
+        let run = self.folder.clone();
         let job = SaveJob {
             what: format!("saving step {step}"),
             parent: run.clone(),
             step,
             settings: to_exact(&self.settings).map_err(candle_core::Error::wrap)?,
-            keep,
-            finish: Box::new(move |whole| folder::publish(&run, whole, step, keep)),
+            keep: kept.last,
+            best: kept.best,
+            finish: Box::new(move |whole| folder::publish(&run, whole, step, kept)),
         };
         self.writer.save(job, contents)?;
-        self.latest = Some(step);
+        (self.latest, self.published_best, self.kept) = (Some(step), self.kept.best, kept);
         Ok(())
     }
 
@@ -262,6 +329,7 @@ impl Checkpoints {
         self.writer.wait().inspect_err(|_| {
             let published = self.group.share(|| folder::steps(&self.folder));
             self.latest = published.ok().and_then(|steps| steps.first().copied());
+            self.kept.best = self.published_best;
         })
     }
 
@@ -283,10 +351,10 @@ impl Checkpoints {
 
 impl std::fmt::Debug for Checkpoints {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { folder, keep, latest, .. } = self;
+        let Self { folder, kept, latest, .. } = self;
         f.debug_struct("Checkpoints")
             .field("folder", folder)
-            .field("keep", keep)
+            .field("keep", &kept.last)
             .field("latest", latest)
             .finish_non_exhaustive()
     }

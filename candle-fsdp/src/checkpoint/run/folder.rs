@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::format::{MANIFEST, is_own_file};
+use crate::checkpoint::format::{Best, MANIFEST, is_own_file};
 use crate::checkpoint::fs::{Scratch, names_in, rename, rename_aside, sync_folder};
 use crate::error::{Error, Result};
 
@@ -42,25 +42,30 @@ pub(super) fn set_aside(folder: &Path, step: u64) -> Result<()> {
     rename_aside(&[path_of(folder, step)], DAMAGED).map(drop)
 }
 
-/// Renames a complete checkpoint to the name of its step, and prunes.
-pub(super) fn publish(
-    folder: &Path,
-    whole: &Path,
-    step: u64,
-    keep: Option<NonZeroUsize>,
-) -> Result<()> {
-    rename(whole, &path_of(folder, step))?;
-    prune(folder, step, keep)
+/// Which checkpoints a run keeps.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Kept {
+    /// How many of the latest, unless that is all.
+    pub last: Option<NonZeroUsize>,
+    /// One more, however old it is.
+    pub best: Option<Best>,
 }
 
-/// Makes the name of `step` durable, and then removes all but the last `keep` checkpoints up to
-/// that step.
-pub(super) fn prune(folder: &Path, step: u64, keep: Option<NonZeroUsize>) -> Result<()> {
+/// Renames a complete checkpoint to the name of its step, and prunes.
+pub(super) fn publish(folder: &Path, whole: &Path, step: u64, kept: Kept) -> Result<()> {
+    rename(whole, &path_of(folder, step))?;
+    prune(folder, step, kept)
+}
+
+/// Makes the name of `step` durable, and then removes the checkpoints up to that step that are not `kept`.
+pub(super) fn prune(folder: &Path, step: u64, kept: Kept) -> Result<()> {
     sync_folder(folder)?;
-    let Some(keep) = keep else { return Ok(()) };
+    let Some(last) = kept.last else { return Ok(()) };
     let older =
         steps(folder)?.into_iter().filter(|old| *old <= step).map(|old| path_of(folder, old));
-    for path in older.filter(|path| path.join(MANIFEST).is_file()).skip(keep.get()) {
+    let best = kept.best.map(|best| path_of(folder, best.step));
+    let older = older.filter(|path| path.join(MANIFEST).is_file()).skip(last.get());
+    for path in older.filter(|path| Some(path) != best.as_ref()) {
         if let Err(cause) = remove(folder, &path) {
             crate::warn!("an old checkpoint stays: {cause}");
         }

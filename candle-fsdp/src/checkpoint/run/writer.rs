@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use super::snapshot::SnapshotBuffers;
 use crate::checkpoint::format::{
-    FORMAT, Manifest, OutgoingTensor, TensorData, claim, digest, write_part,
+    Best, FORMAT, Manifest, OutgoingTensor, TensorData, claim, digest, write_part,
 };
 use crate::checkpoint::fs::{discard, scratch_name};
 use crate::checkpoint::state::Contents;
@@ -36,6 +36,7 @@ pub(crate) struct SaveJob {
     pub step: u64,
     pub settings: Value,
     pub keep: Option<NonZeroUsize>,
+    pub best: Option<Best>,
     pub finish: Finish,
 }
 
@@ -237,6 +238,7 @@ fn assign_writers(
         ranks: group.size(),
         settings: job.settings.clone(),
         keep: job.keep,
+        best: job.best,
         parts: Vec::new(),
         networks: contents.networks,
         tensors: infos,

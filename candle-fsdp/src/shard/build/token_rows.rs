@@ -1,6 +1,7 @@
 //! Training a few rows of a frozen embedding or head. The rows are a small weight of their own, which the
 //! layers use in the place of the table's.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
@@ -42,12 +43,12 @@ impl ModelSpec {
                 if self.params[table].trainable || self.params[table].is_adapted {
                     continue;
                 }
-                match tables.iter().find(|(known, _)| *known == table) {
+                match tables.iter_mut().find(|(known, _)| *known == table) {
                     None => tables.push((table, lora.tokens.clone())),
-                    Some((_, ids)) if lora.tokens.iter().all(|id| ids.contains(id)) => {}
-                    Some((_, ids)) => refuse!(
-                        "the adapter that was read trains the tokens {ids:?}, and no others can be added to those"
-                    ),
+                    Some((_, ids)) => {
+                        let known = BTreeSet::from_iter(ids.clone());
+                        ids.extend(lora.tokens.iter().filter(|id| !known.contains(id)));
+                    }
                 }
             }
         }

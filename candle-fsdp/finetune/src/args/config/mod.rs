@@ -34,6 +34,8 @@ pub struct Config {
     from_file: Vec<String>,
     /// All of the run's flags, as a file that `--config` takes.
     pub toml: String,
+    /// Each flag that was given, after its heading in `--help`.
+    pub given: Vec<(String, String)>,
 }
 
 impl Config {
@@ -64,7 +66,13 @@ impl Config {
             }
         }
         let args = A::from_arg_matches(&matches)?;
-        Ok((args, Self { from_file, toml: write::toml(&command, &matches) }))
+        let given = flags(&command).filter(|flag| is_given(flag, &matches));
+        let given = given
+            .map(|flag| (flag.get_help_heading().unwrap_or_default().into(), name(flag).into()));
+        Ok((
+            args,
+            Self { from_file, given: given.collect(), toml: write::toml(&command, &matches) },
+        ))
     }
 
     /// Whether a run wrote the file at `path`, and not a person. `None` if there is no such file.

@@ -43,7 +43,6 @@ pub struct Tokens {
     /// The special tokens that end the answers of its conversations.
     pub turn_ends: Vec<u32>,
     /// The added tokens in its conversations that are special or that the template spells out, in ascending order.
-    #[expect(dead_code)]
     pub template_tokens: Vec<u32>,
 }
 

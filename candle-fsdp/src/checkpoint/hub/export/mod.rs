@@ -237,6 +237,7 @@ impl Export {
             what: "an export".into(),
             parent: self.to.folder.clone(),
             keep: None,
+            best: None,
             step: 0,
             settings: Value::Null,
             finish: Box::new(finish),
