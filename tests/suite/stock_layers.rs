@@ -246,12 +246,12 @@ fn batch_norm_learns_nothing_in_evaluation() -> Result<()> {
 fn recurrent_layers_are_candles() -> Result<()> {
     let names = ["weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"];
     let small = |t: &[Tensor]| t.iter().map(|weight| weight * 0.25).collect::<Result<Vec<_>, _>>();
-    like_candles!([&[2, 4, 5], &[12, 5], &[12, 3], &[12], &[12]], |t| {
-        let layer = nn::lstm(5, 3, Default::default(), builder(&names, &small(&t[1..])?))?;
+    like_candles!([&[7, 4, 5], &[44, 5], &[44, 11], &[44], &[44]], |t| {
+        let layer = nn::lstm(5, 11, Default::default(), builder(&names, &small(&t[1..])?))?;
         layer.states_to_tensor(&layer.seq(&t[0])?)
     })?;
-    like_candles!([&[2, 4, 5], &[9, 5], &[9, 3], &[9], &[9]], |t| {
-        let layer = nn::gru(5, 3, Default::default(), builder(&names, &small(&t[1..])?))?;
+    like_candles!([&[7, 4, 5], &[33, 5], &[33, 11], &[33], &[33]], |t| {
+        let layer = nn::gru(5, 11, Default::default(), builder(&names, &small(&t[1..])?))?;
         layer.states_to_tensor(&layer.seq(&t[0])?)
     })
 }
