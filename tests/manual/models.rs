@@ -6,7 +6,7 @@ use candle_fsdp::{
     Experts, Mesh, ParallelPlan, ShardConfig, Sharded, ShardedVarBuilder, Source, Unit, World,
     check_against_unsharded, stack,
 };
-use candle_fsdp_models::qwen3_moe::{Qwen3Moe, Qwen3MoeConfig};
+use candle_fsdp_models::decoder::{self, DecoderConfig};
 use candle_fsdp_models::wan::{self, Wan};
 use candle_nn::{Init, VarBuilder};
 
@@ -34,7 +34,8 @@ fn porting(mesh: &Mesh, ids: Tensor, mask: Tensor) -> Result<()> {
     Ok(())
 }
 
-fn expert_parallelism(world: World, id: &str, config: Qwen3MoeConfig) -> Result<()> {
+fn expert_parallelism(world: World, id: &str, config: DecoderConfig) -> Result<()> {
+    use decoder::Decoder;
     block!("experts/experts");
     Ok(())
 }
@@ -46,6 +47,13 @@ fn layer_of_experts(
     x: Tensor,
 ) -> Result<()> {
     block!("experts/writing-a-layer");
+    Ok(())
+}
+
+fn language_models(mesh: Mesh, sharding: ShardConfig, [ids, labels]: [Tensor; 2]) -> Result<()> {
+    use candle_fsdp::ModelFiles;
+    use decoder::Decoder;
+    block!("models/language-models");
     Ok(())
 }
 

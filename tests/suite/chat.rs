@@ -235,6 +235,15 @@ fn a_template_gets_what_transformers_gives_it() {
 }
 
 #[test]
+fn a_template_that_needs_the_date_gets_a_fixed_one() {
+    let (chat, line) = (Chat::new(), exchange(json!({"role": "assistant", "content": "So."})));
+    let printed = |expression: &str| chat.printed_by(&line, &format!("{{{{ {expression} }}}}"));
+    assert_eq!(printed("strftime_now('%B %d, %Y: 9%%.')"), "January 15, 2026: 9%.");
+    assert_eq!(printed("strftime_now('%Y') if strftime_now is defined else 'own'"), "own");
+    assert_says(&printed("strftime_now('%j')"), &["cannot write the format"]);
+}
+
+#[test]
 fn a_message_that_is_not_to_be_trained_is_not_learned_and_a_preference_is_refused() {
     let chat = Chat::new();
     let turns = ["user", "assistant", "user", "assistant"]

@@ -25,7 +25,7 @@ fn losses(model: &Path, data: &Path, flags: &str) -> Vec<f64> {
 }
 
 #[test]
-fn a_llama_learns_a_text_and_candle_transformers_recites_it() {
+fn a_llama_learns_a_text_and_recites_it() {
     let folder = tempfile::tempdir().unwrap();
     let [model, text, output] = ["model", "text.txt", "out"].map(|name| folder.path().join(name));
     llama_with_tokenizer(&model);

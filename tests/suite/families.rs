@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const FAMILIES: [&str; 13] = [
+pub const FAMILIES: [&str; 13] = [
     "qwen2",
     "qwen3",
     "mistral",

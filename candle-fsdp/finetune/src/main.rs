@@ -1,4 +1,4 @@
-//! Fine-tunes a Wan video transformer, a Llama or a Qwen3-MoE, fully sharded.
+//! Fine-tunes a Wan video transformer or a language model, fully sharded.
 
 candle_fsdp_finetune::global_allocator!();
 

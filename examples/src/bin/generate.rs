@@ -12,6 +12,8 @@ use candle_fsdp_finetune::{Architecture, ModelArgs, Prompts, RankArgs, show_warn
 use candle_fsdp_models::decoder::{self, Cache, Decoder, DecoderConfig};
 use clap::Parser;
 
+candle_fsdp_finetune::global_allocator!();
+
 /// Continues a text or answers a question, always taking the likeliest token, until the model ends.
 #[derive(Parser)]
 #[command(name = "generate", version)]

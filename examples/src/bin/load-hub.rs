@@ -12,7 +12,7 @@ use candle_fsdp::{
 use candle_fsdp_finetune::{
     Architecture, ModelArgs, RankArgs, peak_memory, show_warnings, tokenizer,
 };
-use candle_fsdp_models::llama::Llama;
+use candle_fsdp_models::decoder::Decoder;
 use candle_fsdp_models::wan::{Wan, WanConfig};
 use clap::Parser;
 use indicatif::HumanBytes;
@@ -26,10 +26,10 @@ static ALLOCATOR: ReusingAllocator = ReusingAllocator::new();
 #[derive(Parser)]
 #[command(name = "load-hub", version)]
 struct Args {
-    /// Llama: the text to continue [default: "The capital of France is"]
+    /// A language model: the text to continue [default: "The capital of France is"]
     #[arg(long)]
     prompt: Option<String>,
-    /// Llama: how many tokens to add [default: 8]
+    /// A language model: how many tokens to add [default: 8]
     #[arg(long)]
     tokens: Option<usize>,
     /// Wan: a .safetensors with a batch of `latents`, `timestep`, `prompt_embeds` and, if the model takes them, `image_embeds` [default: a random clip]
@@ -59,10 +59,10 @@ fn main() -> ExitCode {
             Architecture::Llama(config) => {
                 ensure!(
                     args.input.is_none() && args.output.is_none(),
-                    "--input and --output are for a Wan, and this is a Llama"
+                    "--input and --output are for a Wan, and this is a language model"
                 );
                 continue_prompt(
-                    &describe(builder.build(|vb| Llama::new(&config, vb))?)?,
+                    &describe(builder.build(|vb| Decoder::new(&config, vb))?)?,
                     &files,
                     &args,
                 )
@@ -70,7 +70,7 @@ fn main() -> ExitCode {
             Architecture::Wan(config) => {
                 ensure!(
                     args.prompt.is_none() && args.tokens.is_none(),
-                    "--prompt and --tokens are for a Llama, and this is a Wan"
+                    "--prompt and --tokens are for a language model, and this is a Wan"
                 );
                 predict(&describe(builder.build(|vb| Wan::new(&config, vb))?)?, &config, &args)
             }
@@ -93,7 +93,7 @@ fn describe<M>(model: Sharded<M>) -> Result<Sharded<M>> {
     Ok(model)
 }
 
-fn continue_prompt(model: &Sharded<Llama>, files: &ModelFiles, args: &Args) -> Result<()> {
+fn continue_prompt(model: &Sharded<Decoder>, files: &ModelFiles, args: &Args) -> Result<()> {
     let (json, tokens) = (files.read("tokenizer.json")?, args.tokens.unwrap_or(8));
     let config = files.read_if_present("tokenizer_config.json")?;
     if model.mesh().all().rank() > 0 {

@@ -37,7 +37,7 @@ pub struct DecoderConfig {
     pub(super) dropouts: Dropouts,
     vocab_size: usize,
     max_positions: usize,
-    eos_token_ids: Vec<u32>,
+    eos_token_id: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,7 +87,7 @@ impl DecoderConfig {
 
     /// The token that ends a document; the first, if the config lists several.
     pub fn eos_token_id(&self) -> Option<u32> {
-        self.eos_token_ids.first().copied()
+        self.eos_token_id
     }
 
     /// The name of the token embedding's module, such as `model.embed_tokens`.
@@ -156,8 +156,7 @@ impl TryFrom<Map<String, Value>> for DecoderConfig {
             None => keys.required("max_position_embeddings")?,
         };
         let (fixed, in_attention) = (keys.family.biases, keys.flag("attention_bias")?);
-        let eos = keys.given.get("eos_token_id").cloned().unwrap_or_default();
-        let eos = eos.as_array().map_or(std::slice::from_ref(&eos), Vec::as_slice);
+        let eos = keys.given.get("eos_token_id").and_then(|ids| ids.get(0).unwrap_or(ids).as_u64());
         Ok(Self {
             width,
             mlp_width,
@@ -185,7 +184,7 @@ impl TryFrom<Map<String, Value>> for DecoderConfig {
             },
             vocab_size,
             max_positions,
-            eos_token_ids: eos.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect(),
+            eos_token_id: eos.and_then(|id| id.try_into().ok()),
             family: keys.family,
         })
     }

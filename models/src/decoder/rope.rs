@@ -42,7 +42,7 @@ impl Rope {
         let is_long = |sample: &Sample| self.is_long(sample.length);
         if samples.rows > 1 && all.iter().all(|sample| is_long(sample) == is_long(&all[0])) {
             all = &all[..1];
-        } else if samples.rows > 1 {
+        } else if samples.rows != 1 {
             shape.insert(0, samples.rows);
         }
         // The samples that take the other frequencies get angles of zero.

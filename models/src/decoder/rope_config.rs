@@ -53,7 +53,7 @@ impl RopeConfig {
                 return Err(format!("`rope_parameters` for `{key}` alone is not implemented"));
             }
             let mut section = Section { own, keys, theta: 0., max_positions: max_positions as f64 };
-            section.theta = section.positive_or("rope_theta", keys.positive(theta_key)?)?;
+            section.theta = section.positive_or("rope_theta", Some(keys.required(theta_key)?))?;
             section.rope(section.pairs(head_dim)?)
         };
         sections.into_iter().map(rope).collect()

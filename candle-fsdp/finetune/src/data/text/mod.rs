@@ -1,6 +1,7 @@
 //! From texts and conversations to tokens.
 
 mod chat;
+mod date;
 mod document;
 mod format;
 mod json;

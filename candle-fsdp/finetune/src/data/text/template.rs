@@ -10,6 +10,7 @@ use minijinja::{Environment, Error, ErrorKind, OutputSpanKind};
 use minijinja_contrib::pycompat;
 use serde_json::Value;
 
+use super::date::strftime_now;
 use super::json::to_json;
 use super::vocabulary::{Vocabulary, VocabularyFiles};
 use crate::args::TEMPLATE;
@@ -122,6 +123,10 @@ impl<'a> Template<'a> {
         jinja.add_test("iterable", |value: &minijinja::Value| {
             !value.is_none() && value.try_iter().is_ok()
         });
+        // A template that tests for the function has a date of its own to fall back on.
+        if !source.contains("strftime_now is defined") {
+            jinja.add_function("strftime_now", strftime_now);
+        }
         jinja.add_filter("tojson", to_json);
         jinja.add_filter(MARK, |text: String| text);
         for (name, token) in &vocabulary.special_tokens {

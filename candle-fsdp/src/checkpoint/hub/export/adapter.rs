@@ -95,7 +95,7 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
         ("lora_dropout", json!(dropout.unwrap_or(0.))),
         ("fan_in_fan_out", json!(all_transposed)),
         ("bias", json!("none")),
-        ("target_modules", adapted.iter().map(|module| prefixed(module)).collect()),
+        ("target_modules", adapted.iter().flat_map(|module| spellings(prefixed(module))).collect()),
     ];
     // Older versions of PEFT know none of these keys, so each is written only if it is needed.
     if !whole.is_empty() {
@@ -158,13 +158,20 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
     let files = files.map(|(name, bytes)| (name.clone(), bytes.to_vec()));
     Ok(Plan {
         sets,
-        card: Some((CARD.into(), card::of(&config, assets).into_bytes())),
+        card: Some((CARD.into(), card::of(&config, adapted.len(), assets).into_bytes())),
         small_files: files.chain([json_file(ADAPTER_CONFIG, config)]).collect(),
         notes: Vec::new(),
         // If the folder had a model, transformers would put the adapter on that one and not on its
         // base.
         conflicts: |name| is_model_file(name, None),
     })
+}
+
+/// The names that a module has in the versions of transformers. Version 5 renames Mixtral's `block_sparse_moe`.
+/// PEFT then renames an adapter's tensors but not its targets, and would leave out the routers' adapters.
+fn spellings(module: String) -> impl Iterator<Item = String> {
+    let renamed = Some(module.replace(".block_sparse_moe.", ".mlp.")).filter(|new| *new != module);
+    [module].into_iter().chain(renamed)
 }
 
 fn as_kohya(name: &str) -> String {

@@ -16,8 +16,8 @@ pub(super) fn is_ours(folder: &Path) -> bool {
     std::fs::read_to_string(folder.join(CARD)).is_ok_and(|card| card.contains(MARK))
 }
 
-/// The card of an adapter whose `adapter_config.json` is `config`.
-pub(super) fn of(config: &Map<String, Value>, assets: &ModelAssets) -> String {
+/// The card of an adapter of so many `layers`, whose `adapter_config.json` is `config`.
+pub(super) fn of(config: &Map<String, Value>, layers: usize, assets: &ModelAssets) -> String {
     let (base, task) = (assets.hub_id(), config["task_type"].as_str());
     let mut lines = vec!["---".into(), "library_name: peft".into()];
     // A JSON string is a YAML string too, whatever it holds.
@@ -36,7 +36,7 @@ pub(super) fn of(config: &Map<String, Value>, assets: &ModelAssets) -> String {
         lines.push(format!("| {label} | {} |", config[key]));
     }
     let count = |list: &Value| list.as_array().map_or(0, Vec::len);
-    lines.push(format!("| Adapted layers | {} |", count(&config["target_modules"])));
+    lines.push(format!("| Adapted layers | {layers} |"));
     if let Some(modules) = config.get("modules_to_save") {
         lines.push(format!("| Modules trained in full | {} |", count(modules)));
     }
