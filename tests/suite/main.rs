@@ -26,6 +26,7 @@ mod failures;
 mod families;
 mod faults;
 mod flags;
+mod generate;
 mod gpu;
 mod guards;
 mod hub;

@@ -47,7 +47,7 @@ pub fn run<T: Task>(open: impl Fn(&ModelFiles) -> Result<T>) -> ExitCode {
     })
 }
 
-/// The whole `main` of `finetune`, which trains a Wan, a Llama or a Qwen3-MoE as `--model` says.
+/// The whole `main` of `finetune`, which trains a Wan or a language model as `--model` says.
 pub fn run_built_in() -> ExitCode {
     plan_or_train(Tasks::BuiltIn, plan_built_in, train_built_in)
 }

@@ -52,7 +52,7 @@ const EXAMPLES: &str = "Examples:
   finetune --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --data clips/ --nproc 4 --lora-rank 16 --checkpoint-dir run --resume --output tuned
   finetune --config tuned/finetune.toml --lr 5e-5 --checkpoint-dir run-again --output tuned-again";
 
-/// Fine-tunes a Wan video transformer, a Llama or a Qwen3-MoE, fully sharded.
+/// Fine-tunes a Wan video transformer or a language model, fully sharded.
 #[derive(Parser, Debug)]
 #[command(name = "finetune", version, args_override_self = true, allow_negative_numbers = true)]
 #[command(after_help = EXAMPLES)]
