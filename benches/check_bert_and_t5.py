@@ -56,7 +56,7 @@ def check(name: str, folder: Path) -> bool:
         *got, last = run(name, output, f"--steps={STEPS}", f"--lr={LR}", *["--bf16"] * bf16)
         results.append(compare(what, got, train(load(start), tokenizer, batches, LR, bf16), limit))
         with torch.no_grad():
-            exported = mean_loss(load(output), tokenizer, lines).item()
+            exported = mean_loss(load(output), tokenizer, lines, bf16).item()
         results.append(compare("  its export", [last], [exported], limit))
     last = run(name, folder / "lora", f"--steps={STEPS}", "--lr=1e-3", "--lora-rank=4")[-1]
     with torch.no_grad():
