@@ -10,7 +10,7 @@ struct Coordinates {
 // A kernel's library has one of these, as `stand_in_kernel`.
 struct Kernel {
   int parameter_count;
-  unsigned char parameter_bytes[32];
+  unsigned parameter_bytes[32];
   // Runs one thread.
   void (*run)(void* const* parameters);
 };
