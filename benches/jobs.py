@@ -4,7 +4,7 @@ import json
 import math
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -111,13 +111,18 @@ def save_rows(folder: Path, vocabulary: int, tokens: int) -> str:
     return f"--data={folder / 'rows.safetensors'}"
 
 
-def run(command: list[str | Path], on_gpu: bool = False) -> Run:
+def run(
+    command: list[str | Path],
+    on_gpu: bool = False,
+    average: Callable[[list[float]], float] = median,
+) -> Run:
+    """`average` makes one time of the steps' times."""
     with tempfile.NamedTemporaryFile("r") as metrics:
         command = [*command, f"--metrics={metrics.name}"]
         peaks = Peaks(*[watch_gpus(command)] * 2) if on_gpu else watch(command)
         steps = [json.loads(line) for line in metrics]
     # The first step also takes the memory, and compiles.
-    seconds = median(step["seconds"] for step in steps[1:])
+    seconds = average([step["seconds"] for step in steps[1:]])
     sent = median(step["sent_bytes"] for step in steps[1:])
     sizes = (peaks.job / GIB, peaks.process / GIB, sent / GIB)
     return Run(seconds, *sizes, steps[-1]["loss"], steps[-1]["grad_norm"])

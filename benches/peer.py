@@ -18,6 +18,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.utils.rnn import pad_sequence
 
 Sample = dict[str, torch.Tensor]
 IGNORED = -100
@@ -31,6 +32,7 @@ def options() -> argparse.Namespace:
     parser.add_argument("--output", type=Path, help="needs --unsharded")
     for flag, count in (("--nproc", 1), ("--steps", 1), ("--batch-size", 8)):
         parser.add_argument(flag, type=int, default=count)
+    parser.add_argument("--micro-batch-size", type=int, default=1, help="rows, which are padded")
     rates = {"--lr": 2e-5, "--weight-decay": 0.0, "--adam-eps": 1e-8, "--max-grad-norm": 1.0}
     for flag, value in rates.items():
         parser.add_argument(flag, type=float, default=value)
@@ -80,7 +82,11 @@ def load(
     table = load_file(data)
     table.setdefault("labels", table["input_ids"])
     rows = [{key: table[key][row] for key in table} for row in range(len(table["labels"]))]
-    return model, list(model.model.layers), rows
+    for row in rows if "attention_mask" in table else []:
+        is_token = row.pop("attention_mask").bool()
+        row.update({key: values[is_token] for key, values in row.items()})
+    blocks = model.transformer.h if hasattr(model, "transformer") else model.model.layers
+    return model, list(blocks), rows
 
 
 def widen_products() -> None:
@@ -98,10 +104,25 @@ def terms(sample: Sample) -> int:
     return int(sample["labels"][1:].ne(IGNORED).sum()) if "labels" in sample else 1
 
 
+def padded(samples: list[Sample]) -> Sample:
+    """Rows as one table, which is padded to the longest. A single sample stays as it is."""
+    if len(samples) == 1:
+        return samples[0]
+    return {
+        key: pad_sequence([row[key] for row in samples], batch_first=True, padding_value=filler)
+        for key, filler in (("input_ids", 0), ("labels", IGNORED))
+    }
+
+
 def summed_loss(model: Any, sample: Sample, dtype: torch.dtype) -> torch.Tensor:
     if "labels" in sample:
-        logits = model(sample["input_ids"][None], use_cache=False).logits[0, :-1].float()
-        return torch.nn.functional.cross_entropy(logits, sample["labels"][1:], reduction="sum")
+        # Causal attention hides padding at the end, and is faster without a mask.
+        ids, labels = (torch.atleast_2d(sample[key]) for key in ("input_ids", "labels"))
+        logits = model(ids, use_cache=False).logits
+        # The labels are shifted, and not the logits, which would have to be copied.
+        targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
+        flat = logits.flatten(0, 1).float()
+        return torch.nn.functional.cross_entropy(flat, targets, reduction="sum")
     latents, noise, sigma = sample["latents"], sample["noise"], sample["sigma"]
     inputs = (latents * (1 - sigma) + noise * sigma)[None].to(dtype)
     flow = model(inputs, 1000 * sigma, sample["prompt_embeds"][None].to(dtype)).sample[0]
@@ -177,7 +198,8 @@ def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
         positions = range(step * args.batch_size, (step + 1) * args.batch_size)
         batch = [samples[position % len(samples)] for position in positions]
         count = sum(terms(sample) for sample in batch)
-        for sample in batch[rank :: args.nproc]:
+        share, size = batch[rank :: args.nproc], args.micro_batch_size
+        for sample in (padded(share[at : at + size]) for at in range(0, len(share), size)):
             own = summed_loss(model, {k: v.to(args.device) for k, v in sample.items()}, dtype)
             (own * (args.nproc / count)).backward()
             loss += own.detach().double() / count

@@ -38,11 +38,11 @@ def resident(pid: int) -> tuple[int, int]:
     return private, sum(sizes.values())
 
 
-def watch(command: Sequence[str | Path]) -> Peaks:
+def watch(command: Sequence[str | Path], interval: float = 0.05) -> Peaks:
     peaks = Peaks()
     with subprocess.Popen(command, stdout=sys.stderr) as process:
         while process.poll() is None:
-            time.sleep(0.05)
+            time.sleep(interval)
             try:
                 private, mapped = zip(*map(resident, family(process.pid)), strict=True)
             except OSError:  # one of them ended while it was being read

@@ -29,10 +29,8 @@ pub struct Settings<'a> {
     lora_token_ids: Vec<u32>,
     /// Recorded only if the schedule depends on it.
     steps: Option<u64>,
-    /// This and the next two are recorded only if the loss depends on how a batch is split.
+    /// This and `ranks` are recorded only if the loss depends on how a batch is split.
     micro_batch_size: Option<NonZeroUsize>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    micro_batch_tokens: Option<NonZeroUsize>,
     ranks: Option<usize>,
     /// Recorded only if buckets change the order of the samples.
     buckets: Option<bool>,
@@ -68,7 +66,6 @@ impl<'a> Settings<'a> {
             lora_token_ids: Vec::new(),
             steps: args.optimizer.depends_on_steps().then_some(steps),
             micro_batch_size: task.depends_on_split().then_some(args.data.micro_batch_size),
-            micro_batch_tokens: args.data.micro_batch_tokens.filter(|_| task.depends_on_split()),
             ranks: task.depends_on_split().then_some(mesh.data_group().size()),
             buckets: args.data.buckets(data).then_some(true),
             param_dtype: args.model.compute_dtype(mesh).as_str(),

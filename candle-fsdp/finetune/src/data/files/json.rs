@@ -8,6 +8,7 @@ use serde_json::value::RawValue;
 use serde_json::{Deserializer, Value};
 
 use super::{Object, ROW_LIMIT, Record, check_size};
+use crate::text_file::quoted;
 
 /// A text of more bytes than this waits in a temporary file while the rest of its object is read.
 const LONG: usize = 1 << 20;
@@ -31,7 +32,8 @@ pub fn read(
     let mut has_more = reader.peek()? != Some(']');
     while has_more {
         each(reader.record(text)?)?;
-        has_more = reader.take(',')?;
+        // A comma after the last object is not JSON, but it can mean only one thing.
+        has_more = reader.take(',')? && reader.peek()? != Some(']');
     }
     ensure!(reader.take(']')?, "line {} lacks the `,` or `]` of the file's array", reader.line);
     ensure!(reader.peek()?.is_none(), "line {} goes on after the file's array", reader.line);
@@ -90,7 +92,11 @@ impl<C: Iterator<Item = Result<String>>> Reader<C> {
     fn record(&mut self, text: &str) -> Result<Record> {
         let (first, line) = (self.peek()?, self.line);
         ensure!(first.is_some(), "the file ends within its array, in line {line}");
-        ensure!(first == Some('{'), "line {line} is not a JSON object; each line must be one");
+        ensure!(
+            first == Some('{'),
+            "line {line} is not a JSON object, but begins {}",
+            quoted(self.rest().lines().next().unwrap_or_default())
+        );
         let mut long_text = None;
         let bytes = loop {
             // Half a number would be an error of syntax, and not one that asks for more.

@@ -31,7 +31,7 @@ pub(super) fn respelled(message: Value, columns: &Columns, is_sharegpt: bool) ->
         message["content"] = texts.collect::<Result<String>>()?.into();
     }
     let role = message.get("role").and_then(Value::as_str).filter(|_| has_other_roles);
-    let role = match &*role.unwrap_or_default().to_lowercase() {
+    let role = match &*role.unwrap_or_default().trim().to_lowercase() {
         "system" => "system",
         "human" | "user" => "user",
         "gpt" | "chatgpt" | "assistant" | "model" | "bot" | "bard" | "bing" => "assistant",

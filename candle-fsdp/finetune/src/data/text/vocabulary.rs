@@ -19,8 +19,8 @@ pub struct VocabularyFiles {
     tokenizer_config: Option<Vec<u8>>,
     /// The model's `special_tokens_map.json`, overlaid with its `tokenizer_config.json`.
     pub(super) settings: Object,
-    /// The model's `config.json` and its `generation_config.json`.
-    configs: [Value; 2],
+    /// The model's `config.json`, its `generation_config.json`, and the config of its text model if it has others too.
+    configs: [Value; 3],
 }
 
 pub struct Vocabulary {
@@ -52,7 +52,9 @@ impl VocabularyFiles {
                 json_of(files, name)?.as_object().cloned().unwrap_or_default(),
             ));
         }
-        let configs = [files.config()?, json_of(files, GENERATION)?];
+        let config: Value = files.config()?;
+        let of_text = config["text_config"].clone();
+        let configs = [config, json_of(files, GENERATION)?, of_text];
         Ok(Self {
             tokenizer,
             tokenizer_config: files.read_if_present(TOKENIZER_CONFIG)?,
