@@ -11,6 +11,7 @@
 #[doc(hidden)]
 pub mod memory;
 mod text_file;
+pub mod video;
 
 mod args;
 
