@@ -349,7 +349,7 @@ fn finetune_goes_on_from_each_file_that_it_wrote_and_the_converter_writes_the_sa
     for name in names_in(&at("converted")).iter().filter(|name| name.ends_with(".safetensors")) {
         assert_same_tensors(&at("converted").join(name), &at("out").join(name), 0.);
     }
-    assert_eq!(names_in(&at("converted")).len(), 5);
+    assert_eq!(names_in(&at("converted")).len(), 6, "four files of tensors, a config and a card");
     // A base in the other layout has the same weights, and the run's layout comes out.
     convert(folder.path(), &format!("run a --base {}", model.display()));
     convert(folder.path(), &format!("run b --base {}", variant("t2v/diffusers").display()));
