@@ -67,7 +67,6 @@ def train(base: str | Path, folder: Path, adapter: Path, flags: list[str]) -> fl
     return float(json.loads(metrics.read_text().splitlines()[-1])["validation_loss"])
 
 
-@torch.no_grad()
 def score(model: Any, tokenizer: Any, chats: list[Chat]) -> tuple[float, float]:
     """The mean loss of the answers' tokens, and the mean probability of ending where they end."""
     losses, endings = [], []
@@ -76,7 +75,8 @@ def score(model: Any, tokenizer: Any, chats: list[Chat]) -> tuple[float, float]:
             tokenizer.apply_chat_template(part, add_generation_prompt=asks)["input_ids"]
             for part, asks in ((chat[:1], True), (chat, False))
         )
-        logs = model(torch.tensor([ids])).logits[0].log_softmax(-1)
+        with torch.no_grad():
+            logs = model(torch.tensor([ids])).logits[0].log_softmax(-1)
         answer = [(ids[at], float(logs[at - 1, ids[at]])) for at in range(len(prompt), len(ids))]
         losses += [-log for _, log in answer]
         endings += [log for token, log in answer if token == tokenizer.convert_tokens_to_ids(END)]

@@ -207,6 +207,17 @@ fn other_tokens_are_refused_but_more_can_be_added() -> Result<()> {
 }
 
 #[test]
+fn an_adapters_template_wins_even_if_it_is_in_its_tokenizers_config() -> Result<()> {
+    let (world, folder) = (World::single()?, tempfile::tempdir()?);
+    copy_folder(&fixture("adapters/tied-rows"), folder.path());
+    std::fs::write(folder.path().join("tokenizer_config.json"), r#"{"chat_template": "own"}"#)?;
+    let base = ModelFiles::open(Source::new(fixture("chat/model")), &world)?;
+    let files = Adapters::open(Source::new(folder.path()), &base)?.apply_to(base)?;
+    assert_eq!(files.read("chat_template.jinja")?, b"own");
+    Ok(())
+}
+
+#[test]
 fn what_pefts_file_cannot_hold_is_refused_before_training() -> Result<()> {
     let (base, folder) = (fixture("llama-tied/model"), tempfile::tempdir()?);
     on_mesh(1, 1, |mesh| {

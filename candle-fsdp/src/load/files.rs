@@ -17,9 +17,6 @@ use crate::error::{Error, Result};
 /// The most bytes in a config or a tokenizer's file, which every rank holds in memory.
 const SMALL_FILE_LIMIT: u64 = 256 << 20;
 
-/// Where a config states the size of its vocabulary. A model that also has a vision tower uses the first.
-pub(crate) const VOCABULARY: [&str; 2] = ["/text_config/vocab_size", "/vocab_size"];
-
 /// The files of a model. Rank 0 alone fetches and reads them; the other ranks get what they need
 /// from it, and need neither the network nor the disk.
 ///
@@ -39,7 +36,7 @@ pub struct ModelFiles {
     /// Only rank 0 opens the source.
     store: Option<Arc<Store>>,
     /// The text of `config.json` or, if there is none, the error message for whoever asks for it.
-    config: std::result::Result<String, String>,
+    pub(super) config: std::result::Result<String, String>,
 }
 
 impl ModelFiles {
@@ -102,44 +99,6 @@ impl ModelFiles {
     pub fn replace_file(mut self, name: &str, bytes: &[u8]) -> Self {
         self.replaced.insert(name.into(), bytes.into());
         self
-    }
-
-    /// Changes the model's `config.json`, as when it gets another head. [`config`](Self::config) then gives
-    /// the new one, and so do exports like these files and checkpoints with this origin. The stored file
-    /// stays as it is. Every rank must make the same change.
-    pub fn edit_config(mut self, edit: impl FnOnce(&mut Value)) -> Result<Self> {
-        let mut config = Value::Object(self.config()?);
-        edit(&mut config);
-        if !config.is_object() {
-            return Err(self.invalid(CONFIG, "it must stay a JSON object when it is edited"));
-        }
-        (self.config, self.is_config_edited) = (Ok(format!("{config:#}\n")), true);
-        Ok(self)
-    }
-
-    /// Raises the config's `vocab_size` to `size`, if it is less, as transformers' `resize_token_embeddings`
-    /// does. A model that asks for that many rows of a stored embedding or head then gets the stored rows,
-    /// followed by copies of their mean.
-    pub fn grow_vocabulary(mut self, size: usize) -> Result<Self> {
-        let lacking =
-            || self.invalid(CONFIG, "it states no `vocab_size`, so no token can be added");
-        let own = self.vocabulary().ok_or_else(lacking)?;
-        if size <= own {
-            return Ok(self);
-        }
-        self.growth = Some([self.growth.map_or(own, |[stored, _]| stored), size]);
-        self.edit_config(|config| {
-            for place in VOCABULARY {
-                config.pointer_mut(place).into_iter().for_each(|own| *own = size.into());
-            }
-        })
-    }
-
-    /// The config's `vocab_size`, if it states one.
-    pub(crate) fn vocabulary(&self) -> Option<usize> {
-        let config = self.config::<Value>().ok()?;
-        let size = VOCABULARY.iter().find_map(|place| config.pointer(place)?.as_u64())?;
-        (size > 0).then_some(size as usize)
     }
 
     /// Says which of several look-alike models these files hold.

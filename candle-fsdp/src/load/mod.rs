@@ -6,6 +6,7 @@ mod catalog;
 mod dither;
 #[cfg_attr(not(feature = "hub"), path = "download/disabled.rs")]
 mod download;
+mod edits;
 pub(crate) mod file_names;
 mod files;
 mod fill;
@@ -24,8 +25,8 @@ mod wrappers;
 pub use builder::ShardedVarBuilder;
 pub(crate) use catalog::Catalog;
 pub use catalog::read_header;
+pub(crate) use edits::VOCABULARY;
 pub use files::ModelFiles;
-pub(crate) use files::VOCABULARY;
 pub use options::{Initial, Strictness};
 pub(crate) use renaming::Naming;
 pub use renaming::Renaming;

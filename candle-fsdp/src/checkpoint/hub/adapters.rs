@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 
 use candle_core::{DType, Device, Shape, Tensor};
 use candle_nn::Init;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::names::{
@@ -13,7 +12,7 @@ use super::names::{
 };
 use super::{Import, peft};
 use crate::error::{Error, Result};
-use crate::load::file_names::{ADAPTER_CONFIG, DIFFUSERS_ADAPTER, PEFT_ADAPTER, TOKENIZER_FILES};
+use crate::load::file_names::{ADAPTER_CONFIG, DIFFUSERS_ADAPTER, PEFT_ADAPTER};
 use crate::load::{Catalog, Drawn, ModelFiles, Renaming, Source, Strictness, read_header};
 use crate::pattern::lies_in;
 use crate::shard::{Lora, Network, TOKEN_ROWS};
@@ -39,28 +38,16 @@ const SUFFIXES: [(&str, &str); 7] = [
 const NO_ALPHA: &str = "it has PEFT's names, whose alpha is in the adapter_config.json beside an \
     adapter_model.safetensors, and there is none: put that back, or give `alpha`";
 
-/// As much of a `tokenizer.json` as says which tokens were added.
-#[derive(Deserialize)]
-struct Tokenizer {
-    #[serde(default)]
-    added_tokens: Vec<AddedToken>,
-}
-
-#[derive(Deserialize)]
-struct AddedToken {
-    id: usize,
-}
-
 /// LoRA adapters to go on training from, as PEFT, diffusers, kohya's trainers, ComfyUI or DiffSynth
 /// spell them. Build the model with [`lora`](Self::lora), and then [`load`](Self::load) them into it.
 ///
 /// Rank 0 reads the files, and every rank must make the same calls.
 pub struct Adapters {
-    files: ModelFiles,
+    pub(super) files: ModelFiles,
     /// The tensors, under the model's names.
-    catalog: Catalog,
+    pub(super) catalog: Catalog,
     /// The rank, the alpha, and all that the files change in a model.
-    lora: Lora,
+    pub(super) lora: Lora,
 }
 
 impl Adapters {
@@ -146,41 +133,6 @@ impl Adapters {
             lora.tokens_by_layer.push((layer.into(), ids));
         }
         Ok(Self { files, catalog, lora })
-    }
-
-    /// The `base` model's files as these adapters were trained with them: with the tokenizer, chat template and
-    /// settings for generation that lie beside the adapters, and a vocabulary that has their new tokens.
-    pub fn apply_to(&self, mut base: ModelFiles) -> Result<ModelFiles> {
-        let is_diffusion =
-            base.config::<Value>().map_or(true, |config| config.get("_class_name").is_some());
-        if is_diffusion || base.naming.comfyui.is_some() {
-            return Ok(base);
-        }
-        for name in TOKENIZER_FILES {
-            let Some(bytes) = self.files.read_if_present(name)? else { continue };
-            if base.read_if_present(name)?.as_ref() == Some(&bytes) {
-                continue;
-            }
-            base = base.replace_file(name, &bytes);
-            if let Some(size) = base.vocabulary().filter(|_| name == "tokenizer.json") {
-                // A token that is past the vocabulary and has no trained row was never the model's.
-                let added = self.files.parse::<Tokenizer>(name, &bytes)?.added_tokens;
-                let new = added.iter().filter(|token| token.id >= size);
-                base = base.grow_vocabulary(
-                    new.filter_map(|token| self.size_with(token.id)).fold(size, usize::max),
-                )?;
-            }
-        }
-        Ok(base)
-    }
-
-    /// The size of a vocabulary that has this token, if the files have its row, alone or in a whole table.
-    fn size_with(&self, id: usize) -> Option<usize> {
-        let whole =
-            self.catalog.entries.iter().filter(|(name, _)| self.lora.is_in_a_saved_module(name));
-        let mut tables = whole.filter_map(|(_, entry)| entry.shape.first().copied());
-        let is_alone = self.lora.tokens_by_layer.iter().any(|(_, ids)| ids.contains(&id));
-        is_alone.then(|| id + 1).or_else(|| tables.find(|rows| id < *rows))
     }
 
     /// The files that the adapters are in.

@@ -5,6 +5,7 @@ mod export;
 mod import;
 mod names;
 mod peft;
+mod tokenizer;
 
 pub use adapters::Adapters;
 pub use export::{Destination, Export};

@@ -8,9 +8,7 @@ use serde_json::{Map, Value};
 
 use super::folder::Kept;
 use super::{Restored, Resumed, SaveJob, Writer, folder, restore};
-use crate::checkpoint::format::{
-    Best, MANIFEST, Manifest, Reader, Unreadable, from_exact, to_exact,
-};
+use crate::checkpoint::format::{Best, MANIFEST, Manifest, Reader, from_exact, to_exact};
 use crate::checkpoint::fs::{LOCK_TIMEOUT, Lock, LockAttempt, check_shared, make_folder};
 use crate::checkpoint::state::{Contents, ModelAssets, Provenance, State, changes};
 use crate::comm::Group;
@@ -46,15 +44,15 @@ use crate::shard::Network;
 /// # candle_fsdp::Result::Ok(())
 /// ```
 pub struct Checkpoints {
-    folder: PathBuf,
-    group: Group,
-    kept: Kept,
+    pub(super) folder: PathBuf,
+    pub(super) group: Group,
+    pub(super) kept: Kept,
     /// The best checkpoint before the save in flight, which is the best again if that save fails.
-    published_best: Option<Best>,
+    pub(super) published_best: Option<Best>,
     /// Whether a resume takes the number to keep from its checkpoint.
     inherits_keep: bool,
     settings: Map<String, Value>,
-    provenance: Provenance,
+    pub(super) provenance: Provenance,
     /// Whether the folder has checkpoints that this run has not resumed from.
     must_resume: bool,
     latest: Option<u64>,
@@ -253,50 +251,12 @@ impl Checkpoints {
         self.save_keeping(self.kept, step, states)
     }
 
-    /// [`save`](Self::save), if `loss` is the lowest that the run has given here. That checkpoint is then kept,
-    /// beside the last ones, until there is a better. Returns whether it saved. Rank 0's `loss` counts.
-    pub fn save_if_best(
+    pub(super) fn save_keeping(
         &mut self,
+        kept: Kept,
         step: u64,
-        loss: f64,
         states: &[(&str, &dyn State)],
-    ) -> Result<bool> {
-        self.wait()?;
-        let loss = f64::from_bits(self.group.share(|| Result::Ok(loss.to_bits()))?);
-        let is_best = loss.is_finite() && self.kept.best.is_none_or(|best| loss < best.loss);
-        if is_best {
-            self.save_keeping(Kept { best: Some(Best { step, loss }), ..self.kept }, step, states)?;
-        }
-        Ok(is_best)
-    }
-
-    /// The step and the loss of the best checkpoint, which a resumed run knows too.
-    pub fn best(&self) -> Option<(u64, f64)> {
-        self.kept.best.map(|best| (best.step, best.loss))
-    }
-
-    /// Stops keeping the best checkpoint, as when later losses will be of other data.
-    pub fn forget_best(&mut self) {
-        (self.kept.best, self.published_best) = (None, None);
-    }
-
-    /// Loads the best checkpoint into `states`, to export it, and changes nothing on the disk. If it is
-    /// damaged, that is an error, and `states` may be partly overwritten.
-    pub fn load_best(&mut self, states: &mut [(&str, &mut dyn State)]) -> Result<Option<Resumed>> {
-        self.wait()?;
-        let Some(best) = self.kept.best else { return Ok(None) };
-        match restore(
-            &folder::path_of(&self.folder, best.step),
-            &self.group,
-            &mut self.provenance,
-            states,
-        )? {
-            Restored::Whole(resumed, _) => Ok(Some(resumed.logged(&self.group))),
-            Restored::Damaged(cause) => Err(Unreadable::Damaged(cause).into()),
-        }
-    }
-
-    fn save_keeping(&mut self, kept: Kept, step: u64, states: &[(&str, &dyn State)]) -> Result<()> {
+    ) -> Result<()> {
         self.check_not_of_another_run()?;
         if let Some(latest) = self.latest.filter(|latest| *latest >= step) {
             return Err(Error::Invalid(format!(

@@ -1,5 +1,6 @@
 //! The checkpoints of a run: writing them on every rank, keeping the newest, and resuming.
 
+mod best;
 mod checkpoints;
 pub(super) mod folder;
 mod restore;
