@@ -5,8 +5,8 @@ use std::ops::Range;
 use crate::cpu::{self, Target, Values};
 use crate::gpu::{self, Span, SpanMut, fault};
 use crate::{
-    AdamWStep, Attention, Code, Dropout, Fp8Run, LogitScale, Mask, Norm, Product, Rope, Rows,
-    Strided, Windows,
+    AdamWStep, Attention, Code, Conv3d, Dropout, Fp8Run, LogitScale, Mask, Norm, Product, Rope,
+    Rows, Strided, Windows,
 };
 
 /// What a kernel reads.
@@ -154,6 +154,11 @@ kernels! {
     /// The transpose of [`unfold`]: each pixel gets the sum of its places in the columns, plus its channel's bias.
     /// The bias may be empty.
     unfold::fold(windows: Windows; columns, bias; images);
+    /// The convolution at the newest frame, plus the bias and the residual, as f32. The residual may be empty, and
+    /// so may the oldest frames, which then count as zeros.
+    conv3d::conv3d(conv: Conv3d; oldest, older, newest, filters, bias, residual; out);
+    /// `silu(x / max(‖x‖, 1e-12) · √width · scale)`, of rows that are as long as `scale`.
+    conv3d::norm_silu(; x, scale; y);
     /// The sum of the rows of `x`, which are as long as `out`.
     reduce::sum_rows(; x; out);
     /// Writes the sum of the squares of `x` into one element.

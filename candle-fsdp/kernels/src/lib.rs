@@ -14,12 +14,14 @@ pub mod gpu;
 pub mod memory;
 
 mod attention;
+mod conv3d;
 mod dispatch;
 mod fp8;
 mod settings;
 mod windows;
 
 pub use attention::{Attention, Mask, Segment};
+pub use conv3d::{Conv3d, Resample};
 pub use dispatch::*;
 pub use fp8::{Code, Fp8Format, Fp8Run};
 pub use settings::{

@@ -16,7 +16,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::{Deserialize, Serialize};
 
-use super::file_names::{PICKLES, WEIGHTS};
+use super::file_names::{PICKLES, WEIGHTS, is_pickle};
 use super::wrappers::Lookup;
 use super::{ModelFiles, Renaming, pickle};
 use crate::comm::Group;
@@ -162,7 +162,7 @@ impl Catalog {
     fn read_first(files: &ModelFiles, names: &[&str]) -> Result<Option<Self>> {
         let mut catalog = Self { name: files.source.to_string(), ..Self::default() };
         for name in names {
-            let is_pickle = name.ends_with(".bin");
+            let is_pickle = is_pickle(name);
             if let Some(path) = files.fetch(name)? {
                 return catalog.add_file(&path, is_pickle, |_| true).map(|()| Some(catalog));
             }

@@ -31,6 +31,12 @@ pub const TOKENIZER_FILES: [&str; 9] = [
     "vocab.json",
 ];
 
+/// Whether `name` has one of the extensions that files of `torch.save` are given.
+pub fn is_pickle(name: &str) -> bool {
+    let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
+    ["bin", "pt", "pth"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+}
+
 /// Whether `name` is any file of a model or an adapter: weights, a config or a tokenizer's file.
 /// `custom` is the name of the model's weights, if it is none of the usual ones.
 pub fn is_model_file(name: &str, custom: Option<&str>) -> bool {

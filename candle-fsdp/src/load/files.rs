@@ -148,6 +148,12 @@ impl ModelFiles {
         self.is_on_hub
     }
 
+    /// Whether the source named the file of the weights.
+    #[doc(hidden)]
+    pub fn is_one_file(&self) -> bool {
+        self.naming.file.is_some()
+    }
+
     /// Whether the model has a `config.json`.
     pub fn has_config(&self) -> bool {
         self.config.is_ok()

@@ -19,6 +19,7 @@ mod seeded;
 mod source;
 mod stored;
 mod text;
+mod unsharded;
 mod variant;
 mod wrappers;
 

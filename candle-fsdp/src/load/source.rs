@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use super::download::Repository;
-use super::file_names::{EXTENSION, unsplit_name};
+use super::file_names::{EXTENSION, is_pickle, unsplit_name};
 use crate::error::{Error, Result};
 
 /// A model on the Hugging Face Hub, in a folder or in one file. Only rank 0 ever looks there.
@@ -30,7 +30,7 @@ enum Kind {
 
 impl Source {
     /// A folder if rank 0 has one of this name, and a Hub id if not, as `from_pretrained` decides. The
-    /// path of a `.safetensors` file means that [`file`](Self::file) of its folder.
+    /// path of a `.safetensors` or `.pth` file means that [`file`](Self::file) of its folder.
     pub fn new(id_or_folder: impl Into<PathBuf>) -> Self {
         Self {
             kind: Kind::Either,
@@ -69,8 +69,8 @@ impl Source {
         self.subfolder(joined)
     }
 
-    /// The `.safetensors` file that has the weights, if its name is none of the usual ones. Exports
-    /// get that name too. A `config.json` beside it is still read if there is one.
+    /// The `.safetensors` or `.pth` file that has the weights, if its name is none of the usual ones. Exports
+    /// get the name of a `.safetensors` too. A `config.json` beside it is still read if there is one.
     pub fn file(self, name: impl Into<String>) -> Self {
         Self { file: Some(name.into()), ..self }
     }
@@ -112,8 +112,10 @@ impl Source {
             }
             false => (self.open_folder()?, self.file.clone()),
         };
-        let why_not = |file: &String| match file.ends_with(EXTENSION) {
-            false => Some("weights in one file must be .safetensors"),
+        let why_not = |file: &String| match file.ends_with(EXTENSION) || is_pickle(file) {
+            false => {
+                Some("weights in one file must be .safetensors, or PyTorch's .pth, .pt or .bin")
+            }
             true => unsplit_name(file).map(|_| "it is one of several: give their folder"),
         };
         match file.as_ref().and_then(why_not) {
@@ -133,7 +135,9 @@ impl Source {
             };
         }
         match (self.kind, is_hub_id(&name)) {
-            (Kind::Either | Kind::Folder, _) if name.ends_with(EXTENSION) => {
+            (Kind::Either | Kind::Folder, _)
+                if name.ends_with(EXTENSION) || name.ends_with(".pth") =>
+            {
                 Err(Error::Load(format!("there is no file {name}")))
             }
             (Kind::Hub | Kind::Either, true) => {

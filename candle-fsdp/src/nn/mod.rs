@@ -35,6 +35,7 @@ mod split;
 mod tiles;
 mod token_rows;
 mod token_split;
+pub mod video;
 mod widened;
 
 pub use attention::{Attention, Mask};

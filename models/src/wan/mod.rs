@@ -5,6 +5,7 @@
 //! f32, as they do in diffusers.
 
 pub mod flow;
+pub mod vae;
 
 mod block;
 mod branches;

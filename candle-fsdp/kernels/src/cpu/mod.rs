@@ -4,6 +4,7 @@
 pub(crate) mod adamw;
 pub(crate) mod attention;
 pub(crate) mod codes;
+pub(crate) mod conv3d;
 pub(crate) mod digest;
 pub(crate) mod dropout;
 pub(crate) mod fp8;

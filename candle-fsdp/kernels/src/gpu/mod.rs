@@ -7,6 +7,7 @@
 pub(crate) mod adamw;
 pub(crate) mod attention;
 pub(crate) mod codes;
+pub(crate) mod conv3d;
 pub(crate) mod digest;
 pub(crate) mod dropout;
 pub(crate) mod fp8;
@@ -50,7 +51,8 @@ pub const SOURCE: &str = concat!(
     include_str!("source/rows.cu"),
     include_str!("source/softmax.cu"),
     include_str!("source/unfold.cu"),
-    // This one comes last, since it builds on the softmax.
+    // These come last, since they build on the sigmoid and the softmax.
+    include_str!("source/conv3d.cu"),
     include_str!("source/attention.cu"),
 );
 

@@ -9,7 +9,9 @@ use safetensors::Dtype;
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
-use crate::load::file_names::{CONFIG, TEMPLATE, TEMPLATES, TOKENIZER_FILES, is_tokenizer_file};
+use crate::load::file_names::{
+    CONFIG, TEMPLATE, TEMPLATES, TOKENIZER_FILES, is_pickle, is_tokenizer_file,
+};
 use crate::load::{Catalog, ModelFiles, Naming};
 
 /// The other chat templates that transformers names. The Hub is asked for these, as it is not listed.
@@ -123,9 +125,9 @@ impl ModelAssets {
         Ok(found)
     }
 
-    /// The name that the weights are exported under, if they came as one file.
+    /// The name that the weights are exported under, if they came as one safetensors file.
     pub fn custom_file_name(&self) -> Option<&str> {
-        self.naming.file.as_deref()?.rsplit('/').next()
+        self.naming.file.as_deref()?.rsplit('/').next().filter(|name| !is_pickle(name))
     }
 
     /// Takes over the files that `run` put in the place of its model's.

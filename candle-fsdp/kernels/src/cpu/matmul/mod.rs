@@ -120,7 +120,11 @@ fn matmul_with(isa: Isa, a: Matrix, b: Matrix, bias: Option<&[f32]>, mut out: Ta
 
 /// Cuts `len` into nearly equal parts of at most `limit`, in multiples of `unit`: a short last part would
 /// cost as much packing as a long one.
-fn even_cut(len: usize, limit: usize, unit: usize) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn even_cut(
+    len: usize,
+    limit: usize,
+    unit: usize,
+) -> impl Iterator<Item = Range<usize>> {
     cut(0..len, len.div_ceil(len.div_ceil(limit)).next_multiple_of(unit))
 }
 

@@ -12,10 +12,10 @@ pub(crate) const AHEAD: usize = 8;
 
 /// Reusable memory that starts on a cache line.
 #[derive(Default)]
-struct Aligned(Vec<f32>);
+pub(crate) struct Aligned(Vec<f32>);
 
 impl Aligned {
-    fn resized(&mut self, len: usize) -> &mut [f32] {
+    pub fn resized(&mut self, len: usize) -> &mut [f32] {
         if self.0.len() < len + 16 {
             self.0 = bytemuck::zeroed_vec(len + 16);
         }
@@ -35,11 +35,13 @@ pub(crate) struct Panels {
     widened: Aligned,
     depth: usize,
     columns: usize,
+    width: usize,
 }
 
 impl Panels {
     pub fn new(isa: Isa) -> Self {
-        Self { isa, memory: Aligned::default(), widened: Aligned::default(), depth: 0, columns: 0 }
+        let (memory, widened) = Default::default();
+        Self { isa, memory, widened, depth: 0, columns: 0, width: panel_width(isa) }
     }
 
     pub fn of(isa: Isa, block: Matrix) -> Self {
@@ -60,15 +62,28 @@ impl Panels {
         self.columns
     }
 
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// The width of a panel and the memory of all, for a caller that fills them itself. `columns` is a multiple
+    /// of 16, up to 64. Fewer columns than the usual width make one narrower panel, so none is padded.
+    pub fn unfilled(&mut self, depth: usize, columns: usize) -> (usize, &mut [f32]) {
+        assert!([16, 32, 48, 64].contains(&columns));
+        (self.depth, self.columns, self.width) =
+            (depth, columns, columns.min(panel_width(self.isa)));
+        (self.width, self.memory.resized(depth * columns))
+    }
+
     #[inline(always)]
     pub fn panel(&self, index: usize) -> &[f32] {
-        let len = self.depth * panel_width(self.isa);
+        let len = self.depth * self.width;
         &self.memory.values()[index * len..][..len]
     }
 
     pub fn pack(&mut self, block: Matrix) {
         let (isa, width) = (self.isa, panel_width(self.isa));
-        (self.depth, self.columns) = (block.rows, block.columns);
+        (self.depth, self.columns, self.width) = (block.rows, block.columns, width);
         let out = self.memory.resized(block.rows * block.columns.next_multiple_of(width));
         if !block.columns.is_multiple_of(width) {
             out[block.columns / width * width * block.rows..].fill(0.);

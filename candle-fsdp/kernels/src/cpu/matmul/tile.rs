@@ -62,6 +62,13 @@ impl<'a> Block<'a> {
         self.alias(rows, columns)
     }
 
+    #[inline(always)]
+    pub fn row(&mut self, row: usize) -> &mut [f32] {
+        assert!(row < self.rows);
+        // SAFETY: the row is part of this block, which is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.columns) }
+    }
+
     /// Disjoint blocks of at most `height` by `width`, each with its rows and columns.
     pub fn grid(self, height: usize, width: usize) -> Vec<(Range<usize>, Range<usize>, Self)> {
         let mut cells = Vec::new();
@@ -115,7 +122,12 @@ pub(crate) fn multiply(left: Left, right: &Panels, base: Base, out: Block) {
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => x86::tiles_avx2(left, right, base, out),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => x86::tiles_avx512(left, right, base, out),
+            Level::Avx512 => match right.width() {
+                16 => x86::tiles_avx512::<1>(left, right, base, out),
+                32 => x86::tiles_avx512::<2>(left, right, base, out),
+                48 => x86::tiles_avx512::<3>(left, right, base, out),
+                _ => x86::tiles_avx512::<4>(left, right, base, out),
+            },
         }
     }
 }
@@ -223,9 +235,14 @@ mod x86 {
     }
 
     #[target_feature(enable = "avx512f")]
-    pub(super) unsafe fn tiles_avx512(left: Left, right: &Panels, base: Base, out: Block) {
+    pub(super) unsafe fn tiles_avx512<const VECTORS: usize>(
+        left: Left,
+        right: &Panels,
+        base: Base,
+        out: Block,
+    ) {
         // SAFETY: the caller checked the bounds, and this function has the register's features.
-        unsafe { tiles::<__m512, 4>(left, right, base, out) }
+        unsafe { tiles::<__m512, VECTORS>(left, right, base, out) }
     }
 }
 
