@@ -140,7 +140,7 @@ def kernel(name: str, sizes: list[int]) -> float:
     if len(sizes) == 1 or name.startswith("fp8"):
         return seconds_of(on_weights(name, *sizes))
     forward, inputs = layer(name.removesuffix("_backward"), sizes)
-    if name == "cross_entropy":
+    if name.endswith("cross_entropy"):
         logits = inputs[0].requires_grad_()
         return seconds_of(lambda: torch.autograd.grad(forward(logits), logits))
     if not name.endswith("_backward"):
@@ -174,6 +174,10 @@ def layer(name: str, sizes: list[int]) -> tuple[Callable[..., Tensor], list[Tens
             return lambda x, scale: F.rms_norm(x, [width], scale), [*xs(1), noise(width)]
         case "gelu":
             return partial(F.gelu, approximate="tanh"), xs(1)
+        case "gelu_erf":
+            return F.gelu, xs(1)
+        case "gelu_mul":
+            return lambda gate, up: F.gelu(gate, approximate="tanh") * up, xs(2)
         case "silu_mul":
             return lambda gate, up: F.silu(gate) * up, xs(2)
         case "add":
@@ -191,6 +195,8 @@ def layer(name: str, sizes: list[int]) -> tuple[Callable[..., Tensor], list[Tens
             return lambda x: x.softmax(-1), xs(1)
         case "cross_entropy":
             return lambda logits: F.cross_entropy(logits, ids, reduction="sum"), xs(1)
+        case "capped_cross_entropy":
+            return lambda x: F.cross_entropy(30 * torch.tanh(x / 30), ids, reduction="sum"), xs(1)
     raise ValueError(f"{name} has no peer")
 
 

@@ -153,6 +153,28 @@ fn packed_and_padded_samples_are_as_if_alone_on_three_ranks_that_may_share_them(
     Ok(())
 }
 
+/// Between them these families use every op that a Llama does not.
+#[cfg(feature = "cuda")]
+#[test]
+fn gpu_ranks_that_share_packed_samples_get_transformers_gradients() -> Result<()> {
+    on_gpus(2, 2, |mesh| {
+        let (shared, _evaluating) = (mesh.clone().with_sequence(2)?, eval_mode());
+        for family in ["gemma2", "phi3", "mixtral", "gpt2"] {
+            let case = Case::new(family, "config-5.json");
+            let model = case.build(&shared, ShardConfig::new())?;
+            case.assert_is_recorded(&model, &case.packed_loss(&model)?)?;
+
+            let (model, mut cache) = (case.build(mesh, ShardConfig::new())?, Cache::default());
+            let ids = case.recorded["ids"].i((0, ..LENGTHS[0]))?.to_dtype(DType::U32)?.to_vec1()?;
+            model.run(|decoder| decoder.next_logits(&ids[..10], &mut cache))?;
+            let logits = model.run(|decoder| decoder.next_logits(&ids, &mut cache))?;
+            assert_close(&logits, &case.recorded["logits"].i((0, 10))?, 1e-5, family);
+        }
+        Ok(())
+    })?;
+    Ok(())
+}
+
 #[test]
 fn the_loss_in_bf16_is_close() -> Result<()> {
     on_mesh(1, 1, |mesh| {

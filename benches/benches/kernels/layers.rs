@@ -80,6 +80,9 @@ fn activations(c: &mut Criterion) {
     benchmark(c, "gelu", &sizes).kernel([x], [x], |[x], [y]| kernels::gelu(x, y));
     benchmark(c, "gelu_backward", &sizes)
         .kernel([x; 2], [x], |[x, dy], [dx]| kernels::gelu_backward(x, dy, dx));
+    benchmark(c, "gelu_erf", &sizes).kernel([x], [x], |[x], [y]| kernels::gelu_erf(x, y));
+    benchmark(c, "gelu_erf_backward", &sizes)
+        .kernel([x; 2], [x], |[x, dy], [dx]| kernels::gelu_erf_backward(x, dy, dx));
 
     let sizes = [512, 1536];
     let x = f32s(sizes.iter().product());
@@ -91,6 +94,16 @@ fn activations(c: &mut Criterion) {
         |[gate, up, dy], [d_gate, d_up]| {
             kernels::silu_mul_backward(gate, up, dy, d_gate)?;
             kernels::silu_mul(gate, dy, d_up)
+        },
+    );
+    benchmark(c, "gelu_mul", &sizes)
+        .kernel([x; 2], [x], |[gate, up], [y]| kernels::gelu_mul(gate, up, y));
+    benchmark(c, "gelu_mul_backward", &sizes).kernel(
+        [x; 3],
+        [x; 2],
+        |[gate, up, dy], [d_gate, d_up]| {
+            kernels::gelu_mul_backward(gate, up, dy, d_gate)?;
+            kernels::gelu_mul(gate, dy, d_up)
         },
     );
 }
@@ -136,13 +149,14 @@ fn softmax(c: &mut Criterion, sizes @ [rows, width]: [usize; 2]) {
 /// The loss and its gradient.
 fn cross_entropy(c: &mut Criterion, sizes @ [rows, classes]: [usize; 2]) {
     let targets: Vec<_> = (0..rows).map(|row| Some(row * (classes / rows))).collect();
-    benchmark(c, "cross_entropy", &sizes).kernel(
-        [],
-        [f32s(rows * classes).in_place(), f32s(1)],
-        |[], [logits, loss]| {
-            kernels::cross_entropy(&targets, kernels::LogitScale::NONE, logits, loss)
-        },
-    );
+    for (name, cap) in [("cross_entropy", None), ("capped_cross_entropy", Some(30.))] {
+        let scale = kernels::LogitScale { factor: 1., cap };
+        benchmark(c, name, &sizes).kernel(
+            [],
+            [f32s(rows * classes).in_place(), f32s(1)],
+            |[], [logits, loss]| kernels::cross_entropy(&targets, scale, logits, loss),
+        );
+    }
 }
 
 fn embedding(c: &mut Criterion, sizes @ [tokens, classes, width]: [usize; 3]) {
