@@ -15,10 +15,14 @@ pub mod video;
 
 mod args;
 
+mod pipeline;
+
 mod data;
 mod report;
 
 mod task;
+
+mod sample;
 
 mod plan;
 mod run;
@@ -31,4 +35,5 @@ pub use data::{Checksum, DataSource};
 pub use memory::peak_memory;
 pub use program::{run, run_built_in};
 pub use report::show_warnings;
+pub use sample::run_wan_sample;
 pub use task::Task;

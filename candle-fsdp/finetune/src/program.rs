@@ -13,6 +13,7 @@ use crate::memory::ADVICE;
 use crate::plan::{self, Inputs, Plan};
 use crate::report::show_warnings;
 use crate::run::{merge_or_evaluate, train};
+use crate::sample::Previews;
 use crate::task::{FlowMatching, NextToken, Task};
 
 /// The exit code of clap's own errors.
@@ -43,7 +44,7 @@ pub fn run<T: Task>(open: impl Fn(&ModelFiles) -> Result<T>) -> ExitCode {
         }
         let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
         plan::fit(&task, args, &files, world, || Inputs::largest_of::<T>(&data.training))?;
-        train(&task, data, args, &files, world)
+        train(&task, data, None, args, &files, world)
     })
 }
 
@@ -96,6 +97,7 @@ fn train_built_in(args: &mut Args, world: &World) -> Result<()> {
     match args.experts.apply(architecture)? {
         Architecture::Llama(config) => {
             args.data.refuse_flags_of_clips()?;
+            args.refuse_flags_of_pipeline()?;
             let (task, files) = (NextToken(*config), args.text.apply(files, world)?);
             if args.data.paths.is_empty() {
                 return merge_or_evaluate(&task, args, &files, world);
@@ -109,19 +111,25 @@ fn train_built_in(args: &mut Args, world: &World) -> Result<()> {
             let files = text::stopping_at(&data.training.turn_ends, files)?;
             let inputs = Inputs::rows(data.training.longest(), args);
             plan::fit(&task, args, &files, world, || Ok(inputs))?;
-            train(&task, data, args, &files, world)
+            train(&task, data, None, args, &files, world)
         }
         Architecture::Wan(config) => {
             args.refuse_flags_of_text()?;
             let task = FlowMatching(*config);
             if args.data.paths.is_empty() {
+                ensure!(
+                    args.previews.sample_prompts.is_none(),
+                    "--sample-prompts is for a run that trains on --data; wan-sample draws without training"
+                );
                 return merge_or_evaluate(&task, args, &files, world);
             }
+            let previews = Previews::open(args, &files, &task.0, world)?;
             let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
             plan::fit(&task, args, &files, world, || {
                 Inputs::largest_of::<FlowMatching>(&data.training)
             })?;
-            train(&task, data, args, &files, world)
+            let previews = previews.as_ref().map(|previews| previews as _);
+            train(&task, data, previews, args, &files, world)
         }
     }
 }

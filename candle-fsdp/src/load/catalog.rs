@@ -298,6 +298,9 @@ impl Catalog {
                 if !pickles.contains_key(file) {
                     pickles.insert(*file, pickle::open(path)?);
                 }
+                if let Some(offset) = pickle::offset(path, &pickles[file], key) {
+                    return Ok(EntryData::InFile { path, offset, bytes_read: &self.bytes_read });
+                }
                 let bytes = pickle::read(path, &pickles[file], key)?;
                 self.bytes_read.fetch_add(bytes.len() as u64, Ordering::Relaxed);
                 EntryData::Whole(bytes)

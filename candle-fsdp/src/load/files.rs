@@ -154,6 +154,17 @@ impl ModelFiles {
         self.naming.file.is_some()
     }
 
+    /// Where the files are, for messages.
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+
+    /// Whether there is such a file beside the config. One that is on the Hub is downloaded.
+    #[doc(hidden)]
+    pub fn has(&self, name: &str) -> Result<bool> {
+        self.group.share(|| self.fetch(name).map(|path| path.is_some()))
+    }
+
     /// Whether the model has a `config.json`.
     pub fn has_config(&self) -> bool {
         self.config.is_ok()

@@ -1,9 +1,12 @@
 //! PyTorch's `.bin` files, through candle's reader, which runs none of the code in a pickle.
 
+use std::fs::File;
+use std::io::BufReader;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use candle_core::pickle::{PthTensors, TensorInfo, read_pth_tensor_info};
+use zip::{CompressionMethod, ZipArchive};
 
 use crate::error::{Error, Result};
 use crate::memory::to_bytes;
@@ -28,6 +31,20 @@ pub(super) fn list(path: &Path) -> Result<Vec<TensorInfo>> {
 /// Opening parses the whole pickle, so callers keep the result for each file.
 pub(super) fn open(path: &Path) -> Result<PthTensors> {
     reading(path, || PthTensors::new(path, None))
+}
+
+/// Where a tensor's bytes start in the file, if they lie there in order and uncompressed, as PyTorch usually
+/// writes them. Such a tensor can be read a piece at a time.
+pub(super) fn offset(path: &Path, tensors: &PthTensors, name: &str) -> Option<u64> {
+    let info = tensors.tensor_infos().get(name).filter(|info| info.layout.is_contiguous())?;
+    let mut archive = ZipArchive::new(BufReader::new(File::open(path).ok()?)).ok()?;
+    let member = archive.by_name(&info.path).ok()?;
+    // candle counts this offset in bytes.
+    let start = info.layout.start_offset() as u64;
+    let end = start
+        .checked_add((info.layout.shape().elem_count() * info.dtype.size_in_bytes()) as u64)?;
+    let is_plain = member.compression() == CompressionMethod::Stored && end <= member.size();
+    member.data_start().filter(|_| is_plain)?.checked_add(start)
 }
 
 pub(super) fn read(path: &Path, tensors: &PthTensors, name: &str) -> Result<Vec<u8>> {

@@ -58,7 +58,7 @@ impl Source {
     }
 
     /// The folder within the model that has the config and weights. By default that is the top, or
-    /// `transformer` in a diffusers pipeline.
+    /// `transformer` in a diffusers pipeline. An empty name always means the top.
     pub fn subfolder(self, subfolder: impl Into<String>) -> Self {
         Self { subfolder: Some(subfolder.into()), ..self }
     }
@@ -92,7 +92,7 @@ impl Source {
     /// The path from the model's top to a file of the subfolder.
     pub(super) fn within(&self, name: &str) -> String {
         let joined = |folder: &String| format!("{}/{name}", folder.trim_end_matches('/'));
-        self.subfolder.as_ref().map_or(name.into(), joined)
+        self.subfolder.as_ref().filter(|folder| !folder.is_empty()).map_or(name.into(), joined)
     }
 
     /// Finds the model. Returns the name of the weights' file too, if the user gave one.
@@ -168,7 +168,8 @@ impl std::fmt::Debug for Source {
 impl std::fmt::Display for Source {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}", self.name.display())?;
-        self.subfolder.iter().chain(&self.file).try_for_each(|part| write!(f, "/{part}"))
+        let mut parts = self.subfolder.iter().chain(&self.file).filter(|part| !part.is_empty());
+        parts.try_for_each(|part| write!(f, "/{part}"))
     }
 }
 

@@ -18,8 +18,8 @@ use crate::shard::FileTensor;
 /// Reading this many bytes costs less than another system call.
 const SKIPPABLE_BYTES: usize = 16 << 10;
 
-/// A tensor that was found in a catalog. An entry from a pickle or from memory is read in full and
-/// kept, so drop this when its weight is filled.
+/// A tensor that was found in a catalog. An entry from memory, or a transposed one from a pickle, is read in
+/// full and kept, so drop this when its weight is filled.
 pub(crate) struct StoredTensor<'a> {
     catalog: &'a Catalog,
     pub(super) name: String,

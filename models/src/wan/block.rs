@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 use candle_fsdp::nn::rotary_emb::rope_i_thd;
-use candle_fsdp::nn::{self, LayerNorm, Linear, RmsNorm, in_tiles, ops};
+use candle_fsdp::nn::{self, LayerNorm, Linear, Mask, RmsNorm, in_tiles, ops};
 use candle_fsdp::{Sharder, Unit};
 use candle_nn::VarBuilder;
 
@@ -175,16 +175,20 @@ impl Attention {
         attended.apply(&self.to_out)
     }
 
-    fn attend_to_context(&self, x: Tensor, (text, image): &Context) -> Result<Tensor> {
+    fn attend_to_context(&self, x: Tensor, (text, bias, image): &Context) -> Result<Tensor> {
         let of_text = [text.apply(&self.to_k)?.apply(&self.norm_k)?, text.apply(&self.to_v)?];
         let of_image = image.as_ref().zip(self.image.as_ref()).map(|(image, own)| {
             let k = image.apply(&own.add_k_proj)?.apply(&own.norm_added_k)?;
             Result::Ok([k, image.apply(&own.add_v_proj)?])
         });
-        in_tiles(self, x, (of_text, of_image.transpose()?), |own, x, ([k, v], of_image)| {
+        let shared = (of_text, bias.clone(), of_image.transpose()?);
+        in_tiles(self, x, shared, |own, x, ([k, v], bias, of_image)| {
             let (q, attention) =
                 (x.apply(&own.to_q)?.apply(&own.norm_q)?, own.attention.cross(true));
-            let mut attended = attention.forward(&q, &k, &v)?;
+            let mut attended = match bias {
+                Some(bias) => attention.forward_with_bias(&q, &k, &v, &Mask::default(), &bias),
+                None => attention.forward(&q, &k, &v),
+            }?;
             if let Some([k, v]) = of_image {
                 attended = ops::add(&attended, &attention.forward(&q, &k, &v)?)?;
             }

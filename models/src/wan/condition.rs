@@ -25,8 +25,8 @@ struct ImageEmbedder {
     norm2: LayerNorm,
 }
 
-/// What cross-attention attends to: the embedded text and, if the model takes one, image.
-pub(super) type Context = (Tensor, Option<Tensor>);
+/// What cross-attention attends to: the embedded text, any bias on its scores, and any embedded image.
+pub(super) type Context = (Tensor, Option<Tensor>, Option<Tensor>);
 
 /// The embedded timesteps and context. A sample has one timestep, or one for each of several runs of its tokens.
 pub(super) struct Condition {
@@ -63,10 +63,24 @@ impl ConditionEmbedder {
         })
     }
 
-    pub fn embed_context(&self, text: &Tensor, image: Option<Tensor>) -> Result<Context> {
+    /// The last token of `text` counts `repeats` times in a softmax, which adds the logarithm of that to its score.
+    pub fn embed_context(
+        &self,
+        text: &Tensor,
+        repeats: usize,
+        image: Option<Tensor>,
+    ) -> Result<Context> {
+        let bias = || {
+            Tensor::new(&[(repeats as f32).ln()], text.device())?.pad_with_zeros(
+                0,
+                text.dim(1)? - 1,
+                0,
+            )
+        };
+        let bias = (repeats > 1).then(bias).transpose()?;
         let image =
             image.zip(self.image_embedder.as_ref()).map(|(image, embedder)| image.apply(embedder));
-        Ok((text.apply(&self.text_embedder)?, image.transpose()?))
+        Ok((text.apply(&self.text_embedder)?, bias, image.transpose()?))
     }
 
     /// `context` is embedded already, since the chunks of a video share it.

@@ -123,6 +123,17 @@ impl WanConfig {
         }
     }
 
+    /// This model as the expert that serves the noise levels which the expert `first` does not.
+    pub fn beside(mut self, first: &Self) -> Self {
+        self.0.expert = first.0.expert.map(|(expert, boundary)| (expert.other(), boundary));
+        self
+    }
+
+    /// The frames in a second of the videos that the released models of this kind were trained on.
+    pub fn frame_rate(&self) -> f64 {
+        if self.has_timestep_per_token() { 24. } else { 16. }
+    }
+
     /// The tokens that a text is padded to, with zeros.
     pub fn text_len(&self) -> usize {
         self.0.text_len

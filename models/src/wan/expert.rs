@@ -1,6 +1,7 @@
 //! Wan 2.2 A14B, which is two models that share out the timesteps.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use candle_fsdp::Variant;
 use serde_json::{Map, Value};
@@ -28,6 +29,17 @@ pub enum Expert {
 
 impl Expert {
     pub(super) const BOTH: [Self; 2] = [Self::High, Self::Low];
+
+    /// The one that this is not.
+    pub fn other(self) -> Self {
+        if self == Self::High { Self::Low } else { Self::High }
+    }
+
+    /// The expert that a LoRA is for, if the `header` of its file or the last part of its `path` says.
+    pub fn of_lora(header: &BTreeMap<String, String>, path: &Path) -> Option<Self> {
+        let named = || Self::named_in(&path.file_name()?.to_string_lossy());
+        Self::marked_in(header).map(|(expert, _)| expert).or_else(named)
+    }
 
     pub(super) fn original_folder(self) -> &'static str {
         match self {
@@ -69,7 +81,7 @@ impl Expert {
     /// What marks the exports of a model that is an expert, and keeps them from the other's folder.
     pub(super) fn variant_of(config: &WanConfig) -> Option<Variant> {
         let (own, boundary) = config.0.expert?;
-        let other = if own == Self::High { Self::Low } else { Self::High };
+        let other = own.other();
         let in_pipeline = format!("_{}_", other.pipeline_folder());
         // The names that `named_in` takes for the other expert's.
         let named = ["*_?_noise_*", "*_?noise_*", "*_a14b*_?_*", "*_?_*a14b_*"];

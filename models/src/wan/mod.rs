@@ -5,12 +5,14 @@
 //! f32, as they do in diffusers.
 
 pub mod flow;
+pub mod sampling;
 pub mod vae;
 
 mod block;
 mod branches;
 mod condition;
 mod config;
+mod encoders;
 mod expert;
 mod files;
 mod layers;
@@ -24,6 +26,7 @@ use candle_fsdp::nn::{Linear, TokenSplit, ops};
 use candle_fsdp::{FullyShard, Sharder};
 use candle_nn::VarBuilder;
 pub use config::WanConfig;
+pub use encoders::{Clip, Umt5, clean_prompt};
 pub use expert::Expert;
 pub use files::{check_output, open, open_config};
 pub use timesteps::Timesteps;
@@ -96,6 +99,23 @@ impl Wan {
         text: &Tensor,
         image: Option<&Tensor>,
     ) -> Result<Tensor> {
+        Ok(self.predict(latents, timestep, (text, 1), image, &[])?.0)
+    }
+
+    /// [`forward_with_image`](Self::forward_with_image) for `text` that is still to be padded with zeros.
+    ///
+    /// Those rows all give the same key and value, so on a CPU one of them stands for all. That needs a bias on the
+    /// scores, which on a GPU would rule out cuDNN.
+    fn forward_unpadded(
+        &self,
+        latents: &Tensor,
+        timestep: &Tensor,
+        text: &Tensor,
+        image: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let padding = self.config.text_len().saturating_sub(text.dim(1)?);
+        let rows = if text.device().is_cpu() { padding.min(1) } else { padding };
+        let text = (&text.pad_with_zeros(1, 0, rows)?, padding - rows + 1);
         Ok(self.predict(latents, timestep, text, image, &[])?.0)
     }
 
@@ -124,14 +144,15 @@ impl Wan {
                 (latents.shape(), timestep.shape())
             ));
         }
-        self.predict(latents, timestep, text, None, later)
+        self.predict(latents, timestep, (text, 1), None, later)
     }
 
+    /// The last token of `text` counts `repeats` times.
     fn predict(
         &self,
         latents: &Tensor,
         timestep: &Tensor,
-        text: &Tensor,
+        (text, repeats): (&Tensor, usize),
         image: Option<&Tensor>,
         later: &[(Tensor, Tensor)],
     ) -> Result<(Tensor, Vec<Tensor>)> {
@@ -156,7 +177,8 @@ impl Wan {
             (split.own(&cos, 0)?, split.own(&sin, 0)?)
         };
         let image = image.map(|image| image.to_dtype(self.dtype)).transpose()?;
-        let context = self.condition_embedder.embed_context(&text.to_dtype(self.dtype)?, image)?;
+        let context =
+            self.condition_embedder.embed_context(&text.to_dtype(self.dtype)?, repeats, image)?;
         let branches = self.branches.as_ref().filter(|_| !later.is_empty());
 
         let (condition, mut hidden) =

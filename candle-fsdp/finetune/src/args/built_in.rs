@@ -5,10 +5,12 @@ use clap::builder::Resettable;
 use clap::{Args, Command};
 
 use super::clips::ClipArgs;
+use super::parts::PartArgs;
+use super::previews::PreviewArgs;
 use super::text::TextArgs;
 use super::tokens::TokenArgs;
 
-/// The built-in models' flags that lie outside [`ClipArgs`], [`TextArgs`] and [`TokenArgs`], among those of every task.
+/// The built-in models' flags that lie outside their own groups, such as [`ClipArgs`], among those of every task.
 const SCATTERED: [&str; 8] = [
     "clip-size",
     "expert",
@@ -38,7 +40,7 @@ const NEUTRAL_HELP: [(&str, &str); 5] = [
 /// that [`refuse_hidden`] can say why they do not work.
 pub fn hide(command: Command) -> Command {
     let groups = TextArgs::augment_args(ClipArgs::augment_args(Command::new("built-in")));
-    let groups = TokenArgs::augment_args(groups);
+    let groups = PreviewArgs::augment_args(PartArgs::augment_args(TokenArgs::augment_args(groups)));
     let command = command.about("Trains a model, fully sharded").after_help(Resettable::Reset);
     command.mut_args(|flag| {
         let name = flag.get_long().unwrap_or_default();

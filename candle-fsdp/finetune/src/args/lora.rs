@@ -67,6 +67,16 @@ pub enum Base {
     Int8,
 }
 
+impl From<Base> for BaseDtype {
+    fn from(base: Base) -> Self {
+        match base {
+            Base::Bf16 => Self::Bf16,
+            Base::Fp8 => Self::Fp8,
+            Base::Int8 => Self::Int8,
+        }
+    }
+}
+
 impl LoraArgs {
     /// The LoRA that the flags describe, with the layers of any [`Self::initial`] adapters, which trains the rows of `tokens`.
     pub fn lora(&self, initial: Option<&Adapters>, tokens: &[u32]) -> Option<Lora> {
@@ -114,12 +124,7 @@ impl LoraArgs {
     pub fn base_dtype(&self, compute: DType) -> Option<BaseDtype> {
         // A merged model is made from the base as it is held, so that must keep all that its files have.
         let is_free = self.saves_adapter() && compute == DType::BF16;
-        match self.base_dtype {
-            Some(Base::Bf16) => Some(BaseDtype::Bf16),
-            Some(Base::Fp8) => Some(BaseDtype::Fp8),
-            Some(Base::Int8) => Some(BaseDtype::Int8),
-            None => is_free.then_some(BaseDtype::Computed),
-        }
+        self.base_dtype.map(BaseDtype::from).or(is_free.then_some(BaseDtype::Computed))
     }
 
     pub fn is_on(&self) -> bool {

@@ -11,7 +11,9 @@ mod lora;
 mod model;
 mod optimizer;
 mod output;
+mod parts;
 mod plan;
+mod previews;
 mod progress;
 mod ranks;
 mod sharding;
@@ -39,7 +41,9 @@ pub use self::model::{Architecture, ModelArgs};
 use self::optimizer::Optimizer;
 pub use self::optimizer::OptimizerArgs;
 use self::output::OutputArgs;
-pub use self::plan::{ClipSize, Form, PlanArgs};
+pub use self::parts::PartArgs;
+pub use self::plan::{ClipSize, Form, PlanArgs, clip_size};
+use self::previews::PreviewArgs;
 pub use self::progress::ProgressArgs;
 pub use self::ranks::RankArgs;
 pub use self::sharding::{Rounding, ShardingArgs};
@@ -89,6 +93,8 @@ pub struct Args {
     #[command(flatten)]
     pub text: TextArgs,
     #[command(flatten)]
+    pub parts: PartArgs,
+    #[command(flatten)]
     pub optimizer: OptimizerArgs,
     #[command(flatten)]
     pub lora: LoraArgs,
@@ -102,6 +108,8 @@ pub struct Args {
     pub checkpoints: CheckpointArgs,
     #[command(flatten)]
     pub progress: ProgressArgs,
+    #[command(flatten)]
+    pub previews: PreviewArgs,
     #[command(flatten)]
     pub planning: PlanArgs,
 }
@@ -161,6 +169,15 @@ impl Args {
         let of_tokens = of_tokens.map(|(_, flag)| (&**flag, true));
         match flags.into_iter().chain(of_tokens).find(|(_, is_given)| *is_given) {
             Some((flag, _)) => anyhow::bail!("--{flag} needs a language model"),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses the first flag of a Wan's pipeline or previews.
+    pub fn refuse_flags_of_pipeline(&self) -> anyhow::Result<()> {
+        let is_of_wan = |heading: &str| ["Pipeline (Wan)", "Previews (Wan)"].contains(&heading);
+        match self.config.given.iter().find(|(heading, _)| is_of_wan(heading)) {
+            Some((_, flag)) => anyhow::bail!("--{flag} is for a Wan, and this is a language model"),
             None => Ok(()),
         }
     }

@@ -72,11 +72,11 @@ pub enum Architecture {
 impl ModelArgs {
     /// `--param-dtype`, or its default on the device of `mesh`.
     pub fn compute_dtype(&self, mesh: &Mesh) -> DType {
-        self.compute_dtype_on(if mesh.all().device().is_cpu() {
-            Hardware::Cpu
-        } else {
-            Hardware::Cuda
-        })
+        self.compute_dtype_of(mesh.all())
+    }
+
+    pub(crate) fn compute_dtype_of(&self, ranks: &Group) -> DType {
+        self.compute_dtype_on(if ranks.device().is_cpu() { Hardware::Cpu } else { Hardware::Cuda })
     }
 
     pub(crate) fn compute_dtype_on(&self, hardware: Hardware) -> DType {
@@ -95,14 +95,48 @@ impl ModelArgs {
         self.open_with(open_decoder, wan::open_config, world)
     }
 
+    /// Finds a Wan. Of A14B it is the model of `--expert`, or else the high-noise one if that is there.
+    pub(crate) fn open_any_expert(&self, world: &World) -> Result<(ModelFiles, WanConfig)> {
+        let open = |source: Source, given, group: &Group| {
+            let needs_another = |found: &candle_fsdp::Result<_>| matches!(found, Err(candle_fsdp::Error::Argument { name, .. }) if name == "expert");
+            let mut found = wan::open(source.clone(), given, group);
+            for expert in [Expert::High, Expert::Low] {
+                if given.is_none() && needs_another(&found) {
+                    found = wan::open(source.clone(), Some(expert), group);
+                }
+            }
+            found
+        };
+        let no_decoder = |files: ModelFiles| {
+            Err(candle_fsdp::Error::Load(format!(
+                "{} is a language model, not a Wan",
+                files.source()
+            )))
+        };
+        match self.open_with(no_decoder, open, world)? {
+            (files, Architecture::Wan(config)) => Ok((files, *config)),
+            (files, _) => bail!("{} is not a Wan", files.source()),
+        }
+    }
+
     /// Finds a model of any kind.
     pub(crate) fn open_files(&self, world: &World) -> Result<ModelFiles> {
         Ok(ModelFiles::open(self.source(), world)?)
     }
 
-    fn source(&self) -> Source {
-        let source = self.revision.iter().fold(Source::new(&self.model), Source::revision);
-        let source = self.subfolder.iter().fold(source, Source::subfolder);
+    fn repository(&self) -> Source {
+        self.revision.iter().fold(Source::new(&self.model), Source::revision)
+    }
+
+    /// The folder that holds `--subfolder`, or else the top of `--model`.
+    pub(crate) fn above_subfolder(&self) -> Source {
+        let above =
+            self.subfolder.as_ref().and_then(|own| own.trim_end_matches('/').rsplit_once('/'));
+        self.repository().subfolder(above.map_or("", |(above, _)| above))
+    }
+
+    pub(crate) fn source(&self) -> Source {
+        let source = self.subfolder.iter().fold(self.repository(), Source::subfolder);
         self.model_file.iter().fold(source, Source::file)
     }
 

@@ -32,7 +32,7 @@ pub enum Form {
 /// A clip's frames, height and width, in pixels.
 pub type ClipSize = [u16; 3];
 
-fn clip_size(text: &str) -> Result<ClipSize, &'static str> {
+pub fn clip_size(text: &str) -> Result<ClipSize, &'static str> {
     let sizes = text.split(['x', 'X', '×']).map(|size| size.parse().ok().filter(|size| *size > 0));
     let sizes = sizes.collect::<Option<Vec<_>>>().and_then(|sizes| sizes.try_into().ok());
     sizes.ok_or("expected frames, height and width, each from 1 to 65535, as in 81x480x832")

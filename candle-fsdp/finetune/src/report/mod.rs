@@ -1,5 +1,6 @@
 //! Progress on the terminal and in the metrics, TensorBoard and timeline files. Only rank 0 says anything.
 
+mod counter;
 mod metrics;
 mod tensorboard;
 mod warnings;
@@ -13,6 +14,7 @@ use indicatif::{
     HumanBytes, HumanCount, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle,
 };
 
+pub use self::counter::Counter;
 pub use self::metrics::Cost;
 use self::metrics::Metrics;
 use self::tensorboard::Events;
@@ -83,6 +85,16 @@ impl Report {
         if self.is_rank_0 {
             self.bar.suspend(|| say(message));
         }
+    }
+
+    /// Whether [`picture`](Self::picture) has anywhere to write.
+    pub fn takes_pictures(&self) -> bool {
+        self.events.is_some()
+    }
+
+    /// Shows a PNG or a GIF of this width and height in TensorBoard.
+    pub fn picture(&mut self, tag: &str, step: u64, size: [usize; 2], file: &[u8]) {
+        write_or_drop(&mut self.events, true, |events| events.picture(tag, step, size, file));
     }
 
     pub fn finish(&mut self) {

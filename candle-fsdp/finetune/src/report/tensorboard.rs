@@ -20,8 +20,14 @@ const SESSION_STATUS: u8 = 1;
 const SUMMARY_VALUE: u8 = 1;
 const TAG: u8 = 1;
 const SIMPLE_VALUE: u8 = 2;
+const IMAGE: u8 = 4;
+const HEIGHT: u8 = 1;
+const WIDTH: u8 = 2;
+const COLORSPACE: u8 = 3;
+const ENCODED_IMAGE: u8 = 4;
 
 const STATUS_START: u64 = 1;
+const RGB: u64 = 3;
 
 /// This process's file in a run's folder. Readers go through the files in the order of their names.
 pub struct Events {
@@ -61,18 +67,36 @@ impl Events {
         self.scalars(step.number, &scalars)
     }
 
+    /// `file` is a PNG or a GIF of this width and height.
+    pub fn picture(
+        &mut self,
+        tag: &str,
+        step: u64,
+        [width, height]: [usize; 2],
+        file: &[u8],
+    ) -> Result<()> {
+        let image = Message::default().integer(HEIGHT, height as u64).integer(WIDTH, width as u64);
+        let image = image.integer(COLORSPACE, RGB).bytes(ENCODED_IMAGE, file);
+        self.summary(step, [Message::default().bytes(TAG, tag.as_bytes()).bytes(IMAGE, &image.0)])
+    }
+
     fn scalars(&mut self, step: u64, scalars: &[(&str, Option<f64>)]) -> Result<()> {
-        // A START event makes readers drop what earlier files have from this step on, which a resume has taken back.
-        if !std::mem::replace(&mut self.started, true) {
-            let start = Message::default().integer(SESSION_STATUS, STATUS_START);
-            self.write(step, Message::default().bytes(SESSION_LOG, &start.0))?;
-        }
         let values = scalars.iter().filter_map(|(tag, value)| {
             Some(
                 Message::default().bytes(TAG, tag.as_bytes()).float(SIMPLE_VALUE, (*value)? as f32),
             )
         });
+        self.summary(step, values)
+    }
+
+    fn summary(&mut self, step: u64, values: impl IntoIterator<Item = Message>) -> Result<()> {
+        // A START event makes readers drop what earlier files have from this step on, which a resume has taken back.
+        if !std::mem::replace(&mut self.started, true) {
+            let start = Message::default().integer(SESSION_STATUS, STATUS_START);
+            self.write(step, Message::default().bytes(SESSION_LOG, &start.0))?;
+        }
         let summary = values
+            .into_iter()
             .fold(Message::default(), |summary, value| summary.bytes(SUMMARY_VALUE, &value.0));
         self.write(step, Message::default().bytes(SUMMARY, &summary.0))
     }

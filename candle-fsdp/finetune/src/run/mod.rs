@@ -21,11 +21,13 @@ use self::writes::Writes;
 use crate::args::Args;
 use crate::data::{DataSource, Splits};
 use crate::report::Cost;
+use crate::sample::Preview;
 use crate::task::Task;
 
 pub fn train<T: Task>(
     task: &T,
     data: Splits<T::Data>,
+    previews: Option<&dyn Preview<T::Model>>,
     args: &Args,
     files: &ModelFiles,
     world: &World,
@@ -61,7 +63,7 @@ pub fn train<T: Task>(
         anyhow::Ok(checkpoints.settings(&settings)?.origin(trainer.model(), files)?)
     };
     writes.checkpoints = writes.checkpoints.take().map(settings).transpose()?;
-    let mut run = Run { args, trainer, validation, writes, steps };
+    let mut run = Run { args, trainer, validation, previews, writes, steps };
     if args.checkpoints.resumes() {
         run.resume()?;
     }
@@ -74,6 +76,7 @@ struct Run<'a, M, D: Dataset> {
     args: &'a Args,
     trainer: Trainer<M, D>,
     validation: Option<DataLoader<D>>,
+    previews: Option<&'a dyn Preview<M>>,
     writes: Writes<'a>,
     steps: u64,
 }
@@ -104,6 +107,9 @@ impl<M, D: Dataset> Run<'_, M, D> {
     fn train(&mut self) -> Result<()> {
         let ranks = self.trainer.model().mesh().all().clone();
         let validation_loss = self.validate()?;
+        if self.trainer.steps() == 0 {
+            self.preview()?;
+        }
         self.writes.report.before_steps(self.trainer.steps(), validation_loss)?;
         while self.trainer.steps() < self.steps {
             let (start, sent_before) = (Instant::now(), ranks.total_traffic()?.total().bytes);
@@ -121,8 +127,18 @@ impl<M, D: Dataset> Run<'_, M, D> {
             if self.writes.after_step(&self.trainer, validated?, is_last)? {
                 break;
             }
+            if self.args.previews.is_due(step.number) || is_last {
+                self.preview()?;
+            }
         }
         Ok(())
+    }
+
+    fn preview(&mut self) -> Result<()> {
+        let (model, step) = (self.trainer.model(), self.trainer.steps());
+        self.previews
+            .iter()
+            .try_for_each(|previews| previews.draw(model, step, self.args, &mut self.writes.report))
     }
 
     fn validate(&mut self) -> Result<Option<f64>> {

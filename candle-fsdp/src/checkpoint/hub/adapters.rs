@@ -21,8 +21,8 @@ use crate::shard::{Lora, Network, TOKEN_ROWS};
 const PREFIXES: [&str; 5] =
     [PEFT_PREFIX, DIFFUSERS_PREFIX, COMFYUI_PREFIX, "model.diffusion_model.", "pipe.dit."];
 
-const DOWN: &str = ".lora_A.weight";
-const UP: &str = ".lora_B.weight";
+pub(super) const DOWN: &str = ".lora_A.weight";
+pub(super) const UP: &str = ".lora_B.weight";
 const ALPHA: &str = ".alpha";
 /// Each suffix that may follow a layer's name, with our spelling of it.
 const SUFFIXES: [(&str, &str); 7] = [
@@ -140,6 +140,12 @@ impl Adapters {
         &self.files
     }
 
+    /// The `__metadata__` in the header of their file.
+    #[doc(hidden)]
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.catalog.metadata
+    }
+
     /// The adapters' rank.
     pub fn rank(&self) -> usize {
         self.lora.rank
@@ -228,11 +234,7 @@ fn with_one_rank(
     sizes: &BTreeMap<String, (usize, f64)>,
     (rank, alpha): (usize, f64),
 ) -> Result<HashMap<String, Tensor>> {
-    let read = |name: &String| {
-        let shape = Shape::from_dims(&catalog.entries[name].shape);
-        let values = catalog.get(name, &shape)?.part(0..shape.elem_count())?;
-        Result::Ok(values.to_dtype(DType::F32)?.reshape(shape)?)
-    };
+    let read = |name: &String| read_in_f32(catalog, name);
     let mut matrices = HashMap::new();
     for name in
         catalog.entries.keys().filter(|name| ![DOWN, UP].iter().any(|end| name.ends_with(end)))
@@ -252,7 +254,14 @@ fn with_one_rank(
     Ok(matrices)
 }
 
-fn layers_of(catalog: &Catalog) -> std::collections::BTreeSet<&str> {
+/// On rank 0: the whole of one of the catalog's tensors.
+pub(super) fn read_in_f32(catalog: &Catalog, name: &str) -> Result<Tensor> {
+    let shape = Shape::from_dims(&catalog.entries[name].shape);
+    let values = catalog.get(name, &shape)?.part(0..shape.elem_count())?;
+    Ok(values.to_dtype(DType::F32)?.reshape(shape)?)
+}
+
+pub(super) fn layers_of(catalog: &Catalog) -> std::collections::BTreeSet<&str> {
     let names = catalog.entries.keys();
     names
         .filter_map(|name| [DOWN, UP, ALPHA].iter().find_map(|end| name.strip_suffix(end)))

@@ -1,5 +1,6 @@
 //! Models, adapters and states in the Hub's layout, which transformers, diffusers and PEFT share.
 
+mod adapter_sum;
 mod adapters;
 mod export;
 mod import;

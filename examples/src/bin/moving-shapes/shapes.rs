@@ -7,8 +7,8 @@ use candle_fsdp_models::wan::flow::{self, Example, Noised};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-const FRAMES: usize = 8;
-const SIDE: usize = 16;
+pub const FRAMES: usize = 8;
+pub const SIDE: usize = 16;
 const COLOURS: [[f32; 3]; 3] = [[1., 0.3, 0.2], [0.2, 0.9, 0.3], [0.3, 0.5, 1.]];
 /// How far outside a disc, a square and a cross a point is, in pixels.
 const OUTLINES: [fn(f32, f32) -> f32; 3] = [
@@ -39,6 +39,13 @@ impl Caption {
     /// One caption for each direction is held out. The model meets its words only in other captions.
     pub fn is_held_out(&self) -> bool {
         (self.colour, self.outline) == [(0, 0), (1, 1), (2, 2), (0, 1)][self.direction]
+    }
+
+    /// The three words, joined as a file's name.
+    pub fn name(&self) -> String {
+        let colour = ["red", "green", "blue"][self.colour];
+        let outline = ["disc", "square", "cross"][self.outline];
+        format!("{colour}-{outline}-{}", ["right", "down", "left", "up"][self.direction])
     }
 
     /// The caption's embedding: a one-hot token for each word.
@@ -78,7 +85,8 @@ fn video(value: impl Fn(usize, [f32; 3]) -> f32) -> Result<Tensor> {
 }
 
 pub struct Shapes {
-    pub captions: Vec<Caption>,
+    /// Each caption, with the pixels that were read from its video.
+    pub clips: Vec<(Caption, Tensor)>,
     pub timesteps: Timesteps,
 }
 
@@ -86,14 +94,13 @@ impl Dataset for Shapes {
     type MicroBatch = Noised;
 
     fn samples(&self) -> usize {
-        self.captions.len()
+        self.clips.len()
     }
 
     fn load(&self, draws: &[Draw]) -> Result<Noised> {
         let example = |draw: &Draw| {
-            let (caption, mut random) =
-                (self.captions[draw.sample], ChaCha8Rng::seed_from_u64(draw.position));
-            let latents = caption.clip()?;
+            let (caption, latents) = self.clips[draw.sample].clone();
+            let mut random = ChaCha8Rng::seed_from_u64(draw.position);
             Ok(Example {
                 sigma: self.timesteps.quantile(random.random()) as f32,
                 noise: flow::noise(&mut random, latents.shape())?,
