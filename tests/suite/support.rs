@@ -208,9 +208,13 @@ pub fn with_last_data<'a>(words: impl Iterator<Item = &'a str>) -> Vec<&'a str> 
 pub struct Folder(tempfile::TempDir);
 
 impl Folder {
+    pub fn empty() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
     /// With a copy of a fixture's model as `model`, and of any data that it has as `rows.safetensors` or `clips`.
     pub fn with(case: &str) -> Self {
-        let (folder, case) = (Self(tempfile::tempdir().unwrap()), fixture(case));
+        let (folder, case) = (Self::empty(), fixture(case));
         for part in ["model", "clips"].into_iter().filter(|part| case.join(part).exists()) {
             copy_folder(&case.join(part), &folder.path(part));
         }

@@ -131,6 +131,7 @@ fn flow_matching_has_the_same_loss_and_gradient_on_gpus() -> Result<()> {
             noise: noise((16, 2, 2, 4), 2),
             sigma: 0.4,
             clean_first_frame: true,
+            mask: None,
             text: noise((512, 10), 3),
             image_latents: Some(noise((20, 2, 2, 4), 4)),
             image_embeds: Some(noise((3, 6), 5)),

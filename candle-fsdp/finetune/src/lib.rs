@@ -20,6 +20,7 @@ mod pipeline;
 mod data;
 mod report;
 
+mod encode;
 mod task;
 
 mod sample;
@@ -32,6 +33,7 @@ mod program;
 pub use args::{Architecture, ModelArgs, RankArgs};
 pub use data::text::{Prompts, tokenizer};
 pub use data::{Checksum, DataSource};
+pub use encode::run_wan_encode;
 pub use memory::peak_memory;
 pub use program::{run, run_built_in};
 pub use report::show_warnings;

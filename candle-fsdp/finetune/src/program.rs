@@ -9,6 +9,7 @@ use candle_fsdp_models::decoder::DecoderConfig;
 
 use crate::args::{Architecture, Args, Tasks, with_flags};
 use crate::data::{DataSource, Splits, text};
+use crate::encode::{encode_data, largest_clip};
 use crate::memory::ADVICE;
 use crate::plan::{self, Inputs, Plan};
 use crate::report::show_warnings;
@@ -115,15 +116,17 @@ fn train_built_in(args: &mut Args, world: &World) -> Result<()> {
         }
         Architecture::Wan(config) => {
             args.refuse_flags_of_text()?;
-            let task = FlowMatching(*config);
-            if args.data.paths.is_empty() {
-                ensure!(
-                    args.previews.sample_prompts.is_none(),
-                    "--sample-prompts is for a run that trains on --data; wan-sample draws without training"
-                );
+            let is_trained = !args.data.paths.is_empty();
+            ensure!(
+                is_trained || args.previews.sample_prompts.is_none(),
+                "--sample-prompts is for a run that trains on --data; wan-sample draws without training"
+            );
+            let previews = Previews::open(args, &files, &config, world)?;
+            let task =
+                FlowMatching { encoded: encode_data(args, &config, world)?, config: *config };
+            if !is_trained {
                 return merge_or_evaluate(&task, args, &files, world);
             }
-            let previews = Previews::open(args, &files, &task.0, world)?;
             let data = Splits::open(args, &files, world, |source| task.open_data(source))?;
             plan::fit(&task, args, &files, world, || {
                 Inputs::largest_of::<FlowMatching>(&data.training)
@@ -172,8 +175,11 @@ fn plan_built_in(args: &mut Args, world: &World) -> Result<Plan> {
             Plan::new(&task, args, &files, || Inputs::blank_rows(&task.0, args, &files, world))
         }
         Architecture::Wan(config) => {
-            let task = FlowMatching(*config);
-            Plan::new(&task, args, &files, || Inputs::blank_clips(&task.0, args))
+            if args.planning.clip_size.is_none() {
+                args.planning.clip_size = largest_clip(args, &config)?;
+            }
+            let task = FlowMatching { config: *config, encoded: Default::default() };
+            Plan::new(&task, args, &files, || Inputs::blank_clips(&task.config, args))
         }
     }
 }

@@ -3,9 +3,11 @@
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use encoding_rs::{Decoder, DecoderResult};
 use serde_json::Value;
+use toml::Spanned;
+use toml::de::DeTable;
 
 /// The most characters of a file that a message quotes.
 const QUOTED: usize = 80;
@@ -73,6 +75,15 @@ impl<R: Read> Iterator for Chunks<R> {
 /// Parses a JSON file. A missing file gives null.
 pub fn json(file: Option<Vec<u8>>) -> Result<Value> {
     file.map_or(Ok(Value::Null), |bytes| Ok(serde_json::from_str(&decode(bytes)?)?))
+}
+
+/// Parses a TOML file, keeping where each key is.
+pub fn toml(text: &str) -> Result<Spanned<DeTable<'_>>> {
+    DeTable::parse(text).map_err(|error| {
+        let line = line_at(text.as_bytes(), error.span().map_or(0, |span| span.start));
+        let shown = quoted(text.lines().nth(line - 1).unwrap_or_default());
+        anyhow!("line {line}: {}, in {shown}", error.message().trim_end())
+    })
 }
 
 pub fn with_unix_line_ends(text: &str) -> String {

@@ -19,6 +19,8 @@ pub struct Example {
     pub sigma: f32,
     /// Whether the first frame gets no noise and the timestep 0, and is not scored.
     pub clean_first_frame: bool,
+    /// The weight of each `[height, width]` in the loss, in every frame. The mean is still over all elements.
+    pub mask: Option<Tensor>,
     /// The embedded caption, `[tokens, text_dim]`.
     pub text: Tensor,
     /// For image-to-video, the channels that go in after the noisy ones.
@@ -35,7 +37,7 @@ pub struct Noised {
     image_embeds: Option<Tensor>,
     /// The noise minus the clean latents, which the model should predict.
     flow: Tensor,
-    /// The weight of each frame in the loss, if some frames do not count. Within a clip their mean is 1.
+    /// The weights in the loss, if some frames or pixels do not count in full.
     weights: Option<Tensor>,
 }
 
@@ -66,6 +68,17 @@ impl Noised {
         let weight =
             |clip: &Example| frames as f32 / (frames - usize::from(clip.clean_first_frame)) as f32;
 
+        let mut weights = by_frame.then(|| table(&weight)).transpose()?;
+        if let Some(any) = examples.iter().find_map(|clip| clip.mask.as_ref()) {
+            let masks =
+                examples.iter().map(|clip| clip.mask.clone().map_or_else(|| any.ones_like(), Ok));
+            let masks = Tensor::stack(&masks.collect::<Result<Vec<_>>>()?, 0)?
+                .unsqueeze(1)?
+                .unsqueeze(1)?;
+            weights =
+                Some(weights.map_or(Ok(masks.clone()), |frames| frames.broadcast_mul(&masks))?);
+        }
+
         let noisy = (clean.broadcast_mul(&(1. - &sigma)?)? + noise.broadcast_mul(&sigma)?)?;
         let timesteps = (sigma * TIMESTEPS)?;
         Ok(Self {
@@ -77,7 +90,7 @@ impl Noised {
             text: stacked(|clip| &clip.text)?,
             image_embeds: stacked_if_any(|clip| clip.image_embeds.as_ref())?,
             flow: (noise - clean)?,
-            weights: by_frame.then(|| table(&weight)).transpose()?,
+            weights,
         })
     }
 }

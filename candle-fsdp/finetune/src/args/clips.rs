@@ -1,8 +1,12 @@
-//! The flags that say how clips are noised.
+//! The flags that say how clips are made, noised and scored.
+
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use candle_fsdp_models::wan::flow::TIMESTEPS;
 use candle_fsdp_models::wan::{Timesteps, WanConfig};
+
+use super::media::MediaArgs;
 
 #[derive(clap::Args, Clone, Debug, Default, PartialEq, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -29,6 +33,18 @@ pub struct ClipArgs {
     /// TI2V: train image-to-video on this share of the clips, whose first frame gets no noise and no loss
     #[arg(long, value_name = "SHARE", num_args = 0..=1, default_missing_value = "1", value_parser = share)]
     clean_first_frame: Option<f64>,
+
+    #[command(flatten)]
+    #[serde(skip)]
+    pub media: MediaArgs,
+    /// A folder with an image for each video or image, of the same name: the loss counts where it is white
+    #[arg(long, value_name = "DIR")]
+    #[serde(skip)]
+    pub masks: Option<PathBuf>,
+    /// The chance that a clip is trained on with the empty caption
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub caption_dropout: Option<f64>,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, serde::Serialize)]
@@ -57,7 +73,14 @@ impl ClipArgs {
     }
 
     pub fn sets_timesteps(&self) -> bool {
-        Self { clean_first_frame: None, ..self.clone() }.are_set()
+        let numbers = [
+            self.logit_mean,
+            self.logit_std,
+            self.timestep_shift,
+            self.min_timestep,
+            self.max_timestep,
+        ];
+        self.timestep_sampling.is_some() || numbers.iter().any(Option::is_some)
     }
 
     pub fn timesteps(&self, config: &WanConfig) -> Result<Timesteps> {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::ensure;
 use candle_fsdp::data::{DataLoader, Dataset, LastBatch, Sampler};
 use candle_fsdp::{Mesh, Result};
+use candle_fsdp_models::wan::WanConfig;
 
 use super::clips::ClipArgs;
 use super::validation::ValidationArgs;
@@ -18,7 +19,7 @@ const MAX_TOKENS_AT_ONCE: usize = 1 << 22;
 #[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "Data")]
 pub struct DataArgs {
-    /// A language model: .txt, .jsonl, .json or .parquet files of texts or conversations, a folder or a glob of them, or a .safetensors of `input_ids`. Wan: a folder of encoded clips, such as musubi-tuner's cache. Repeat it for more
+    /// A language model: .txt, .jsonl, .json or .parquet files of texts or conversations, a folder or a glob of them, or a .safetensors of `input_ids`. Wan: a folder of videos, images and captions, a dataset file of musubi-tuner or diffusion-pipe, or a folder of encoded clips. Repeat it for more
     #[arg(long = "data", value_name = "PATH", num_args = 1.., required_unless_present_any = ["plan", "lora_merge", "validation_data"])]
     #[serde(skip)]
     pub paths: Vec<PathBuf>,
@@ -89,9 +90,19 @@ impl DataArgs {
             !(self.clips.are_set()
                 || self.no_buckets
                 || self.validation.validation_timesteps.is_some()),
-            "the flags for timesteps, --clean-first-frame and --no-buckets are for a Wan, and this is a language model"
+            "the flags for videos and images, those for timesteps, --clean-first-frame and --no-buckets are for a Wan, and this is a language model"
         );
         Ok(())
+    }
+
+    /// Refuses what would keep a run from training this model on clips.
+    pub fn check_suit_clips(&self, config: &WanConfig) -> anyhow::Result<()> {
+        ensure!(self.seq_len.is_none(), "--seq-len packs text, and this model trains on clips");
+        ensure!(
+            config.branches() == 0,
+            "`enable_mcp` is set, but clips hold no later chunks for its branches: set it to false, or train with `Wan::forward_with_branches`"
+        );
+        self.clips.timesteps(config).and(self.clips.clean_first_frames(config)).map(drop)
     }
 
     /// Whether buckets change the order of the samples.

@@ -8,6 +8,7 @@ mod data;
 mod errors;
 mod experts;
 mod lora;
+mod media;
 mod model;
 mod optimizer;
 mod output;
@@ -37,6 +38,7 @@ pub use self::data::DataArgs;
 pub use self::errors::with_flags;
 pub use self::experts::ExpertArgs;
 pub use self::lora::{Base, LoraArgs};
+pub use self::media::{Fps, MediaArgs};
 pub use self::model::{Architecture, ModelArgs};
 use self::optimizer::Optimizer;
 pub use self::optimizer::OptimizerArgs;
@@ -53,7 +55,7 @@ use self::tokens::TokenArgs;
 use crate::memory::list_savings;
 
 const EXAMPLES: &str = "Examples:
-  finetune --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --data clips/ --nproc 4 --lora-rank 16 --checkpoint-dir run --resume --output tuned
+  finetune --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --data videos/ --nproc 4 --lora-rank 16 --checkpoint-dir run --resume --output tuned
   finetune --config tuned/finetune.toml --lr 5e-5 --checkpoint-dir run-again --output tuned-again";
 
 /// Fine-tunes a Wan video transformer or a language model, fully sharded.
@@ -149,6 +151,13 @@ impl Args {
             .collect()
     }
 
+    /// The folders that the run has a flag for, which are therefore not read as subfolders of clips.
+    pub fn folders_apart(&self) -> Vec<PathBuf> {
+        let single = [&self.text.cache_dir, &self.progress.tensorboard, &self.data.clips.masks];
+        let data = self.data.paths.iter().chain(&self.data.validation.validation_data);
+        single.into_iter().flatten().chain(data).cloned().chain(self.written_folders()).collect()
+    }
+
     /// The single files that the run logs to, each with its flag.
     pub fn logs(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
         let logs = [("--metrics", &self.output.metrics), ("--timeline", &self.progress.timeline)];
@@ -160,7 +169,6 @@ impl Args {
         let flags = [
             ("chat-template", self.text.chat_template.is_some()),
             ("columns", !self.text.columns.is_empty()),
-            ("cache-dir", self.text.cache_dir.is_some()),
             ("show-sample", self.text.show_sample.is_some()),
             ("micro-batch-tokens", self.data.micro_batch_tokens.is_some()),
             ("validation-split", self.data.validation.validation_split.is_some()),

@@ -97,12 +97,29 @@ impl ModelArgs {
 
     /// Finds a Wan. Of A14B it is the model of `--expert`, or else the high-noise one if that is there.
     pub(crate) fn open_any_expert(&self, world: &World) -> Result<(ModelFiles, WanConfig)> {
+        self.any_expert_with(wan::open, world)
+    }
+
+    /// The config of [`Self::open_any_expert`], for which no weights are downloaded.
+    pub(crate) fn config_of_any_expert(&self, world: &World) -> Result<WanConfig> {
+        Ok(self.any_expert_with(wan::open_config, world)?.1)
+    }
+
+    fn any_expert_with(
+        &self,
+        open_wan: impl Fn(
+            Source,
+            Option<Expert>,
+            &Group,
+        ) -> candle_fsdp::Result<(ModelFiles, WanConfig)>,
+        world: &World,
+    ) -> Result<(ModelFiles, WanConfig)> {
         let open = |source: Source, given, group: &Group| {
             let needs_another = |found: &candle_fsdp::Result<_>| matches!(found, Err(candle_fsdp::Error::Argument { name, .. }) if name == "expert");
-            let mut found = wan::open(source.clone(), given, group);
+            let mut found = open_wan(source.clone(), given, group);
             for expert in [Expert::High, Expert::Low] {
                 if given.is_none() && needs_another(&found) {
-                    found = wan::open(source.clone(), Some(expert), group);
+                    found = open_wan(source.clone(), Some(expert), group);
                 }
             }
             found

@@ -1,5 +1,6 @@
 //! The flags that say what to write.
 
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -21,6 +22,9 @@ pub struct OutputArgs {
     /// Save the checkpoint with the lowest validation loss, and not the last step
     #[arg(long, requires_all = ["folder", "checkpoint_dir", "held_out"])]
     pub output_best: bool,
+    /// Also save after every K steps, in a subfolder such as step-00000500, so that the best can be picked
+    #[arg(long, value_name = "K", requires = "folder")]
+    save_every: Option<NonZeroU64>,
     /// Save no model, however long the run lasts
     #[arg(long, conflicts_with = "folder")]
     pub no_output: bool,
@@ -44,6 +48,12 @@ fn bytes_of_megabytes(text: &str) -> std::result::Result<u64, String> {
 }
 
 impl OutputArgs {
+    /// The folder that this step is to be saved in, if any.
+    pub fn folder_of_step(&self, step: u64) -> Option<PathBuf> {
+        let is_due = self.save_every.is_some_and(|every| step % every == 0);
+        Some(self.folder.as_ref().filter(|_| is_due)?.join(format!("step-{step:08}")))
+    }
+
     pub fn export(&self, files: &ModelFiles, folder: Destination) -> Result<Export> {
         let export = self
             .max_file_size

@@ -38,7 +38,7 @@ pub struct TextArgs {
     /// Take fields from columns of other names, as in 'text=body' or 'instruction=question,output=answer'
     #[arg(long, value_name = "FIELD=COLUMN", value_delimiter = ',', value_parser = column)]
     pub(super) columns: Vec<(String, String)>,
-    /// Where tokenised data is kept for later runs [default: ~/.cache/candle-fsdp/data]
+    /// Where tokenised text and encoded videos are kept for later runs [default: ~/.cache/candle-fsdp/data]
     #[arg(long, value_name = "DIR")]
     pub cache_dir: Option<PathBuf>,
     /// Train nothing, and print the first or the N-th sample as the model sees it, with the counted tokens marked

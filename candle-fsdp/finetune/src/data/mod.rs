@@ -10,4 +10,4 @@ mod files;
 mod source;
 
 pub use self::checksum::Checksum;
-pub use self::source::{DataSource, Splits};
+pub use self::source::{DataSource, Splits, cannot_train_on};

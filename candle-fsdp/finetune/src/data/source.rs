@@ -161,6 +161,6 @@ pub(super) fn visible_entries(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-pub(super) fn cannot_train_on(path: &Path) -> String {
+pub fn cannot_train_on(path: &Path) -> String {
     format!("cannot train on {}", path.display())
 }

@@ -12,6 +12,7 @@ use candle_fsdp_models::wan::flow::{Example, Noised};
 
 use crate::args::{Args, ClipSize};
 use crate::data::DataSource;
+use crate::data::clips::media::Geometry;
 use crate::data::tokens::{Rows, Tokens, default_seq_len};
 use crate::task::Task;
 
@@ -102,7 +103,7 @@ impl Inputs<'_, Noised> {
             "--seq-len is for a language model, and this is a Wan; give --clip-size"
         );
         let size = args.planning.clip_size.context(
-            "the plan of a Wan needs --clip-size: frames, height and width in pixels, as in 81x480x832",
+            "the plan of a Wan needs --clip-size: frames, height and width in pixels, as in 81x480x832; or videos as --data",
         )?;
         let clean_first_frames = args.data.clips.clean_first_frames(config)? > 0.;
         let of = |size: ClipSize| {
@@ -126,12 +127,11 @@ impl Inputs<'_, Noised> {
     }
 }
 
-/// Wan's VAEs keep the first frame and one of every four after it. TI2V-5B's VAE, which has 48 channels,
-/// shrinks the height and width by 16. The other VAE shrinks them by 8.
+/// Wan's VAEs keep the first frame and one of every four after it.
 fn latent_size(size: ClipSize, config: &WanConfig) -> Result<[usize; 3]> {
     let ([frames, height, width], [_, patch_height, patch_width]) =
         (size.map(usize::from), config.patch_size());
-    let stride = if config.out_channels() == 48 { 16 } else { 8 };
+    let stride = Geometry::released(config).factor;
     let (rows, columns) = (stride * patch_height, stride * patch_width);
     ensure!(
         frames % 4 == 1 && height.is_multiple_of(rows) && width.is_multiple_of(columns),
@@ -154,6 +154,7 @@ fn blank_clip(
         noise: latents(config.out_channels())?,
         sigma: 0.,
         clean_first_frame,
+        mask: None,
         text: zeros(&[config.text_len(), config.text_dim()])?,
         image_latents: conditioning.map(latents).transpose()?,
         image_embeds: config.image_dim().map(|dim| zeros(&[IMAGE_TOKENS, dim])).transpose()?,

@@ -124,7 +124,7 @@ impl<M, D: Dataset> Run<'_, M, D> {
             let validated = if is_due { self.validate() } else { Ok(None) };
             // The step is reported before any save, so that no checkpoint is ahead of the metrics.
             self.writes.report.step(&step, cost, validated.as_ref().ok().copied().flatten());
-            if self.writes.after_step(&self.trainer, validated?, is_last)? {
+            if self.writes.after_step(&mut self.trainer, validated?, is_last)? {
                 break;
             }
             if self.args.previews.is_due(step.number) || is_last {

@@ -26,6 +26,8 @@ pub struct Writes<'a> {
     pub report: Report,
     pub checkpoints: Option<Checkpoints>,
     output: Option<Output>,
+    /// The files that the run reads, which no save may replace.
+    inputs: Vec<PathBuf>,
     /// Whether a run with nowhere to save is still to get a folder, if it lasts.
     awaits_output: bool,
     /// Catches signals only if there is somewhere to save. Otherwise a signal ends the process at once.
@@ -73,6 +75,7 @@ impl<'a> Writes<'a> {
             report,
             checkpoints,
             output,
+            inputs,
             awaits_output,
             stop: None,
             started: now,
@@ -99,10 +102,18 @@ impl<'a> Writes<'a> {
     /// Saves what is due after a step, and returns whether a signal asks to stop before the next.
     pub fn after_step<M, D: Dataset>(
         &mut self,
-        trainer: &Trainer<M, D>,
+        trainer: &mut Trainer<M, D>,
         validation_loss: Option<f64>,
         is_last: bool,
     ) -> Result<bool> {
+        // This comes before any checkpoint, or a kill between the two would lose it for good.
+        if let Some(folder) = self.args.output.folder_of_step(trainer.steps()) {
+            trainer.check_weights()?;
+            Output::open(&folder, &self.inputs, self.args, self.files, self.ranks)?
+                .save(trainer, self.ranks)?;
+            self.report.say(&format!("saved in {}", folder.display()));
+        }
+        let trainer = &*trainer;
         if let Some((checkpoints, loss)) = self.checkpoints.as_mut().zip(validation_loss)
             && checkpoints.save_if_best(trainer.steps(), loss, &[("trainer", trainer)])?
         {

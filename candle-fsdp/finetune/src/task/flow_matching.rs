@@ -9,10 +9,14 @@ use candle_fsdp_models::wan::{Wan, WanConfig};
 use candle_nn::VarBuilder;
 
 use super::Task;
-use crate::data::clips::Clips;
+use crate::data::clips::{Clips, Encoded};
 use crate::data::{Checksum, DataSource};
 
-pub struct FlowMatching(pub WanConfig);
+pub struct FlowMatching {
+    pub config: WanConfig,
+    /// What became of the videos and images among the data.
+    pub encoded: Encoded,
+}
 
 impl Task for FlowMatching {
     type Model = Wan;
@@ -21,11 +25,11 @@ impl Task for FlowMatching {
     const LEFTOVERS: &[&str] = &["*.norm_added_q.weight", "rope.freqs*", "mcp_*"];
 
     fn build(&self, vb: VarBuilder) -> Result<Wan> {
-        Wan::new(&self.0, vb)
+        Wan::new(&self.config, vb)
     }
 
     fn open_data(&self, source: &DataSource) -> anyhow::Result<Clips> {
-        Clips::open(source, &self.0)
+        Clips::open(source, &self.config, &self.encoded)
     }
 
     fn loss_sum(model: &Sharded<Wan>, clips: Noised) -> Result<Tensor> {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 const EXIF_BYTES: u64 = 1 << 16;
 const ORIENTATION_TAG: u32 = 0x112;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Format {
     /// One picture, with ffmpeg's name for its codec and EXIF's orientation, from 1 to 8.
     Still {

@@ -3,6 +3,7 @@
 mod ffmpeg;
 mod format;
 mod frame;
+mod listing;
 mod read;
 mod resample;
 mod write;

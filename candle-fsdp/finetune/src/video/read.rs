@@ -3,7 +3,7 @@
 //! ffmpeg first lists a file's frames with their times. We choose among them, and later have it decode them again.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::ChildStdout;
 
@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::ffmpeg::{self, Ffmpeg};
 use super::format::Format;
 use super::frame::Frame;
+use super::listing::Listing;
 use super::resample::Filter;
 
 /// The containers that are read. None of them can make ffmpeg open another file, as a playlist does.
@@ -27,7 +28,7 @@ const MAX_FRAMES: usize = 1 << 22;
 const MAX_PIXEL_ASPECT: f64 = 8.;
 
 /// A video or an image that has been checked. Its frames are upright, have square pixels, and are laid over white.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Video {
     path: PathBuf,
     format: Format,
@@ -37,6 +38,7 @@ pub struct Video {
     stored_size: [usize; 2],
     pixel_aspect: f64,
     seconds: f64,
+    rate: f64,
     /// For each of our frames, its number in the file.
     picks: Vec<usize>,
 }
@@ -54,6 +56,7 @@ impl Video {
                 stored_size: [0; 2],
                 pixel_aspect: 1.,
                 seconds: 0.,
+                rate: 1.,
                 picks: Vec::new(),
             };
             if !video.is_image() {
@@ -93,6 +96,24 @@ impl Video {
         self.seconds
     }
 
+    /// How many of the frames that were found play in a second, on average.
+    pub fn rate(&self) -> f64 {
+        self.rate
+    }
+
+    /// Keeps this `share` of the frames, evenly and from the first.
+    pub(crate) fn thinned(mut self, share: f64) -> Self {
+        let period = |nth: usize| (nth as f64 * share + 1e-9) as usize;
+        let kept = (0..self.picks.len()).filter(|nth| *nth == 0 || period(*nth) > period(nth - 1));
+        (self.picks, self.rate) = (kept.map(|nth| self.picks[nth]).collect(), self.rate * share);
+        self
+    }
+
+    /// The numbers that these frames have in the file.
+    pub(crate) fn numbers(&self, frames: std::ops::Range<usize>) -> &[usize] {
+        &self.picks[frames]
+    }
+
     /// Decodes the frames, one at a time.
     pub fn frames(&self) -> Result<Frames<'_>> {
         let decoding = self.decode(&["-pix_fmt", "rgba", "-f", "rawvideo"]);
@@ -105,10 +126,12 @@ impl Video {
     fn list_packets(&mut self) -> Result<()> {
         let (mut ffmpeg, pipe) = self.start(&["-c", "copy", "-f", "framecrc"])?;
         let (mut listing, mut start, mut end) = (Listing::new(pipe), f64::MAX, f64::MIN);
+        let mut count = 0.;
         while let Some([from, to]) = listing.next()? {
-            (start, end) = (start.min(from), end.max(to));
+            (start, end, count) = (start.min(from), end.max(to), count + 1.);
         }
-        self.seconds = (end - start).max(0.);
+        self.seconds = (end - start).max(ROUNDING);
+        self.rate = count / self.seconds;
         let log = ffmpeg.finish()?.to_lowercase();
         self.decoder = match &*listing.codec {
             "vp8" if log.contains("alpha_mode") => Some("libvpx".into()),
@@ -144,6 +167,7 @@ impl Video {
             count += 1;
         }
         picks.truncate(most);
+        self.rate = rate.unwrap_or(self.rate);
         ensure!(
             (1. / MAX_PIXEL_ASPECT..=MAX_PIXEL_ASPECT).contains(&listing.pixel_aspect),
             "it says that its pixels are {} times as wide as they are high",
@@ -196,63 +220,6 @@ fn open_file(path: &Path) -> Result<File> {
 
 fn cannot_read(path: &Path) -> String {
     format!("cannot read {}", path.display())
-}
-
-/// ffmpeg's format `framecrc`: a few lines that describe the stream, and then one for each packet or frame.
-struct Listing {
-    lines: std::io::Lines<BufReader<ChildStdout>>,
-    /// The unit of its times, in seconds.
-    time_base: f64,
-    codec: String,
-    size: [usize; 2],
-    pixel_aspect: f64,
-}
-
-impl Listing {
-    fn new(pipe: ChildStdout) -> Self {
-        let lines = BufReader::new(pipe).lines();
-        Self { lines, time_base: 0., codec: String::new(), size: [0; 2], pixel_aspect: 1. }
-    }
-
-    /// When the next entry starts and ends, in seconds.
-    fn next(&mut self) -> Result<Option<[f64; 2]>> {
-        while let Some(line) = self.lines.next().transpose()? {
-            let entry = self.parse(&line).with_context(|| format!("ffmpeg listed `{line}`"))?;
-            if entry.is_some() {
-                return Ok(entry);
-            }
-        }
-        Ok(None)
-    }
-
-    fn parse(&mut self, line: &str) -> Option<Option<[f64; 2]>> {
-        let pair = |text: &str, separator| {
-            let (first, second) = text.split_once(separator)?;
-            Some([first.parse::<usize>().ok()?, second.parse().ok()?])
-        };
-        let ratio = |[above, below]: [usize; 2]| match above {
-            0 => 1.,
-            _ => above as f64 / below as f64,
-        };
-        match line.split_once(": ") {
-            Some(("#tb 0", value)) => self.time_base = ratio(pair(value, '/')?),
-            Some(("#sar 0", value)) => self.pixel_aspect = ratio(pair(value, '/')?),
-            Some(("#dimensions 0", value)) => self.size = pair(value, 'x')?,
-            Some(("#codec_id 0", value)) => self.codec = value.into(),
-            _ if line.starts_with('#') => {}
-            _ => {
-                let fields = Vec::from_iter(line.split(',').map(str::trim));
-                let [decoded, shown, duration] =
-                    [1, 2, 3].map(|at| fields.get(at)?.parse::<i64>().ok());
-                // A cut that copied its packets keeps some from before its start, flagged to be discarded.
-                let is_shown = !fields.iter().any(|field| ["F=0x4", "F=0x5"].contains(field));
-                let start = shown.filter(|time| *time != i64::MIN).or(decoded)? as f64;
-                let times = [start, start + duration? as f64].map(|time| time * self.time_base);
-                return Some(is_shown.then_some(times));
-            }
-        }
-        Some(None)
-    }
 }
 
 /// The frames of a [`Video`]. Those that [`Iterator::nth`] passes over cost only their decoding.

@@ -106,6 +106,7 @@ impl Dataset for Shapes {
                 noise: flow::noise(&mut random, latents.shape())?,
                 latents,
                 clean_first_frame: false,
+                mask: None,
                 text: caption.text()?,
                 image_latents: Some(coordinates()?),
                 image_embeds: None,

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::error::ErrorKind;
 use clap::{Arg, Command};
-use toml::de::{DeTable, DeValue};
+use toml::de::DeValue;
 
 use super::{arity, flags, name, negation, repeats, suggest, with_hyphens};
-use crate::text_file::{self, quoted};
+use crate::text_file;
 
 const SIZE_LIMIT: u64 = 1 << 20;
 
@@ -26,14 +26,7 @@ pub fn entries<'a>(path: &Path, command: &'a Command) -> Result<Vec<Entry<'a>>> 
         SIZE_LIMIT >> 20
     );
     let text = text_file::read(path)?;
-    let table = DeTable::parse(&text).map_err(|error| {
-        let line = text_file::line_at(text.as_bytes(), error.span().map_or(0, |span| span.start));
-        anyhow!(
-            "line {line}: {}, in {}",
-            error.message().trim_end(),
-            quoted(text.lines().nth(line - 1).unwrap_or_default())
-        )
-    })?;
+    let table = text_file::toml(&text)?;
     let mut pairs = Vec::from_iter(table.get_ref());
     pairs.sort_by_key(|(key, _)| key.span().start);
 

@@ -7,9 +7,10 @@ use super::{name, visible_flags, with_hyphens};
 use crate::text_file::quoted;
 
 /// Flags that musubi-tuner, diffusion-pipe or transformers call something quite different.
-const OTHER_NAMES: [(&str, &[&str]); 10] = [
+const OTHER_NAMES: [(&str, &[&str]); 12] = [
     ("activation-checkpointing", &["gradient-checkpointing"]),
-    ("checkpoint-every", &["save-every-n-steps", "save-steps"]),
+    ("caption-dropout", &["uncond-fraction"]),
+    ("checkpoint-every", &["save-steps"]),
     ("data", &["dataset", "dataset-config"]),
     ("lora-alpha", &["network-alpha", "alpha"]),
     ("lora-rank", &["network-dim", "rank"]),
@@ -17,6 +18,7 @@ const OTHER_NAMES: [(&str, &[&str]); 10] = [
     ("max-grad-norm", &["gradient-clipping"]),
     ("model", &["dit", "ckpt-path"]),
     ("param-dtype", &["mixed-precision", "dtype"]),
+    ("save-every", &["save-every-n-steps"]),
     ("steps", &["max-train-steps", "max-steps"]),
 ];
 /// The least Jaro similarity, from 0 to 1, at which a flag is suggested.

@@ -11,6 +11,8 @@ const RELEASED_TEXT_DIM: usize = 4096;
 
 #[derive(Serialize, Deserialize)]
 pub struct Clip {
+    /// The name of its file, or the one that `wan-encode` would give that.
+    pub name: String,
     pub latents: Stored,
     pub text: Stored,
     /// The text is padded with zeros to this many tokens.
@@ -19,6 +21,10 @@ pub struct Clip {
     pub image_embeds: Option<Stored>,
     pub noise: Option<Stored>,
     pub sigma: Option<f32>,
+    /// The weight of each latent pixel in the loss, from 0 to 255.
+    pub mask: Option<Stored>,
+    /// How many samples of an epoch it is.
+    pub repeats: usize,
 }
 
 impl Clip {
@@ -29,6 +35,7 @@ impl Clip {
         // The released models were trained to attend to the padding too.
         let padded = if config.text_dim() == RELEASED_TEXT_DIM { config.text_len() } else { 0 };
         Ok(Self {
+            name: file.name(),
             latents,
             text_tokens: text.shape.first().copied().unwrap_or(0).max(padded),
             text,
@@ -36,6 +43,8 @@ impl Clip {
             image_embeds: file.find("image_embeds")?,
             noise: file.find("noise")?,
             sigma: file.find("sigma")?.map(read_sigma).transpose()?,
+            mask: None,
+            repeats: 1,
         })
     }
 
@@ -96,7 +105,9 @@ impl Clip {
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = &Stored> {
-        let optional = [&self.image_latents, &self.image_embeds, &self.noise].into_iter().flatten();
+        let optional = [&self.image_latents, &self.image_embeds, &self.noise, &self.mask]
+            .into_iter()
+            .flatten();
         [&self.latents, &self.text].into_iter().chain(optional)
     }
 

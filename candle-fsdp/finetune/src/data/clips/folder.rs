@@ -64,11 +64,11 @@ pub fn clips(
 
 /// The folder's own files or, if it has none, those of its subfolders; and the clips that lie deeper.
 fn files(folder: &Path, others: &[PathBuf]) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
-    ensure!(!folder.is_file(), "a Wan trains on a folder with a .safetensors file for each clip");
-    let others = BTreeSet::from_iter(others.iter().filter_map(|path| path.canonicalize().ok()));
-    let is_read = |path: &PathBuf| {
-        path.is_dir() && path.canonicalize().is_ok_and(|real| !others.contains(&real))
-    };
+    ensure!(
+        !folder.is_file(),
+        "a Wan trains on a folder with a .safetensors file for each clip, a folder of videos, or a dataset file in TOML"
+    );
+    let is_read = |path: &PathBuf| is_subfolder(path, others);
     let mut entries = visible_entries(folder)?;
     let mut files = safetensors(&entries);
     if files.is_empty() {
@@ -97,12 +97,30 @@ fn files(folder: &Path, others: &[PathBuf]) -> Result<(Vec<PathBuf>, Vec<PathBuf
             entries.extend(inner);
         }
     }
-    ensure!(
-        files.len() + too_deep.len() > 0,
-        "it has no .safetensors files; videos and images must first be encoded, as scripts/encode_clips.py does"
-    );
+    ensure!(files.len() + too_deep.len() > 0, "it has no .safetensors files, videos or images");
     too_deep.sort();
     Ok((files, too_deep))
+}
+
+/// Whether [`clips`] would find any.
+pub fn holds_clips(folder: &Path, others: &[PathBuf]) -> bool {
+    let entries = visible_entries(folder).unwrap_or_default();
+    let mut files = safetensors(&entries);
+    if files.is_empty() {
+        let subfolders = entries.iter().filter(|path| is_subfolder(path, others));
+        files.extend(
+            subfolders.flat_map(|path| safetensors(&visible_entries(path).unwrap_or_default())),
+        );
+    }
+    files.iter().any(|path| is_a_clip(path))
+}
+
+/// Whether `path` is a folder that is not among the `others`.
+pub fn is_subfolder(path: &Path, others: &[PathBuf]) -> bool {
+    let is_another = |real: &PathBuf| {
+        others.iter().any(|other| other.canonicalize().is_ok_and(|other| other == *real))
+    };
+    path.is_dir() && path.canonicalize().is_ok_and(|real| !is_another(&real))
 }
 
 fn is_a_clip(path: &Path) -> bool {

@@ -39,6 +39,10 @@ impl Header {
         Ok(Self { path: path.into(), contents, data_start })
     }
 
+    pub fn name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into()
+    }
+
     pub fn find(&self, name: &str) -> Result<Option<Stored>> {
         let Some(TensorInfo { dtype, shape, data_offsets }) = self.contents.info(name) else {
             return Ok(None);

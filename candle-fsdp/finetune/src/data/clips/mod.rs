@@ -1,15 +1,19 @@
-//! The data set of a Wan: folders of encoded clips, noised for flow matching.
+//! The data set of a Wan: encoded clips, noised for flow matching.
+
+pub mod media;
 
 mod clip;
+mod encoded;
 mod folder;
 mod header;
 mod musubi;
 
 use std::collections::BTreeSet;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use candle_core::Tensor;
 use candle_fsdp::data::{Dataset, Draw};
 use candle_fsdp::say;
 use candle_fsdp_models::wan::flow::{self, Example, Noised, TIMESTEPS};
@@ -18,18 +22,24 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use self::clip::Clip;
+pub use self::encoded::{Encoded, EncodedClip};
 use super::source::DataSource;
 
 /// Validation noise does not depend on `--seed`, so that the validation losses of all runs can be compared.
 const VALIDATION_SEED: u64 = u64::MAX;
 
 pub struct Clips {
-    clips: Vec<Clip>,
+    /// A clip is here once for each of its repeats.
+    clips: Vec<Arc<Clip>>,
     /// For each clip, the place of its size among all sizes, from the least work to the most.
     buckets: Vec<usize>,
     timesteps: Timesteps,
     clean_first_frames: f64,
+    /// The chance that a caption is dropped, and the encoded empty caption that then takes its place.
+    caption_dropout: Option<(f64, Tensor)>,
     draws: Draws,
+    /// The files that the clips were made from.
+    inputs: Vec<PathBuf>,
     /// The tokens of the largest clip.
     pub longest: usize,
 }
@@ -45,33 +55,39 @@ enum Draws {
 impl Clips {
     /// Rank 0 checks every file's header. Each rank reads a clip when its turn comes. The folders that
     /// the run writes in hold no clips.
-    pub fn open(source: &DataSource, config: &WanConfig) -> Result<Self> {
+    pub fn open(source: &DataSource, config: &WanConfig, encoded: &Encoded) -> Result<Self> {
         let (args, world) = (&source.args.data, source.world());
-        ensure!(args.seq_len.is_none(), "--seq-len packs text, and this model trains on clips");
-        ensure!(
-            config.branches() == 0,
-            "`enable_mcp` is set, but clips hold no later chunks for its branches: set it to false, or train with `Wan::forward_with_branches`"
-        );
         let (timesteps, clean_first_frames) =
             (args.clips.timesteps(config)?, args.clips.clean_first_frames(config)?);
-        let others =
-            [&source.args.written_folders(), &args.validation.validation_data, source.paths()]
-                .concat();
+        let others = source.args.folders_apart();
         let clips: Vec<Clip> = world.share(|| {
-            let of_each = source
-                .paths()
-                .iter()
-                .map(|folder| folder::clips(folder, &others, args.skip_unusable, config));
+            let of_each = source.paths().iter().map(|path| match encoded.clips_of(path) {
+                Some(clips) => clips.iter().map(|clip| clip.open(config)).collect(),
+                None => folder::clips(path, &others, args.skip_unusable, config),
+            });
             anyhow::Ok(of_each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
         })?;
+        let repeated = |clip: Arc<Clip>| std::iter::repeat_n(clip.clone(), clip.repeats);
+        let clips = Vec::from_iter(clips.into_iter().map(Arc::new).flat_map(repeated));
+        let empty_caption = encoded.empty_caption.as_ref().filter(|_| !source.is_validation());
+        let empty_caption = empty_caption.map(|path| musubi::tensor(path, "varlen_t5")?.read());
+        let caption_dropout = args.clips.caption_dropout.zip(empty_caption.transpose()?);
         let largest = clips.iter().map(|clip| clip.size().iter().product::<usize>()).max();
         let longest = largest.unwrap_or(0) / config.patch_size().iter().product::<usize>();
         let draws = match source.is_validation() {
             true => Draws::Fixed { levels: args.validation.timesteps() },
             false => Draws::Fresh { seed: args.seed },
         };
-        let opened =
-            Self { buckets: buckets(&clips), clips, timesteps, clean_first_frames, draws, longest };
+        let opened = Self {
+            buckets: buckets(&clips),
+            clips,
+            timesteps,
+            clean_first_frames,
+            caption_dropout,
+            draws,
+            inputs: encoded.inputs.clone(),
+            longest,
+        };
         if !source.is_validation() {
             ensure!(
                 !args.clips.sets_timesteps()
@@ -141,21 +157,27 @@ impl Clips {
             Some(noise) => noise.read()?,
             None => flow::noise(&mut random, latents.shape())?,
         };
-        let padding = clip.text_tokens - clip.text.shape[0];
+        let clean_first_frame = !clip.is_image() && random.random_bool(self.clean_first_frames);
+        let text = match &self.caption_dropout {
+            Some((chance, empty)) if random.random_bool(*chance) => empty.clone(),
+            _ => clip.text.read()?,
+        };
+        let mask = clip.mask.as_ref().map(|stored| anyhow::Ok((stored.read()? / 255.)?));
         Ok(Example {
             latents,
             noise,
             sigma: clip.sigma.unwrap_or(sigma as f32),
-            clean_first_frame: !clip.is_image() && random.random_bool(self.clean_first_frames),
-            text: clip.text.read()?.pad_with_zeros(0, 0, padding)?,
+            clean_first_frame,
+            mask: mask.transpose()?,
+            text: text.pad_with_zeros(0, 0, clip.text_tokens.saturating_sub(text.dim(0)?))?,
             image_latents: clip.image_latents.as_ref().map(|stored| stored.read()).transpose()?,
             image_embeds: clip.image_embeds.as_ref().map(|stored| stored.read()).transpose()?,
         })
     }
 }
 
-fn buckets(clips: &[Clip]) -> Vec<usize> {
-    let key = |clip: &Clip| (clip.size().iter().product::<usize>(), clip.size());
+fn buckets(clips: &[Arc<Clip>]) -> Vec<usize> {
+    let key = |clip: &Arc<Clip>| (clip.size().iter().product::<usize>(), clip.size());
     let sizes = Vec::from_iter(BTreeSet::from_iter(clips.iter().map(key)));
     clips.iter().map(|clip| sizes.partition_point(|size| *size < key(clip))).collect()
 }
@@ -190,7 +212,7 @@ impl Clips {
     pub fn checksum(&self) -> u32 {
         let mut hasher = crc32fast::Hasher::new();
         for clip in &self.clips {
-            hasher.update(clip.latents.path.file_name().unwrap_or_default().as_bytes());
+            hasher.update(clip.name.as_bytes());
             for dim in clip.size().into_iter().chain([clip.text.shape[0]]) {
                 hasher.update(&(dim as u64).to_le_bytes());
             }
@@ -210,7 +232,7 @@ impl Clips {
     }
 
     pub fn paths(&self) -> Vec<PathBuf> {
-        let paths = self.clips.iter().flat_map(Clip::tensors).map(|stored| &stored.path);
-        BTreeSet::from_iter(paths).into_iter().cloned().collect()
+        let paths = self.clips.iter().flat_map(|clip| clip.tensors()).map(|stored| &stored.path);
+        BTreeSet::from_iter(paths.chain(&self.inputs)).into_iter().cloned().collect()
     }
 }

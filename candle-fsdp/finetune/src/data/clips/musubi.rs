@@ -29,7 +29,9 @@ pub fn read(file: &Header, config: &WanConfig) -> Result<Option<Cached>> {
     if find(file, "varlen_t5")?.is_some() {
         return Ok(Some(Cached::Text));
     }
-    let Some(latents) = find(file, "latents")? else { return Ok(None) };
+    if !has_latents(file) {
+        return Ok(None);
+    }
     let names = file.contents.offset_keys();
     ensure!(
         !names.iter().any(|name| ["latents_control", "f_indices"].contains(&role(name))),
@@ -38,16 +40,28 @@ pub fn read(file: &Header, config: &WanConfig) -> Result<Option<Cached>> {
     let Some(path) = text_files(&file.path)?.into_iter().find(|path| path.exists()) else {
         return Ok(Some(Cached::Uncaptioned));
     };
-    let text = || find(&Header::read(&path)?, "varlen_t5")?.context("it has no `varlen_t5_*`");
-    Ok(Some(Cached::Clip(Box::new(Clip {
-        latents,
-        text: text().with_context(|| format!("its text is {}", path.display()))?,
+    Ok(Some(Cached::Clip(Box::new(clip(file, &path, config)?))))
+}
+
+/// The clip of a `file` of latents, and of the file that has its `text`.
+pub fn clip(file: &Header, text: &Path, config: &WanConfig) -> Result<Clip> {
+    Ok(Clip {
+        name: file.name(),
+        latents: find(file, "latents")?.context("it has no `latents_*`")?,
+        text: tensor(text, "varlen_t5")
+            .with_context(|| format!("its text is {}", text.display()))?,
         text_tokens: config.text_len(),
         image_latents: find(file, "latents_image")?,
         image_embeds: find(file, "clip")?,
         noise: None,
         sigma: None,
-    }))))
+        mask: None,
+        repeats: 1,
+    })
+}
+
+pub fn tensor(path: &Path, role: &str) -> Result<Stored> {
+    find(&Header::read(path)?, role)?.with_context(|| format!("it has no `{role}_*`"))
 }
 
 pub fn has_latents(file: &Header) -> bool {
