@@ -1,9 +1,10 @@
 """Fine-tunes two models from the Hub on Parquet and ShareGPT files, against transformers' losses.
 
-`finetune` reads the files, on two ranks and packed. The peer trains unsharded on the rows that
-transformers makes of the same texts. GPT-2 has dropout, whose draws differ between the two. So its
-steps are compared on a copy without dropout, and the Hub's model by its validation loss, before
-training and as exported. GPT-2 has no chat template, and is given one.
+`finetune` reads the files, on two ranks and packed. transformers trains on its own rows of the same
+texts, in float64: in float32, its gradient norm for GPT-2 is off by 1e-4 after two steps. GPT-2 has
+dropout, whose draws differ between the two. So its steps are compared on a copy without dropout,
+and the Hub's model by its validation loss, before training and as exported. GPT-2 has no chat
+template, and is given one.
 """
 
 import json
@@ -19,9 +20,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from chats import INSTRUCT, Row, conversations, labelled, save_padded
+from chats import INSTRUCT, Row, conversations, labelled
 from huggingface_hub import snapshot_download
-from jobs import OURS, PEER
+from jobs import OURS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 GPT2, SEQ_LEN, TOLERANCE = "openai-community/gpt2", 48, 1e-4
@@ -29,7 +30,8 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
     "{{ 'assistant:\\n' if add_generation_prompt }}"
 )
-FLAGS = ["--steps=3", "--batch-size=2", "--lr=1e-4", "--no-shuffle"]
+STEPS, BATCH, RATE = 3, 2, 1e-4
+FLAGS = [f"--steps={STEPS}", f"--batch-size={BATCH}", f"--lr={RATE}", "--no-shuffle"]
 
 
 def cases(folder: Path, tokenizer: Any) -> Iterator[tuple[list[str], list[Row]]]:
@@ -66,14 +68,32 @@ def train(command: list[str | Path]) -> tuple[list[dict[str, float]], str]:
         return [json.loads(line) for line in metrics], done.stderr
 
 
-def evaluate(path: str | Path, rows: list[Row]) -> float:
-    model, total = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval(), 0.0
+def mean_loss(model: Any, rows: list[Row]) -> Any:
+    total = torch.zeros(())
     for ids, counts in rows:
-        labels = [id if on else -100 for id, on in zip(ids, counts, strict=True)]
-        with torch.no_grad():
-            loss = model(torch.tensor([ids]), labels=torch.tensor([labels])).loss
-        total += loss.item() * sum(counts[1:])
+        labels = torch.tensor([id if on else -100 for id, on in zip(ids, counts, strict=True)])
+        logits = model(torch.tensor([ids])).logits[0, :-1]
+        total = total + torch.nn.functional.cross_entropy(logits, labels[1:], reduction="sum")
     return total / sum(sum(counts[1:]) for _, counts in rows)
+
+
+def evaluate(path: str | Path, rows: list[Row]) -> float:
+    with torch.no_grad():
+        return float(mean_loss(AutoModelForCausalLM.from_pretrained(path).eval(), rows))
+
+
+def reference(path: str | Path, rows: list[Row]) -> list[dict[str, float]]:
+    """The metrics of each step."""
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float64).train()
+    optimizer, steps = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0, fused=True), []
+    for start in range(0, STEPS * BATCH, BATCH):
+        loss = mean_loss(model, [rows[at % len(rows)] for at in range(start, start + BATCH)])
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        steps.append({"loss": loss.item(), "grad_norm": norm.item()})
+    return steps
 
 
 def compare(what: str, got: list[float], want: list[float]) -> None:
@@ -96,10 +116,9 @@ def check(name: str, folder: Path) -> None:
     model = without_dropout(name, folder / "model") if name == GPT2 else name
     ours = [*OURS, "--nproc=2", "--micro-batch-tokens=256"]
     for flags, rows in cases(folder, AutoTokenizer.from_pretrained(name)):
-        what, table = f"{name} on {Path(flags[0]).name}", folder / "rows.safetensors"
-        save_padded(rows, table)
+        what = f"{name} on {Path(flags[0]).name}"
         got, _ = train([*ours, f"--model={model}", *flags])
-        want, _ = train([*PEER, "--unsharded", f"--model={model}", f"--data={table}"])
+        want = reference(model, rows)
         for key in ("loss", "grad_norm"):
             compare(f"{what}, {key}", *([step[key] for step in run] for run in (got, want)))
         if model != name:

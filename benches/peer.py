@@ -85,8 +85,7 @@ def load(
     for row in rows if "attention_mask" in table else []:
         is_token = row.pop("attention_mask").bool()
         row.update({key: values[is_token] for key, values in row.items()})
-    blocks = model.transformer.h if hasattr(model, "transformer") else model.model.layers
-    return model, list(blocks), rows
+    return model, list(model.model.layers), rows
 
 
 def widen_products() -> None:

@@ -117,13 +117,15 @@ fn a_line_of_json_may_have_a_text_of_any_length_and_nothing_else() -> Result<()>
     assert_eq!(files_in(&folder, "home/candle-fsdp/data").len(), 2, "large data is cached unasked");
 
     let chat = |bytes: usize| {
-        let turns = [("user", "Why?".into()), ("assistant", "So. ".repeat(bytes / 4))];
-        let turns =
-            turns.map(|(role, content): (_, String)| json!({"role": role, "content": content}));
-        folder.write("a.jsonl", json!({"messages": turns}).to_string());
+        let turns = [
+            json!({"role": "user", "content": "Why?"}),
+            json!({"role": "assistant", "content": "@"}),
+        ];
+        let line = json!({"messages": turns}).to_string();
+        folder.write("a.jsonl", line.replace('@', &"So. ".repeat(bytes / 4)));
         "--data a.jsonl --seq-len 64 --cache-dir cache"
     };
-    assert_eq!(checksum(&folder, chat(4 << 20)), checksum(&folder, chat(400)));
+    assert_eq!(checksum(&folder, chat(1 << 20)), checksum(&folder, chat(400)));
     assert_says(&fails(&mut folder.finetune(chat(33 << 20))), &["line 1 is larger than 32 MiB"]);
     Ok(())
 }
