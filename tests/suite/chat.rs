@@ -341,6 +341,7 @@ fn a_template_that_runs_wild_or_drops_the_reasoning_is_named() {
             "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}",
             "runs too long",
         ),
+        ("{% macro f(n) %}{{ f(n + 1) }}{% endmacro %}{{ f(0) }}", "recursion limit"),
         (like_r1, "drops the reasoning"),
     ] {
         chat.write("one.jinja", template);

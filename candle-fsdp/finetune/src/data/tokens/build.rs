@@ -23,6 +23,8 @@ use crate::text_file::quoted;
 const BATCH: usize = 512 << 10;
 /// What a job takes of a batch besides its text.
 const JOB: usize = 64;
+/// A thread's stack must outlast the template engine's limit on recursion.
+const STACK: usize = 8 << 20;
 /// How often a long wait is reported.
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -188,7 +190,8 @@ impl Builder<'_> {
             none => {
                 // Only the last batch is not full, so little data gets few threads.
                 let threads = self.threads.min(bytes.div_ceil(BATCH / 16));
-                none.insert(rayon::ThreadPoolBuilder::new().num_threads(threads).build()?)
+                let builder = rayon::ThreadPoolBuilder::new().num_threads(threads);
+                none.insert(builder.stack_size(STACK).build()?)
             }
         };
         let most = self.settings.seq_len.unwrap_or(self.settings.model_limit);
