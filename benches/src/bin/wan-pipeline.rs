@@ -1,0 +1,59 @@
+//! Our side of `benches/wan_pipeline.py`: `wan-pipeline JOB MODEL INPUT OUTPUT`.
+//!
+//! It runs the job on the tensor `warm_up` of the input file, and then on `timed`. The output file gets the
+//! second run's `result` and `seconds`.
+
+use std::collections::HashMap;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use candle_core::{Device, Tensor, safetensors};
+use candle_fsdp::{Hardware, ReusingAllocator, Source, World};
+use candle_fsdp_models::wan::vae::{Decoder, Encoder};
+
+#[global_allocator]
+static ALLOCATOR: ReusingAllocator = ReusingAllocator::new();
+
+type Job = Box<dyn Fn(&Tensor) -> Result<Tensor>>;
+
+fn main() -> ExitCode {
+    candle_fsdp::run(1, Hardware::Cpu, measure)
+}
+
+fn measure(world: &World) -> Result<()> {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let [job, model, input, output] = &args[..] else {
+        bail!("usage: wan-pipeline JOB MODEL INPUT OUTPUT")
+    };
+    let (job, inputs) =
+        (load(job, Source::new(model), world)?, safetensors::load(input, &Device::Cpu)?);
+    job(&inputs["warm_up"])?;
+    let start = Instant::now();
+    let result = job(&inputs["timed"])?;
+    let seconds = Tensor::new(start.elapsed().as_secs_f64(), &Device::Cpu)?;
+    Ok(safetensors::save(&HashMap::from([("result", result), ("seconds", seconds)]), output)?)
+}
+
+fn load(job: &str, model: Source, world: &World) -> Result<Job> {
+    Ok(match job {
+        "encode" => {
+            let encoder = Encoder::load(model, world)?;
+            Box::new(move |clip| {
+                Ok(encoder.encode((0..clip.dim(1)?).map(|at| Ok(clip.get_on_dim(1, at)?)))?)
+            })
+        }
+        "decode" => {
+            let decoder = Decoder::load(model, world)?;
+            Box::new(move |latents| {
+                let mut frames = Vec::new();
+                decoder.decode(latents, |frame| {
+                    frames.push(frame);
+                    Ok(())
+                })?;
+                Ok(Tensor::cat(&frames, 1)?)
+            })
+        }
+        _ => bail!("there is no job `{job}`"),
+    })
+}
