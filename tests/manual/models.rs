@@ -66,6 +66,15 @@ fn kinds_of_wan(
     Ok(())
 }
 
+fn vaes(
+    mesh: Mesh,
+    frames: Vec<Tensor>,
+    mut show: impl FnMut(Tensor) -> candle_fsdp::Result<()>,
+) -> Result<()> {
+    block!("models/wan-s-vaes");
+    Ok(())
+}
+
 fn branches(
     model: Sharded<Wan>,
     [latents, timestep, text, next_latents, next_timestep]: [Tensor; 5],
