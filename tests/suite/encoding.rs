@@ -1,8 +1,10 @@
 //! Training on videos and images, and `wan-encode`.
 
 use std::collections::BTreeSet;
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::process::Stdio;
 
 use candle_core::{Device, safetensors};
 
@@ -159,6 +161,56 @@ fn all_bad_files_are_named_before_any_is_encoded() {
 
     let encoded = format!("--data {} --frames 9", fixture("encoded/t2v").display());
     assert_says(&fails(&mut folder.finetune(&encoded)), &["--frames is for a folder of videos"]);
+}
+
+#[test]
+fn a_killed_run_keeps_what_it_has_encoded() {
+    let (folder, flags) = (with_videos("t2v"), format!("--model model {RECORDED}"));
+    let mut killed = folder
+        .run("wan-encode", &format!("videos out {flags}"))
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut lines = BufReader::new(killed.stderr.take().unwrap()).lines();
+    lines.find(|line| line.as_ref().unwrap().starts_with("encoded")).unwrap().unwrap();
+    killed.kill().and_then(|()| killed.wait()).unwrap();
+    let printed = succeeds(&mut folder.run("wan-encode", &format!("videos out {flags}")));
+    assert!(!printed.contains("encoding 3") && !printed.contains("3 caption"), "{printed}");
+    succeeds(&mut folder.run("wan-encode", &format!("videos unbroken {flags}")));
+    assert_eq!(
+        folder.losses(&format!("--data out {EACH}")),
+        folder.losses(&format!("--data unbroken {EACH}"))
+    );
+}
+
+/// Ranks in different working directories see different files, as those of two hosts may.
+#[test]
+fn ranks_that_share_no_disk_are_refused() {
+    let folder = with_videos("t2v");
+    copy_folder(&folder.path("videos"), &folder.path("0/videos"));
+    folder.write("1/nothing", "");
+    for (cache, cause) in
+        [("cache", "not every rank sees cache"), ("../cache", "not every rank sees the videos")]
+    {
+        let mut job = folder.run("candle-fsdp-run", "--nproc 2 sh -c");
+        job.arg(r#"cd "$RANK" && exec "$0" --model ../model --data videos --cache-dir "$1""#);
+        assert_says(&fails(job.arg(program("finetune").get_program()).arg(cache)), &[cause]);
+    }
+}
+
+#[test]
+fn clips_whose_names_would_clash_are_refused() {
+    let folder = with_videos("t2v");
+    for path in ["both/one", "both/other"] {
+        copy_folder(&folder.path("videos"), &folder.path(path));
+    }
+    let printed = fails(&mut folder.run("wan-encode", "both out --model model"));
+    assert_says(&printed, &["both/one/dog.mp4 and both/other/dog.mp4 would get the same names"]);
+    assert!(!printed.contains("encoding"), "{printed}");
+    assert_eq!(
+        folder.losses(&format!("--data both --size 32 32 --cache-dir cache {EACH}")).len(),
+        6
+    );
 }
 
 #[test]

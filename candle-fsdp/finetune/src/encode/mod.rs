@@ -22,8 +22,8 @@ pub use self::program::run_wan_encode;
 use self::survey::Request;
 use crate::args::{Args, ClipSize, PartArgs};
 use crate::data::cannot_train_on;
-use crate::data::clips::Encoded;
 use crate::data::clips::media::{self, Geometry, Listing, Options};
+use crate::data::clips::{Encoded, EncodedClip};
 use crate::pipeline::Pipeline;
 
 /// What is to be encoded.
@@ -33,6 +33,8 @@ struct Order<'a> {
     options: Options<'a>,
     skips_unusable: bool,
     needs_empty_caption: bool,
+    /// May refuse the clips of a path before they are encoded.
+    check: fn(&[EncodedClip]) -> Result<()>,
 }
 
 /// Encodes what the cache lacks of a run's `--data` and `--validation-data`. Every rank must call it. The encoders
@@ -120,6 +122,7 @@ impl<'a> Order<'a> {
             },
             skips_unusable: args.data.skip_unusable,
             needs_empty_caption: clips.caption_dropout.is_some_and(|share| share > 0.),
+            check: |_| Ok(()),
         }
     }
 
@@ -152,6 +155,7 @@ impl<'a> Order<'a> {
             let (mut jobs, mut encoded) = (Jobs::default(), Encoded::default());
             for ((path, files), listing) in self.paths.iter().zip(&surveyed).zip(&listings) {
                 let clips = jobs.add_files(files, config, &encoders, &cache)?;
+                (self.check)(&clips)?;
                 encoded.add(path, clips).with_context(|| cannot_train_on(path))?;
                 encoded.inputs.extend(listing.inputs.iter().cloned());
                 encoded.inputs.extend(files.iter().flat_map(|file| file.paths()));

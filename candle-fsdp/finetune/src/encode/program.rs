@@ -70,6 +70,7 @@ fn encode(flags: &Flags, world: &World) -> Result<()> {
         },
         skips_unusable: flags.skip_unusable,
         needs_empty_caption: false,
+        check: publish::check_names,
     };
     let encoded = order.encode(output.join(publish::CACHE), &pipeline, &config, world)?;
     Ok(world.share(|| {

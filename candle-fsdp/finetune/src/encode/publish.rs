@@ -12,6 +12,9 @@ use crate::data::clips::EncodedClip;
 pub const CACHE: &str = ".wan-encode";
 /// The names that were given, in the cache.
 const NAMES: &str = "names.json";
+const TEXT_SUFFIX: &str = "_wan_te.safetensors";
+/// The most bytes that Linux allows in a name.
+const NAME_LIMIT: usize = 255;
 
 fn given_names(output: &Path) -> BTreeSet<String> {
     let json = std::fs::read(output.join(CACHE).join(NAMES)).unwrap_or_default();
@@ -39,18 +42,22 @@ pub fn prepare(output: &Path) -> Result<()> {
 
 /// Links the `clips` into `output`, and removes what an earlier run made of files that have changed or gone.
 pub fn publish(output: &Path, clips: &[EncodedClip]) -> Result<()> {
-    let (links, earlier, cache) = (links(clips)?, given_names(output), output.join(CACHE));
+    let (links, earlier, cache) = (links(clips), given_names(output), output.join(CACHE));
     // Every name is on record before its file exists, so that a run which is killed here can be run again.
     let all = BTreeSet::from_iter(earlier.iter().chain(links.keys()));
     cache::write(&cache.join(NAMES), &serde_json::to_vec(&all)?)?;
-    for entry in output.read_dir()? {
-        let entry = entry?;
-        if earlier.contains(&*entry.file_name().to_string_lossy()) {
-            std::fs::remove_file(entry.path())
-                .with_context(|| format!("cannot remove {}", entry.path().display()))?;
-        }
+    // Texts go first and come last. Clips without theirs are refused, so a half-done folder never passes for a whole one.
+    let is_text = |name: &str| name.ends_with(TEXT_SUFFIX);
+    let names =
+        output.read_dir()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+    let (mut old, mut new) =
+        (Vec::from_iter(names.filter(|name| earlier.contains(name))), Vec::from_iter(&links));
+    old.sort_by_key(|name| !is_text(name));
+    new.sort_by_key(|(name, _)| is_text(name));
+    for path in old.iter().map(|name| output.join(name)) {
+        std::fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
     }
-    for (name, file) in &links {
+    for (name, file) in new {
         let path = output.join(name);
         // Not every file system has links.
         std::fs::hard_link(file, &path).or_else(|_| cache::write(&path, &std::fs::read(file)?))?;
@@ -65,26 +72,37 @@ pub fn publish(output: &Path, clips: &[EncodedClip]) -> Result<()> {
     Ok(())
 }
 
+fn stem(clip: &EncodedClip) -> &str {
+    clip.source.file_stem().and_then(|stem| stem.to_str()).unwrap_or_default()
+}
+
 /// The file of the cache that each name stands for.
-fn links(clips: &[EncodedClip]) -> Result<BTreeMap<String, &PathBuf>> {
-    let (mut links, mut owners) = (BTreeMap::new(), BTreeMap::new());
+fn links(clips: &[EncodedClip]) -> BTreeMap<String, &PathBuf> {
+    let texts = clips.iter().map(|clip| (format!("{}{TEXT_SUFFIX}", stem(clip)), &clip.text));
+    clips.iter().map(|clip| (clip.name.clone(), &clip.latents)).chain(texts).collect()
+}
+
+/// Refuses clips that cannot all have their names in one folder.
+pub fn check_names(clips: &[EncodedClip]) -> Result<()> {
+    let mut owners = BTreeMap::new();
     for clip in clips {
-        let stem = clip.source.file_stem().unwrap_or_default().to_string_lossy();
+        let own = clip.source.display();
+        ensure!(
+            clip.name.len() <= NAME_LIMIT,
+            "the clip of {own} would get too long a name: shorten that"
+        );
         // A clip's text is looked for under its name without the size, and then under its stem.
         let without_size = clip.name.rsplitn(3, '_').nth(2).unwrap_or_default();
-        for name in [&*stem, without_size] {
+        for name in [stem(clip), without_size] {
             if let Some(other) =
-                owners.insert(name.to_owned(), &clip.source).filter(|other| **other != clip.source)
+                owners.insert(name, &clip.source).filter(|other| **other != clip.source)
             {
                 bail!(
-                    "the clips of {} and {} would get the same names: rename one",
-                    other.display(),
-                    clip.source.display()
+                    "the clips of {} and {own} would get the same names: rename one",
+                    other.display()
                 );
             }
         }
-        links.insert(clip.name.clone(), &clip.latents);
-        links.insert(format!("{stem}_wan_te.safetensors"), &clip.text);
     }
-    Ok(links)
+    Ok(())
 }

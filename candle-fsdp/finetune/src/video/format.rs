@@ -60,6 +60,10 @@ impl Format {
                 ensure!(tail[..=end].ends_with(b"\0;"), "it is truncated");
                 Self::Moving
             }
+            [_, _, _, _, b'f', b't', b'y', b'p', ..] => {
+                ensure!(!bytes.ends_within_a_box(), "it is truncated");
+                Self::Moving
+            }
             _ => Self::Moving,
         })
     }
@@ -102,6 +106,22 @@ impl Bytes<'_> {
             }
             at += 8 + to_next;
         }
+    }
+
+    /// Whether an mp4 ends within its index or its samples. Phones append other data, which is not in boxes.
+    fn ends_within_a_box(&self) -> bool {
+        let mut at = 0u64;
+        while let Ok(head) = <[u8; 16]>::try_from(self.at(at, 16)) {
+            let len = match big_endian(&head[..4]) {
+                1 => u64::from(big_endian(&head[8..12])) << 32 | u64::from(big_endian(&head[12..])),
+                len => len.into(),
+            };
+            at = at.saturating_add(len);
+            if len < 8 || at > self.len {
+                return at > self.len && matches!(&head[4..8], b"moov" | b"moof" | b"mdat");
+            }
+        }
+        false
     }
 
     fn exif_of_jpeg(&self) -> Option<Vec<u8>> {

@@ -70,19 +70,26 @@ fn rounded(sum: i32) -> u8 {
     ((sum + (1 << (PRECISION - 1))) >> PRECISION).clamp(0, 255) as u8
 }
 
-/// Scales the columns and rows of `part` to `size`: first each row, then each column.
+/// Scales the columns and rows of `part` to `size`, one axis at a time.
 pub fn resample(frame: &Frame, part: [Range<f64>; 2], size: [usize; 2], filter: Filter) -> Frame {
     let size = size.map(|side| side.max(1));
     if size == frame.size && part == size.map(|side| 0.0..side as f64) {
         return frame.clone();
     }
     let [across, down] = [0, 1].map(|axis| taps(frame.size[axis], &part[axis], size[axis], filter));
-    let row = 3 * size[0];
+    // Each pass rounds and clamps, so their order shows. This is the order of Pillow 13.
+    let [columns_lost, rows_lost] = [0, 1].map(|axis| frame.size[axis].saturating_sub(size[axis]));
+    match rows_lost > 2 * columns_lost {
+        true => scale_width(&scale_height(frame, &down), &across),
+        false => scale_height(&scale_width(frame, &across), &down),
+    }
+}
 
-    let mut narrow = vec![0; row * frame.size[1]];
-    let rows = narrow.par_chunks_mut(row).zip(frame.rgb.par_chunks(3 * frame.size[0]));
+fn scale_width(frame: &Frame, columns: &[Taps]) -> Frame {
+    let mut rgb = vec![0; 3 * columns.len() * frame.size[1]];
+    let rows = rgb.par_chunks_mut(3 * columns.len()).zip(frame.rgb.par_chunks(3 * frame.size[0]));
     rows.for_each(|(to, from)| {
-        for (pixel, taps) in to.chunks_exact_mut(3).zip(&across) {
+        for (pixel, taps) in to.chunks_exact_mut(3).zip(columns) {
             let mut sums = [0; 3];
             for (from, weight) in from[3 * taps.first..].chunks_exact(3).zip(&taps.weights) {
                 sums = [0, 1, 2].map(|channel| sums[channel] + i32::from(from[channel]) * weight);
@@ -90,14 +97,18 @@ pub fn resample(frame: &Frame, part: [Range<f64>; 2], size: [usize; 2], filter: 
             pixel.copy_from_slice(&sums.map(rounded));
         }
     });
+    Frame { size: [columns.len(), frame.size[1]], rgb }
+}
 
-    let mut rgb = vec![0; row * size[1]];
-    rgb.par_chunks_mut(row).zip(&down).for_each(|(to, taps)| {
+fn scale_height(frame: &Frame, rows: &[Taps]) -> Frame {
+    let row = 3 * frame.size[0];
+    let mut rgb = vec![0; row * rows.len()];
+    rgb.par_chunks_mut(row).zip(rows).for_each(|(to, taps)| {
         let mut sums = vec![0; row];
-        for (from, weight) in narrow[row * taps.first..].chunks_exact(row).zip(&taps.weights) {
+        for (from, weight) in frame.rgb[row * taps.first..].chunks_exact(row).zip(&taps.weights) {
             sums.iter_mut().zip(from).for_each(|(sum, byte)| *sum += i32::from(*byte) * weight);
         }
         to.iter_mut().zip(sums).for_each(|(byte, sum)| *byte = rounded(sum));
     });
-    Frame { size, rgb }
+    Frame { size: [frame.size[0], rows.len()], rgb }
 }
