@@ -67,13 +67,15 @@ def check(variant: str, folder: Path, programs: Path) -> None:
     plain = tiny.draw(pipe, noise, image, **settings)
     for lora in loras:
         name, is_second = "pytorch_lora_weights.safetensors", lora == "low"
-        pipe.load_lora_weights(folder / lora, lora, weight_name=name, load_into_transformer_2=is_second)
+        pipe.load_lora_weights(
+            folder / lora, lora, weight_name=name, load_into_transformer_2=is_second
+        )
     want, got = tiny.draw(pipe, noise, image, **settings), load_file(folder / "out.safetensors")
     latents, frames = (float((got[key] - want[key]).abs().max()) for key in ("latents", "video"))
     effect = float((plain["video"] - want["video"]).abs().max())
 
     # An mp4 is lossy, and keeps colours at half the size, so brightness is what can be compared.
-    raw = run(folder, "ffmpeg", *"-i out.mp4 -f rawvideo -pix_fmt gray -".split())
+    raw = run(folder, "ffmpeg", "-i", "out.mp4", "-f", "rawvideo", "-pix_fmt", "gray", "-")
     played = np.frombuffer(raw, np.uint8).reshape(FRAMES, HEIGHT, WIDTH) / 127.5 - 1
     brightness = np.tensordot([0.2126, 0.7152, 0.0722], want["video"].numpy(), 1)
     in_mp4 = float(np.abs(played - brightness).mean())

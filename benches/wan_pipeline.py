@@ -13,7 +13,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import torch
-from diffusers import AutoencoderKLWan
+from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from jobs import spread
 from safetensors.torch import load_file, save_file
 from watch import GIB, PROGRAMS, watch
@@ -29,7 +29,7 @@ VAES: dict[str, dict[str, Any]] = {
     | {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
     | {"latents_mean": [0.0] * 48, "latents_std": [1.0] * 48},
 }
-JOBS = [f"{job}-{vae}" for vae in VAES for job in ("encode", "decode")]
+JOBS = [f"{job}-{vae}" for vae in VAES for job in ("encode", "decode")] + ["sample"]
 
 
 class Run(NamedTuple):
@@ -38,8 +38,23 @@ class Run(NamedTuple):
     result: torch.Tensor
 
 
+def prepare_sample(folder: Path) -> list[str | Path]:
+    """A step with guidance of four blocks of Wan 1.3B, on 9 x 256 x 416 pixels: 1,248 tokens."""
+    model, input_file = folder / "transformer", folder / "input.safetensors"
+    torch.manual_seed(0)
+    WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=4).save_pretrained(model)
+    # The lengths are about those of a detailed prompt, and of Wan's usual negative one.
+    texts = {"text": torch.randn(100, 4096), "negative": torch.randn(126, 4096)}
+    save_file(texts, model / "texts.safetensors")
+    timed = torch.randn(16, 3, 32, 52)
+    save_file({"warm_up": timed[:, :1].clone().contiguous(), "timed": timed}, input_file)
+    return ["sample", model, input_file]
+
+
 def prepare(name: str, folder: Path, frames: int, height: int, width: int) -> list[str | Path]:
     """Writes a job's model and input, and returns the arguments that both sides take."""
+    if name == "sample":
+        return prepare_sample(folder)
     job, version = name.split("-")
     model, input_file = folder / f"vae-{version}", folder / "input.safetensors"
     torch.manual_seed(0)

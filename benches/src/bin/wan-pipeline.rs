@@ -9,8 +9,12 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use candle_core::{Device, Tensor, safetensors};
-use candle_fsdp::{Hardware, ReusingAllocator, Source, World};
+use candle_fsdp::{
+    Hardware, Mesh, ReusingAllocator, ShardConfig, ShardedVarBuilder, Source, World,
+};
+use candle_fsdp_models::wan::sampling::{Method, Prompt, Sampling, Scheduler};
 use candle_fsdp_models::wan::vae::{Decoder, Encoder};
+use candle_fsdp_models::wan::{self, Wan};
 
 #[global_allocator]
 static ALLOCATOR: ReusingAllocator = ReusingAllocator::new();
@@ -52,6 +56,25 @@ fn load(job: &str, model: Source, world: &World) -> Result<Job> {
                     Ok(())
                 })?;
                 Ok(Tensor::cat(&frames, 1)?)
+            })
+        }
+        "sample" => {
+            let (files, config) = wan::open(model, None, world)?;
+            let mut texts =
+                safetensors::load_buffer(&files.read("texts.safetensors")?, &Device::Cpu)?;
+            let prompt = Prompt {
+                text: texts["text"].clone(),
+                negative: texts.remove("negative"),
+                first_frame: None,
+            };
+            let sharding = ShardConfig::new().freeze("*").token_tiles(4096);
+            let model = ShardedVarBuilder::from_files(&files, &Mesh::sharded(world)?, sharding)
+                .build(|vb| Wan::new(&config, vb))?;
+            Box::new(move |noise| {
+                let scheduler = Scheduler { method: Method::Euler, shift: 1. };
+                let mut sampling = Sampling::new(&config, scheduler, 1, noise, prompt.clone())?;
+                sampling.step(&model, 5.)?;
+                Ok(sampling.latents()?)
             })
         }
         _ => bail!("there is no job `{job}`"),
