@@ -231,6 +231,7 @@ pub fn check(device: &Device, small: bool) -> Result<()> {
             DTYPES.into_iter().for_each(|dtype| compare(&case, dtype, device, &mut tally));
         }
     }
+    crate::video::check(device, small, &mut tally);
     tally.finish()
 }
 

@@ -6,6 +6,7 @@ mod ranks;
 #[cfg(feature = "cuda")]
 mod rates;
 mod trainer;
+mod video;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};

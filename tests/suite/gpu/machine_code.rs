@@ -12,6 +12,8 @@ use crate::support::*;
 const MAX_REGISTERS: usize = 64;
 /// These write a few numbers for a whole block, or a byte for each element.
 const NO_VECTOR_STORE: [&str; 4] = ["digest", "largest_finite", "sum_pieces", "fp8_encode"];
+/// A thread of these takes one element from each of many places. Its neighbours take the elements beside those.
+const NO_VECTORS: [&str; 5] = ["unfold", "fold", "filter_points", "input_points", "tile_outputs"];
 
 /// `kernel__gelu__8__Bf16__F32` has `gelu` and 8.
 fn name_and_lanes(entry: &str) -> (&str, &str) {
@@ -50,7 +52,7 @@ fn faults(entries: &[String], capability: u32) -> Vec<String> {
             (part(&listing, format!("\n{entry}:"), ".section"), name_and_lanes(entry));
         let has_vector =
             |op: &str| code.lines().any(|line| line.contains(op) && line.contains(".128"));
-        if lanes != "1" {
+        if lanes != "1" && !NO_VECTORS.contains(&name) {
             expect(has_vector("LDG"), "no 128-bit load");
             expect(has_vector("STG") || NO_VECTOR_STORE.contains(&name), "no 128-bit store");
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::transforms::{LANES, Lanes, fma, load, of_inputs, of_weights, store, to_outputs};
 use crate::Conv3d;
 use crate::conv3d::{POINTS, SIDE, TILE};
-use crate::cpu::isa::{Isa, vectorized};
+use crate::cpu::isa::{Isa, prefetch, vectorized};
 use crate::cpu::matmul::even_cut;
 use crate::cpu::matmul::pack::{Aligned, Panels};
 use crate::cpu::matmul::tile::{Base, Block, Left, multiply};
@@ -13,7 +13,7 @@ use crate::cpu::parallel::cut;
 
 /// The depth and the columns of one product. The filters for it, and one row of their points, stay in the
 /// second-level cache.
-const DEPTH: usize = 192;
+const DEPTH: usize = 144;
 const COLUMNS: usize = 64;
 
 /// The arguments of a convolution. The frames are those that exist, oldest first.
@@ -36,7 +36,7 @@ pub(super) struct Workspace {
 }
 
 /// The distance between the matrices of two points. The extra cache line keeps the 36 of them out of each
-/// other's cache sets.
+/// other's cache sets, and has room for the spare lanes of the last store.
 fn plane(rows: usize, columns: usize) -> usize {
     (rows * columns).next_multiple_of(2 * LANES) + LANES
 }
@@ -116,6 +116,11 @@ impl Operands<'_> {
     fn transform_inputs(&self, tiles: Range<usize>, channels: Range<usize>, out: &mut [f32]) {
         let (conv, plane) = (&self.conv, out.len() / POINTS);
         let (size, shift) = (conv.convolved(), conv.repeats().ilog2());
+        // The last few elements of each frame, by their count, where a whole vector cannot be read.
+        let end = |frame: &&[f32]| -> [Lanes; LANES] {
+            std::array::from_fn(|count| load(&frame[frame.len().saturating_sub(count)..]))
+        };
+        let ends: Vec<_> = self.frames.iter().map(end).collect();
         for (at, tile) in tiles.enumerate() {
             let corner = self.corner(tile);
             // The image's row or column under each of the tile's inputs, unless that is padding.
@@ -125,25 +130,30 @@ impl Operands<'_> {
                     (place < size[axis]).then_some(place >> shift)
                 })
             });
-            for (tap, frame) in self.frames.iter().enumerate() {
+            for (tap, (frame, end)) in self.frames.iter().zip(&ends).enumerate() {
                 let first = (at * self.frames.len() + tap) * channels.len();
                 for lanes in cut(channels.clone(), LANES) {
                     let mut rows = [[[0.; LANES]; SIDE]; SIDE];
                     for (row, y) in rows.iter_mut().zip(ys) {
-                        let mut pixels = [[0.; LANES]; SIDE];
+                        let Some(y) = y else { continue };
+                        let mut pixels = [&[0.; LANES]; SIDE];
                         for (pixel, x) in pixels.iter_mut().zip(xs) {
-                            if let (Some(y), Some(x)) = (y, x) {
-                                let start = (y * conv.image[1] + x) * conv.inputs + lanes.start;
-                                *pixel = load(&frame[start..start + lanes.len()]);
-                            }
+                            let Some(x) = x else { continue };
+                            let start = (y * conv.image[1] + x) * conv.inputs + lanes.start;
+                            prefetch(frame.as_ptr().wrapping_add(start + TILE * conv.inputs));
+                            // Lanes past the last channel take any values. The next store overwrites them.
+                            *pixel = frame[start..]
+                                .first_chunk()
+                                .unwrap_or_else(|| &end[frame.len() - start]);
                         }
                         *row = of_inputs(pixels);
                     }
                     for x in 0..SIDE {
-                        for (y, point) in of_inputs(column(&rows, x)).into_iter().enumerate() {
+                        for (y, point) in of_inputs(column(&rows, x)).iter().enumerate() {
                             let start =
                                 (y * SIDE + x) * plane + first + lanes.start - channels.start;
-                            store(point, &mut out[start..start + lanes.len()]);
+                            prefetch(out.as_ptr().wrapping_add(start + 2 * LANES));
+                            out[start..start + LANES].copy_from_slice(point);
                         }
                     }
                 }
@@ -211,9 +221,11 @@ impl Operands<'_> {
                 let bias = load(&self.bias[channels.clone()]);
                 let mut rows = [[[0.; LANES]; TILE]; SIDE];
                 for (y, row) in rows.iter_mut().enumerate() {
-                    let mut points = [[0.; LANES]; SIDE];
+                    let mut points = [&bias; SIDE];
                     for (x, point) in points.iter_mut().enumerate() {
-                        *point = sums[(y * SIDE + x) * plane + at * groups + group];
+                        let place = (y * SIDE + x) * plane + at * groups + group;
+                        prefetch(sums.as_ptr().wrapping_add(place + 2));
+                        *point = &sums[place];
                     }
                     *row = to_outputs(points);
                 }
@@ -223,9 +235,12 @@ impl Operands<'_> {
                         let (pixel, mut sum) = (y * size[1] + x, fma(1., bias, sum));
                         if !self.residual.is_empty() {
                             let residual = &self.residual[pixel * conv.outputs..][channels.clone()];
+                            prefetch(residual.as_ptr().wrapping_add(TILE * conv.outputs));
                             sum = fma(1., load(residual), sum);
                         }
-                        store(sum, &mut out.row(pixel - first_pixel)[lanes.clone()]);
+                        let out = &mut out.row(pixel - first_pixel)[lanes.clone()];
+                        prefetch(out.as_ptr().wrapping_add(TILE * conv.outputs));
+                        store(&sum, out);
                     }
                 }
             }
@@ -234,6 +249,6 @@ impl Operands<'_> {
 }
 
 #[inline(always)]
-fn column<const N: usize>(rows: &[[Lanes; N]; SIDE], x: usize) -> [Lanes; SIDE] {
-    [rows[0][x], rows[1][x], rows[2][x], rows[3][x], rows[4][x], rows[5][x]]
+fn column<const N: usize>(rows: &[[Lanes; N]; SIDE], x: usize) -> [&Lanes; SIDE] {
+    [&rows[0][x], &rows[1][x], &rows[2][x], &rows[3][x], &rows[4][x], &rows[5][x]]
 }

@@ -16,7 +16,7 @@ use crate::{Conv3d, Rows};
 
 /// The most tiles and output channels that a thread takes at a time. More tiles share a transform of the filters,
 /// and more channels a transform of the inputs, but their sums must stay in the third-level cache.
-const TILES: usize = 192;
+const TILES: usize = 120;
 const OUTPUTS: usize = 384;
 /// With fewer tiles than this for each, threads share out the channels instead.
 const FEWEST_TILES: usize = 48;
@@ -107,4 +107,53 @@ pub fn norm_silu(x: Values, scale: Values, y: Target) {
             },
         )
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Resample;
+    use crate::testing::{assert_close, noise};
+
+    #[test]
+    fn every_instruction_set_agrees_with_the_plain_sum() {
+        let (height, width, inputs, taps) = (5, 7, 19, 2);
+        // Each of these ends in a panel of another width.
+        for outputs in [5usize, 32, 96, 64] {
+            let conv =
+                Conv3d { image: [height, width], inputs, outputs, taps, resample: Resample::Same };
+            let frames = [1, 2].map(|seed| noise(height * width * inputs, seed));
+            let (filters, bias) =
+                (noise(outputs.next_multiple_of(LANES) * inputs * taps * 9, 3), noise(outputs, 4));
+            let element = |at: usize| {
+                let (y, x, output) = (at / outputs / width, at / outputs % width, at % outputs);
+                let term = |index: usize| {
+                    let (input, tap) = (index / 9 / taps, index / 9 % taps);
+                    let y = (y + index / 3 % 3).checked_sub(1).filter(|y| *y < height)?;
+                    let x = (x + index % 3).checked_sub(1).filter(|x| *x < width)?;
+                    let weight = filters
+                        [(output / LANES * inputs * taps * 9 + index) * LANES + output % LANES];
+                    Some(
+                        f64::from(weight)
+                            * f64::from(frames[tap][(y * width + x) * inputs + input]),
+                    )
+                };
+                (0..inputs * taps * 9).filter_map(term).sum::<f64>() + f64::from(bias[output])
+            };
+            let want = Vec::from_iter((0..height * width * outputs).map(element));
+            let frames = &frames.each_ref().map(Vec::as_slice);
+            let operands = Operands {
+                conv,
+                frames,
+                filters: filters.as_chunks().0,
+                bias: &bias,
+                residual: &[],
+            };
+            for isa in Isa::supported() {
+                let mut out = vec![f32::NAN; want.len()];
+                convolve(isa, &operands, &mut out);
+                assert_close(&out, &want, 1e-4, &format!("{} with {outputs} outputs", isa.name()));
+            }
+        }
+    }
 }

@@ -35,17 +35,18 @@ pub(super) fn load(values: &[f32]) -> Lanes {
 
 /// Writes as many of the lanes as `out` has room for.
 #[inline(always)]
-pub(super) fn store(lanes: Lanes, out: &mut [f32]) {
+pub(super) fn store(lanes: &Lanes, out: &mut [f32]) {
     match <&mut Lanes>::try_from(&mut *out) {
-        Ok(out) => *out = lanes,
+        Ok(out) => *out = *lanes,
         Err(_) => out.copy_from_slice(&lanes[..out.len()]),
     }
 }
 
 /// The points of six neighbouring inputs.
 #[inline(always)]
-pub(super) fn of_inputs(d: [Lanes; SIDE]) -> [Lanes; SIDE] {
+pub(super) fn of_inputs(d: [&Lanes; SIDE]) -> [Lanes; SIDE] {
     let (near, far) = (NEAR * NEAR, FAR * FAR);
+    let d = [*d[0], *d[1], *d[2], *d[3], *d[4], *d[5]];
     let (near_even, near_odd) = (fma(-far, d[2], d[4]), fma(-far, d[1], d[3]));
     let (far_even, far_odd) = (fma(-near, d[2], d[4]), fma(-near, d[1], d[3]));
     [
@@ -74,7 +75,8 @@ pub(super) fn of_weights(point: usize, [g0, g1, g2]: [&Lanes; 3]) -> Lanes {
 /// Four outputs from the products at the points. The interpolation's divisors are here, and not with the
 /// weights, whose transform is repeated more often.
 #[inline(always)]
-pub(super) fn to_outputs(m: [Lanes; SIDE]) -> [Lanes; TILE] {
+pub(super) fn to_outputs(m: [&Lanes; SIDE]) -> [Lanes; TILE] {
+    let m = [*m[0], *m[1], *m[2], *m[3], *m[4], *m[5]];
     let (near, far) = (NEAR * NEAR, FAR * FAR);
     let (by_near, by_far) = (0.5 / (near * (near - far)), 0.5 / (far * (far - near)));
     let (near_even, near_odd) = (fma(1., m[2], m[1]), fma(-1., m[2], m[1]));
