@@ -54,8 +54,10 @@ fn check_variants(device: &str) {
         ("ti2v", "image", "--nproc 4 --shard-size 2"),
     ];
     for (variant, start, flags) in cases {
-        let flags =
-            format!("{flags} --device {device} {}", if start == "image" { IMAGE } else { "" });
+        let flags = format!(
+            "{flags} --device {device} --param-dtype f32 {}",
+            if start == "image" { IMAGE } else { "" }
+        );
         let what = format!("{variant} {flags}");
         let want = recorded(&folder, variant, &format!("{start}.latents"));
         assert_close(&latents(&folder, variant, &flags), &want, 2e-5, &what);
