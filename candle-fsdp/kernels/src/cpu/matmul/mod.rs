@@ -154,7 +154,7 @@ fn threaded(isa: Isa, a: Matrix, b: Matrix, base: Base, out: Block) {
 fn right_block(isa: Isa) -> (usize, usize) {
     match isa.level() {
         #[cfg(target_arch = "x86_64")]
-        Level::Avx512 => (512, 256),
+        Level::Avx512 => (576, 256),
         _ => (384, 192),
     }
 }

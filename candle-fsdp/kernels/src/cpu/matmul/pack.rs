@@ -10,6 +10,9 @@ use crate::cpu::parallel::cut;
 /// How many rows ahead to prefetch: the hardware does not follow short reads a whole row apart.
 pub(crate) const AHEAD: usize = 8;
 
+/// How many rows of a transposed left operand are packed together: whole strips, from whole cache lines.
+const AT_ONCE: usize = 48;
+
 /// Reusable memory that starts on a cache line.
 #[derive(Default)]
 pub(crate) struct Aligned(Vec<f32>);
@@ -44,12 +47,6 @@ impl Panels {
         Self { isa, memory, widened, depth: 0, columns: 0, width: panel_width(isa) }
     }
 
-    pub fn of(isa: Isa, block: Matrix) -> Self {
-        let mut panels = Self::new(isa);
-        panels.pack(block);
-        panels
-    }
-
     pub fn isa(&self) -> Isa {
         self.isa
     }
@@ -64,6 +61,11 @@ impl Panels {
 
     pub fn width(&self) -> usize {
         self.width
+    }
+
+    /// `columns` rounded up to whole panels, which cost the tile no more and are stored faster.
+    pub fn whole(&self, columns: usize) -> usize {
+        columns.next_multiple_of(self.width).min(self.columns)
     }
 
     /// The width of a panel and the memory of all, for a caller that fills them itself. `columns` is a multiple
@@ -161,7 +163,7 @@ impl Strips {
             );
             return Left::by_rows(out, depth, depth);
         }
-        let widened = self.widened.resized(SIDE * block.rows);
+        let widened = self.widened.resized(AT_ONCE);
         vectorized(
             #[inline(always)]
             || interleave(block, widened, out),
@@ -170,24 +172,22 @@ impl Strips {
     }
 }
 
-/// Writes `[strip][depth][6]`, eight steps of depth at a time so that it fills whole cache lines.
+/// Writes `[strip][depth][6]`, a few strips at a time, so that the stores are few and sequential streams.
 #[inline(always)]
 fn interleave(block: Matrix, widened: &mut [f32], out: &mut [f32]) {
-    let (depth, whole) = (block.columns, block.rows / TILE_ROWS);
-    for steps in cut(0..depth, SIDE) {
-        let mut sources: [&[f32]; SIDE] = [&[]; SIDE];
-        for (at, scratch) in widened.chunks_exact_mut(block.rows).take(steps.len()).enumerate() {
-            sources[at] = block.values.load((steps.start + at) * block.stride, scratch);
-        }
-        for (strip, out) in out.chunks_exact_mut(TILE_ROWS * depth).enumerate() {
-            let (out, _) = out[steps.start * TILE_ROWS..].as_chunks_mut::<TILE_ROWS>();
-            for (out, source) in out.iter_mut().zip(&sources[..steps.len()]) {
-                let source = &source[strip * TILE_ROWS..];
-                if strip < whole {
-                    out.copy_from_slice(&source[..TILE_ROWS]);
-                } else {
-                    out[..source.len()].copy_from_slice(source);
-                }
+    let depth = block.columns;
+    for (rows, out) in cut(0..block.rows, AT_ONCE).zip(out.chunks_mut(AT_ONCE * depth)) {
+        let (out, _) = out.as_chunks_mut::<TILE_ROWS>();
+        for k in 0..depth {
+            block.values.prefetch((k + AHEAD) * block.stride + rows.start, rows.len());
+            let source =
+                block.values.load(k * block.stride + rows.start, &mut widened[..rows.len()]);
+            let (strips, rest) = source.as_chunks::<TILE_ROWS>();
+            for (strip, values) in strips.iter().enumerate() {
+                out[strip * depth + k] = *values;
+            }
+            if !rest.is_empty() {
+                out[strips.len() * depth + k][..rest.len()].copy_from_slice(rest);
             }
         }
     }

@@ -6,9 +6,11 @@ use std::ops::Range;
 
 use super::pack::Panels;
 use crate::cpu::isa::{Isa, Level, prefetch};
+use crate::cpu::math;
 
 pub(crate) const TILE_ROWS: usize = 6;
 const WIDEST_PANEL: usize = 64;
+const UNROLL: usize = 4;
 
 /// The columns of a tile: with six rows, they fill three quarters of the vector registers.
 pub(crate) fn panel_width(isa: Isa) -> usize {
@@ -278,6 +280,7 @@ unsafe fn rows_of_tiles<V: Vector, const VECTORS: usize>(
     let width = V::LEN * VECTORS;
     let panels = out.columns.div_ceil(width);
     let mut ragged = [0f32; TILE_ROWS * WIDEST_PANEL];
+    let next = Prefetch::of(&left, panels, rounds(width));
     for row in (0..out.rows).step_by(TILE_ROWS) {
         let rows = TILE_ROWS.min(out.rows - row);
         let a = left.values.as_ptr().wrapping_add(row / TILE_ROWS * left.tile_step);
@@ -290,12 +293,7 @@ unsafe fn rows_of_tiles<V: Vector, const VECTORS: usize>(
                 Base::Output => Some((c.cast_const(), out.stride)),
                 Base::EveryRow(values) => Some((values[column..].as_ptr(), 0)),
             };
-            // Each tile fetches its share of the next rows of `left`.
-            let share = panel * TILE_ROWS * left.depth / panels;
-            let next = a.wrapping_add(left.tile_step).wrapping_add(match left.depth_step {
-                1 => share / left.depth * left.row_step + share % left.depth,
-                _ => share,
-            });
+            let next = next.for_tile(a.wrapping_add(left.tile_step), panel * rounds(width));
             let whole = columns == width;
             let (base_of_tile, to) =
                 if whole { (base, (c, out.stride)) } else { (None, (ragged.as_mut_ptr(), width)) };
@@ -311,15 +309,54 @@ unsafe fn rows_of_tiles<V: Vector, const VECTORS: usize>(
                     _ => tile::<V, 1, VECTORS>(&left, a, next, b, base_of_tile, to),
                 }
                 if !whole {
-                    for i in 0..rows {
-                        for j in 0..columns {
-                            let start = base.map_or(0., |(base, step)| *base.add(i * step + j));
-                            *c.add(i * out.stride + j) = ragged[i * width + j] + start;
+                    for (i, sums) in ragged.chunks_exact_mut(width).take(rows).enumerate() {
+                        if let Some((base, step)) = base {
+                            math::add_to(
+                                sums,
+                                std::slice::from_raw_parts(base.add(i * step), columns),
+                            );
                         }
+                        c.add(i * out.stride).copy_from_nonoverlapping(sums.as_ptr(), columns);
                     }
                 }
             }
         }
+    }
+}
+
+/// A core has few buffers for cache lines on their way, and the panel needs them too. So a wide tile prefetches
+/// its output in rounds, a row at a time, where one burst would stall the products.
+const fn rounds(width: usize) -> usize {
+    if width > 16 { TILE_ROWS } else { 1 }
+}
+
+/// How the tiles of six rows prefetch the next six: each round takes one run of one row.
+#[derive(Clone, Copy)]
+struct Prefetch {
+    start: *const f32,
+    row_step: usize,
+    run: usize,
+    /// The passes of the unrolled loop in a round, and how far each moves along the run.
+    passes: usize,
+    bytes: usize,
+}
+
+impl Prefetch {
+    #[inline(always)]
+    fn of(left: &Left, panels: usize, rounds: usize) -> Self {
+        // A packed strip is contiguous, and counts as six rows.
+        let row_step = if left.depth_step == 1 { left.row_step } else { left.depth };
+        let run = left.depth.div_ceil((panels * rounds).div_ceil(TILE_ROWS));
+        let passes = left.depth / UNROLL / rounds;
+        let bytes = (run * size_of::<f32>()).div_ceil(passes.max(1));
+        Self { start: std::ptr::null(), row_step, run, passes, bytes }
+    }
+
+    /// For the tile that comes after `done` rounds. The runs go down the `rows`, and then along them.
+    #[inline(always)]
+    fn for_tile(self, rows: *const f32, done: usize) -> Self {
+        let offset = done % TILE_ROWS * self.row_step + done / TILE_ROWS * self.run;
+        Self { start: rows.wrapping_add(offset), ..self }
     }
 }
 
@@ -330,20 +367,14 @@ unsafe fn rows_of_tiles<V: Vector, const VECTORS: usize>(
 unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
     left: &Left,
     mut a: *const f32,
-    mut next: *const f32,
+    next: Prefetch,
     mut b: *const f32,
     base: Option<(*const f32, usize)>,
     (c, stride): (*mut f32, usize),
 ) {
-    const UNROLL: usize = 4;
     let width = V::LEN * VECTORS;
     // SAFETY: every access is within the rows, depth and width that the caller provides.
     unsafe {
-        for row in 0..ROWS {
-            for column in (0..width).step_by(16) {
-                prefetch(c.add(row * stride + column));
-            }
-        }
         let mut sums = [[V::splat(0.); VECTORS]; ROWS];
         macro_rules! step {
             () => {
@@ -361,14 +392,24 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
                 b = b.add(width);
             };
         }
-        for _ in 0..left.depth / UNROLL {
-            prefetch(next);
-            next = next.wrapping_add(UNROLL / 2);
-            for _ in 0..UNROLL {
-                step!();
+        let rounds = rounds(width);
+        // The barrier keeps the compiler from unrolling the rounds.
+        for round in 0..std::hint::black_box(rounds) {
+            for row in 0..TILE_ROWS / rounds {
+                for column in (0..width).step_by(16) {
+                    prefetch(c.wrapping_add((round + row) * stride + column));
+                }
+            }
+            let mut ahead = next.start.wrapping_add(round * next.row_step);
+            for _ in 0..next.passes {
+                prefetch(ahead);
+                ahead = ahead.wrapping_byte_add(next.bytes);
+                for _ in 0..UNROLL {
+                    step!();
+                }
             }
         }
-        for _ in 0..left.depth % UNROLL {
+        for _ in 0..left.depth - rounds * next.passes * UNROLL {
             step!();
         }
         for row in 0..ROWS {

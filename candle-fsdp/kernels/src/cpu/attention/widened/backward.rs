@@ -23,12 +23,6 @@ pub(super) fn differentiate(
     let (size, key_head) = (segment.of.head_size, segment.key_head(head));
     let (q, dy) = (head.gather(inputs.q, segment.of.scale), head.gather(outputs.dy, 1.));
     let (log_sums, means) = (outputs.log_sums, outputs.means(segment, head));
-    let packed_tiles = |rows: &[f32]| -> Vec<Panels> {
-        let pack =
-            |tile: &[f32]| Panels::of(isa, Matrix::new(Values::F32(tile), tile.len() / size, size));
-        rows.chunks(QUERY_TILE * size).map(pack).collect()
-    };
-    let (q_tiles, dy_tiles) = (packed_tiles(&q), packed_tiles(&dy));
 
     let [mut dq, mut dk, mut dv] =
         [segment.queries, segment.keys, segment.keys].map(|tokens| vec![0.; tokens * size]);
@@ -36,13 +30,13 @@ pub(super) fn differentiate(
         vec![0.; if outputs.wants_d_bias { segment.queries * segment.keys } else { 0 }];
     let mut scratch = [[0.; KEY_TILE]; 2];
     let [mut weights, mut d_scores] = [(); 2].map(|()| vec![0.; QUERY_TILE * STRIDE]);
-    let [mut k, mut k_t, mut v_t] = [(); 3].map(|()| Panels::new(isa));
+    let [mut k, mut k_t, mut v_t, mut packed] = [(); 4].map(|()| Panels::new(isa));
     for keys in cut(0..segment.keys, KEY_TILE) {
         let key_tile = key_head.matrix(inputs.k).part(keys.clone(), 0..size);
         k.pack(key_tile);
         k_t.pack(key_tile.t());
         v_t.pack(key_head.matrix(inputs.v).part(keys.clone(), 0..size).t());
-        for (tile, queries) in cut(0..segment.queries, QUERY_TILE).enumerate() {
+        for queries in cut(0..segment.queries, QUERY_TILE) {
             let seen = within(&keys, segment.seen_by_any(&queries));
             if seen.is_empty() {
                 continue;
@@ -51,7 +45,12 @@ pub(super) fn differentiate(
             let (query_start, key_start) = (queries.start * size, keys.start * size);
             for (rows, keys, scores) in [(&q, &k_t, &mut weights), (&dy, &v_t, &mut d_scores)] {
                 let rows = Left::by_rows(&rows[query_start..], size, size);
-                multiply(rows, keys, Base::Zero, Block::new(scores, height, width, STRIDE));
+                multiply(
+                    rows,
+                    keys,
+                    Base::Zero,
+                    Block::new(scores, height, keys.whole(width), STRIDE),
+                );
             }
             vectorized(
                 #[inline(always)]
@@ -76,11 +75,15 @@ pub(super) fn differentiate(
                     }
                 },
             );
-            for (scores, rows, sums) in
-                [(&weights, &dy_tiles[tile], &mut dv), (&d_scores, &q_tiles[tile], &mut dk)]
-            {
+            for (scores, rows, sums) in [(&weights, &dy, &mut dv), (&d_scores, &q, &mut dk)] {
+                // These rows are still in the cache, so packing them again costs less than fetching a packed copy.
+                packed.pack(Matrix::new(
+                    Values::F32(&rows[query_start..][..height * size]),
+                    height,
+                    size,
+                ));
                 let sums = Block::new(&mut sums[key_start..], width, size, size);
-                multiply(Left::by_columns(scores, height, STRIDE), rows, Base::Output, sums);
+                multiply(Left::by_columns(scores, height, STRIDE), &packed, Base::Output, sums);
             }
             let dq = Block::new(&mut dq[query_start..], height, size, size);
             multiply(Left::by_rows(&d_scores, width, STRIDE), &k, Base::Output, dq);

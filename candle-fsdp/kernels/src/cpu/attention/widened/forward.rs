@@ -2,7 +2,7 @@ use super::super::head::within;
 use super::super::scores::Row;
 use super::{Head, Inputs, Segment};
 use crate::cpu::isa::vectorized;
-use crate::cpu::matmul::pack::Panels;
+use crate::cpu::matmul::pack::{Aligned, Panels};
 use crate::cpu::matmul::tile::{Base, Block, Left, multiply};
 use crate::cpu::parallel::cut;
 use crate::cpu::{Isa, math};
@@ -24,7 +24,8 @@ pub(super) fn attend(isa: Isa, segment: &Segment, inputs: Inputs, head: Head) ->
     let q = head.gather(inputs.q, segment.of.scale);
     let mut out = vec![0.; q.len()];
     let mut running = vec![Running { max: f32::MIN, sum: 0. }; segment.queries];
-    let mut scores = vec![0.; QUERY_TILE * STRIDE];
+    let mut scores = Aligned::default();
+    let scores = scores.resized(QUERY_TILE * STRIDE);
     let mut scratch = [0.; KEY_TILE];
     let (mut k_t, mut v) = (Panels::new(isa), Panels::new(isa));
     for keys in cut(0..segment.keys, KEY_TILE) {
@@ -38,7 +39,7 @@ pub(super) fn attend(isa: Isa, segment: &Segment, inputs: Inputs, head: Head) ->
             let (height, width) = (queries.len(), seen.end);
             let out = &mut out[queries.start * size..queries.end * size];
             let q = Left::by_rows(&q[queries.start * size..], size, size);
-            multiply(q, &k_t, Base::Zero, Block::new(&mut scores, height, width, STRIDE));
+            multiply(q, &k_t, Base::Zero, Block::new(scores, height, k_t.whole(width), STRIDE));
             vectorized(
                 #[inline(always)]
                 || {
@@ -56,7 +57,7 @@ pub(super) fn attend(isa: Isa, segment: &Segment, inputs: Inputs, head: Head) ->
                     }
                 },
             );
-            let weights = Left::by_rows(&scores, width, STRIDE);
+            let weights = Left::by_rows(scores, width, STRIDE);
             multiply(weights, &v, Base::Output, Block::new(out, height, size, size));
         }
     }
