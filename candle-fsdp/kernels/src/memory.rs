@@ -1,17 +1,19 @@
 //! Large buffers without the cost of zeroing them or of faulting their pages in again.
 #![allow(unsafe_code)]
 
+mod heap;
 pub mod ledger;
 mod watched;
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use bytemuck::Pod;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 pub use watched::WatchedAllocator;
+
+use self::heap::Heap;
 
 /// The memory of a kernel's output, not yet written, as candle makes its own. Zeroing it would double the
 /// memory traffic of kernels that only write.
@@ -23,7 +25,7 @@ pub unsafe fn uninit_output<T: Pod>(len: usize) -> Vec<T> {
     unsafe { Box::new_uninit_slice(len).assume_init() }.into_vec()
 }
 
-/// Smaller blocks go to the system allocator. That includes the nodes of the maps below, so the
+/// Smaller blocks go to the system allocator. That includes the nodes of the heap's maps, so the
 /// allocator never calls itself while it holds its lock.
 const LARGE: usize = 64 << 10;
 const PAGE: usize = 4 << 10;
@@ -34,17 +36,29 @@ const RESERVATION: usize = 16 << 30;
 ///
 /// A training step frees and allocates the same tensors as the step before. The system allocator
 /// gives each back to the kernel and pays a page fault for every 4 KiB of the next; with this one
-/// a steady step has no page faults. The process stays at its peak size until it ends.
+/// a steady step has few page faults. The process stays at its peak size until it ends, and gaps
+/// between blocks add little to that.
 #[derive(Debug, Default)]
 pub struct ReusingAllocator(Mutex<Heap>);
 
 impl ReusingAllocator {
     pub const fn new() -> Self {
-        Self(Mutex::new(Heap {
-            by_start: BTreeMap::new(),
-            by_len: BTreeSet::new(),
-            untouched: 0..0,
-        }))
+        Self(Mutex::new(Heap::new()))
+    }
+
+    fn take(&self, len: usize) -> Option<usize> {
+        let mut heap = self.heap();
+        let start = heap.take(len).or_else(|| {
+            // A strict overcommit policy or an address-space limit may refuse the large request.
+            heap.grow(reserve(len.max(RESERVATION)).or_else(|| reserve(len))?);
+            heap.take(len)
+        })?;
+        while let Some(pages) = heap.surplus() {
+            let first = std::ptr::with_exposed_provenance_mut(pages.start);
+            // SAFETY: no block lies in these pages, and none can be put there while the lock is held.
+            let _ = unsafe { madvise(first, pages.len(), Advice::LinuxDontNeed) };
+        }
+        Some(start)
     }
 
     fn heap(&self) -> std::sync::MutexGuard<'_, Heap> {
@@ -67,7 +81,7 @@ unsafe impl GlobalAlloc for ReusingAllocator {
             return block;
         }
         match large_len(layout) {
-            Some(len) => std::ptr::with_exposed_provenance_mut(self.heap().take(len).unwrap_or(0)),
+            Some(len) => std::ptr::with_exposed_provenance_mut(self.take(len).unwrap_or(0)),
             // SAFETY: the caller's promises about `layout` are passed on.
             None => unsafe { System.alloc(layout) },
         }
@@ -93,68 +107,10 @@ unsafe impl GlobalAlloc for ReusingAllocator {
             return;
         }
         match large_len(layout) {
-            Some(len) => self.heap().give_back(block.addr(), len),
+            Some(len) => self.heap().give_back(block.expose_provenance(), len),
             // SAFETY: a block of this layout came from `System`.
             None => unsafe { System.dealloc(block, layout) },
         }
-    }
-}
-
-/// Best fit over the free ranges, with neighbours merged. Untouched memory is the last resort.
-#[derive(Debug, Default)]
-struct Heap {
-    by_start: BTreeMap<usize, usize>,
-    by_len: BTreeSet<(usize, usize)>,
-    untouched: Range<usize>,
-}
-
-impl Heap {
-    fn take(&mut self, len: usize) -> Option<usize> {
-        if let Some(&(free, start)) = self.by_len.range((len, 0)..).next() {
-            self.remove(start, free);
-            if free > len {
-                self.insert(start + len, free - len);
-            }
-            return Some(start);
-        }
-        if self.untouched.len() < len {
-            // A strict overcommit policy or an address-space limit may refuse the large request.
-            self.untouched = reserve(len.max(RESERVATION)).or_else(|| reserve(len))?;
-        }
-        let start = self.absorb_ending_at(self.untouched.start);
-        self.untouched.start = start + len;
-        Some(start)
-    }
-
-    fn give_back(&mut self, start: usize, len: usize) {
-        let mut end = start + len;
-        if let Some(&next) = self.by_start.get(&end) {
-            self.remove(end, next);
-            end += next;
-        }
-        let start = self.absorb_ending_at(start);
-        self.insert(start, end - start);
-    }
-
-    /// Removes the free range that ends at `end`, if there is one, and returns where it started.
-    fn absorb_ending_at(&mut self, end: usize) -> usize {
-        match self.by_start.range(..end).next_back() {
-            Some((&start, &len)) if start + len == end => {
-                self.remove(start, len);
-                start
-            }
-            _ => end,
-        }
-    }
-
-    fn insert(&mut self, start: usize, len: usize) {
-        self.by_start.insert(start, len);
-        self.by_len.insert((len, start));
-    }
-
-    fn remove(&mut self, start: usize, len: usize) {
-        self.by_start.remove(&start);
-        self.by_len.remove(&(len, start));
     }
 }
 
@@ -167,34 +123,4 @@ fn reserve(len: usize) -> Option<Range<usize>> {
     let _ = unsafe { madvise(start, len, Advice::LinuxHugepage) };
     let start = start.expose_provenance();
     Some(start..start + len)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::testing::noise;
-
-    #[test]
-    fn blocks_never_overlap_and_freed_ones_merge() {
-        let mut heap = Heap::default();
-        let mut live: Vec<Range<usize>> = Vec::new();
-        for draw in noise(4000, 1) {
-            let pick = (draw.abs() * 1e6) as usize;
-            if draw > -0.1 || live.is_empty() {
-                let len = LARGE + pick % 64 * PAGE;
-                let start = heap.take(len).unwrap();
-                assert!(live.iter().all(|other| other.end <= start || start + len <= other.start));
-                live.push(start..start + len);
-            } else {
-                let block = live.swap_remove(pick % live.len());
-                heap.give_back(block.start, block.len());
-            }
-        }
-        for block in live {
-            heap.give_back(block.start, block.len());
-        }
-        let (&start, &len) = heap.by_start.first_key_value().unwrap();
-        assert_eq!(start + len, heap.untouched.start, "all that was touched is one free range");
-        assert_eq!(heap.take(len + PAGE), Some(start));
-    }
 }

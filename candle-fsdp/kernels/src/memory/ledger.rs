@@ -236,7 +236,8 @@ impl Ledger {
 
     /// How far the allocator's own heap would have grown past the most that was in use.
     pub fn fragmentation(&self) -> usize {
-        let mut heap = Heap { untouched: 0..usize::MAX, ..Heap::default() };
+        let (mut heap, mut resident) = (Heap::new(), 0);
+        heap.grow(0..usize::MAX / 2);
         let (mut starts, mut in_use, mut most) = (vec![0; self.blocks.len()], 0, 0);
         for entry in &self.entries {
             let (Entry::Taken(index) | Entry::Freed(index)) = *entry;
@@ -244,6 +245,7 @@ impl Ledger {
             match entry {
                 Entry::Taken(_) => {
                     starts[index] = heap.take(len).unwrap_or_default();
+                    while heap.surplus().is_some() {}
                     in_use += len;
                 }
                 Entry::Freed(_) => {
@@ -251,8 +253,8 @@ impl Ledger {
                     in_use -= len;
                 }
             }
-            most = in_use.max(most);
+            (most, resident) = (in_use.max(most), heap.resident().max(resident));
         }
-        heap.untouched.start - most
+        resident.saturating_sub(most)
     }
 }
