@@ -3,7 +3,7 @@
 use candle_fsdp_kernels::{self as kernels, Attention, Float, Mask, Norm, Rope, Rows};
 use criterion::Criterion;
 
-use crate::harness::{array, benchmark, f32s};
+use crate::harness::{Array, array, benchmark, f32s};
 
 pub fn all(c: &mut Criterion) {
     for sizes in [[1024, 12, 128], [4096, 1, 128]] {
@@ -74,37 +74,36 @@ fn norm(c: &mut Criterion, name: &str, sizes @ [count, width]: [usize; 2], remov
     );
 }
 
+/// A gradient that is updated in place. Any values but zeros would shrink to subnormals, which are slow.
+fn gradient_of(x: Array<'static>) -> Array<'static> {
+    x.holding(&[0.; 4096]).in_place()
+}
+
 fn activations(c: &mut Criterion) {
     let sizes = [1024, 8960];
     let x = f32s(sizes.iter().product());
     benchmark(c, "gelu", &sizes).kernel([x], [x], |[x], [y]| kernels::gelu(x, y));
     benchmark(c, "gelu_backward", &sizes)
-        .kernel([x; 2], [x], |[x, dy], [dx]| kernels::gelu_backward(x, dy, dx));
+        .kernel([x], [gradient_of(x)], |[x], [gradient]| kernels::gelu_backward(x, gradient));
     benchmark(c, "gelu_erf", &sizes).kernel([x], [x], |[x], [y]| kernels::gelu_erf(x, y));
     benchmark(c, "gelu_erf_backward", &sizes)
-        .kernel([x; 2], [x], |[x, dy], [dx]| kernels::gelu_erf_backward(x, dy, dx));
+        .kernel([x], [gradient_of(x)], |[x], [gradient]| kernels::gelu_erf_backward(x, gradient));
 
     let sizes = [512, 1536];
     let x = f32s(sizes.iter().product());
     benchmark(c, "silu_mul", &sizes)
         .kernel([x; 2], [x], |[gate, up], [y]| kernels::silu_mul(gate, up, y));
     benchmark(c, "silu_mul_backward", &sizes).kernel(
-        [x; 3],
         [x; 2],
-        |[gate, up, dy], [d_gate, d_up]| {
-            kernels::silu_mul_backward(gate, up, dy, d_gate)?;
-            kernels::silu_mul(gate, dy, d_up)
-        },
+        [gradient_of(x), x],
+        |[gate, up], [gradient, d_up]| kernels::silu_mul_backward(gate, up, gradient, d_up),
     );
     benchmark(c, "gelu_mul", &sizes)
         .kernel([x; 2], [x], |[gate, up], [y]| kernels::gelu_mul(gate, up, y));
     benchmark(c, "gelu_mul_backward", &sizes).kernel(
-        [x; 3],
         [x; 2],
-        |[gate, up, dy], [d_gate, d_up]| {
-            kernels::gelu_mul_backward(gate, up, dy, d_gate)?;
-            kernels::gelu_mul(gate, dy, d_up)
-        },
+        [gradient_of(x), x],
+        |[gate, up], [gradient, d_up]| kernels::gelu_mul_backward(gate, up, gradient, d_up),
     );
 }
 

@@ -129,16 +129,18 @@ kernels! {
     pointwise::add(; a, b; out);
     /// GELU, in its tanh form.
     pointwise::gelu(; x; y);
-    pointwise::gelu_backward(; x, dy; dx);
+    /// Turns the gradient of `y` into that of `x`, in place.
+    pointwise::gelu_backward(; x; gradient);
     /// GELU, in its exact form.
     pointwise::gelu_erf(; x; y);
-    pointwise::gelu_erf_backward(; x, dy; dx);
-    /// `gelu(gate) * up`, in the tanh form. With `dy` for `up`, it is also the gradient of `up`.
+    pointwise::gelu_erf_backward(; x; gradient);
+    /// `gelu(gate) * up`, in the tanh form.
     pointwise::gelu_mul(; gate, up; y);
-    pointwise::gelu_mul_backward(; gate, up, dy; d_gate);
-    /// `silu(gate) * up`. With `dy` for `up`, it is also the gradient of `up`.
+    /// Turns the gradient of `y` into that of `gate`, in place, and writes that of `up`.
+    pointwise::gelu_mul_backward(; gate, up; gradient, d_up);
+    /// `silu(gate) * up`.
     pointwise::silu_mul(; gate, up; y);
-    pointwise::silu_mul_backward(; gate, up, dy; d_gate);
+    pointwise::silu_mul_backward(; gate, up; gradient, d_up);
     /// `y = residual + x * gate`, where each group of rows has its own row of `gate`.
     pointwise::gated_add(rows: Rows; residual, x, gate; y);
     pointwise::gated_add_backward(rows: Rows; x, gate, dy; dx, d_gate);

@@ -47,7 +47,7 @@ fn activate(
     xs: &Tensor,
     plain: fn(&Tensor) -> Result<Tensor>,
     forward: fn(Input, Output) -> Result<()>,
-    backward: fn(Input, Input, Output) -> Result<()>,
+    backward: fn(Input, Output) -> Result<()>,
 ) -> Result<Tensor> {
     let Some([x]) = for_kernel([xs])? else {
         return in_full_precision([xs], |[x]| plain(&x));
@@ -56,8 +56,10 @@ fn activate(
     record_recomputable(
         &[&x],
         move |y| forward(read(&input)?.input(), y),
-        move |dy, input_grads| {
-            backward(read(&saved)?.input(), dy.input(), input_grads.term(0)?.output())
+        // These are a block's widest tensors, so the input's gradient takes the place of the output's.
+        move |mut gradient, input_grads| {
+            backward(read(&saved)?.input(), gradient.output(false))?;
+            input_grads.add(0, gradient)
         },
     )
 }
@@ -66,7 +68,7 @@ fn gated(
     operands: [&Tensor; 2],
     plain: fn(&Tensor) -> Result<Tensor>,
     forward: fn(Input, Input, Output) -> Result<()>,
-    gate_backward: fn(Input, Input, Input, Output) -> Result<()>,
+    backward: fn(Input, Input, Output, Output) -> Result<()>,
 ) -> Result<Tensor> {
     let Some([gate, up]) = for_kernel(operands)? else {
         return in_full_precision(operands, |[gate, up]| plain(&gate)? * up);
@@ -74,9 +76,9 @@ fn gated(
     let saved = (gate.detach(), up.detach());
     let inputs = saved.clone();
     let write = move |y: Output| forward(read(&inputs.0)?.input(), read(&inputs.1)?.input(), y);
-    record_recomputable(&[&gate, &up], write, move |dy, input_grads| {
+    record_recomputable(&[&gate, &up], write, move |mut gradient, input_grads| {
         let (gate, up) = (read(&saved.0)?, read(&saved.1)?);
-        gate_backward(gate.input(), up.input(), dy.input(), input_grads.term(0)?.output())?;
-        forward(gate.input(), dy.input(), input_grads.term(1)?.output())
+        backward(gate.input(), up.input(), gradient.output(false), input_grads.term(1)?.output())?;
+        input_grads.add(0, gradient)
     })
 }

@@ -3,8 +3,13 @@
 use std::borrow::Cow;
 
 use super::isa::vectorized;
+use super::parallel::cut;
 use super::{Target, Values, math};
 use crate::Norm;
+
+/// A row takes several passes, during which memory would be idle. So after this many elements a pass prefetches as
+/// many of the next row.
+const RUN: usize = 128;
 
 pub fn norm(norm: Norm, x: Values, scale: Values, shift: Values, y: Target) {
     let (width, scale, shift) = (norm.rows.width, with_offset(norm, scale), shift.floats());
@@ -16,15 +21,19 @@ pub fn norm(norm: Norm, x: Values, scale: Values, shift: Values, y: Target) {
             #[inline(always)]
             || {
                 for (at, index) in rows.enumerate() {
-                    let x = x.load(index * width, &mut widened);
+                    let (all, x) = (x, x.load(index * width, &mut widened));
                     let moments = Moments::of(norm, x);
                     y.write_with(
                         at * width,
                         &mut row,
                         #[inline(always)]
                         |row| {
-                            for (y, (x, scale)) in row.iter_mut().zip(x.iter().zip(scale)) {
-                                *y = moments.normalize(*x) * scale;
+                            for run in cut(0..width, RUN) {
+                                all.prefetch((index + 1) * width + run.start, run.len());
+                                let terms = x[run.start..].iter().zip(&scale[run.start..]);
+                                for (y, (x, scale)) in row[run].iter_mut().zip(terms) {
+                                    *y = moments.normalize(*x) * scale;
+                                }
                             }
                             math::add_to(row, shift);
                         },
@@ -47,36 +56,45 @@ pub fn norm_backward(
     let (width, scale) = (norm.rows.width, with_offset(norm, scale));
     let partials = norm.rows.map(dx, |rows, mut dx| {
         let scale = &scale[norm.rows.group_of(rows.start) * width..];
-        let [mut wide_x, mut wide_dy, mut scaled, mut normal, mut row, mut d_scale, mut d_shift] =
-            [(); 7].map(|()| vec![0.; width]);
+        let [mut wide_x, mut wide_dy, mut scaled, mut row, mut d_scale, mut d_shift] =
+            [(); 6].map(|()| vec![0.; width]);
         vectorized(
             #[inline(always)]
             || {
                 for (at, index) in rows.enumerate() {
+                    let (all, next) = ([x, dy], (index + 1) * width);
                     let (x, dy) =
                         (x.load(index * width, &mut wide_x), dy.load(index * width, &mut wide_dy));
                     let moments = Moments::of(norm, x);
-                    for (((scaled, normal), (d_scale, d_shift)), ((x, dy), scale)) in
-                        (scaled.iter_mut().zip(&mut normal))
-                            .zip(d_scale.iter_mut().zip(&mut d_shift))
-                            .zip(x.iter().zip(dy).zip(scale))
-                    {
-                        *normal = moments.normalize(*x);
-                        *d_shift += dy;
-                        *d_scale = dy.mul_add(*normal, *d_scale);
-                        *scaled = dy * scale;
+                    for run in cut(0..width, RUN) {
+                        all[0].prefetch(next + run.start, run.len());
+                        let sums = d_scale[run.clone()].iter_mut().zip(&mut d_shift[run.clone()]);
+                        let terms =
+                            x[run.start..].iter().zip(&dy[run.start..]).zip(&scale[run.start..]);
+                        for ((scaled, (d_scale, d_shift)), ((x, dy), scale)) in
+                            scaled[run].iter_mut().zip(sums).zip(terms)
+                        {
+                            (*scaled, *d_shift, *d_scale) = (
+                                dy * scale,
+                                *d_shift + dy,
+                                dy.mul_add(moments.normalize(*x), *d_scale),
+                            );
+                        }
                     }
-                    let along = math::dot(&scaled, &normal) / width as f32;
-                    let mean = mean(norm, &scaled);
+                    let along = math::sum_of(&scaled, x, |scaled, x| scaled * moments.normalize(x));
+                    let (along, mean) = (along / width as f32, mean(norm, &scaled));
                     dx.write_with(
                         at * width,
                         &mut row,
                         #[inline(always)]
                         |row| {
-                            for (dx, (scaled, normal)) in
-                                row.iter_mut().zip(scaled.iter().zip(&normal))
-                            {
-                                *dx = (scaled - mean - normal * along) * moments.inverse_deviation;
+                            for run in cut(0..width, RUN) {
+                                all[1].prefetch(next + run.start, run.len());
+                                let terms = scaled[run.start..].iter().zip(&x[run.start..]);
+                                for (dx, (scaled, x)) in row[run].iter_mut().zip(terms) {
+                                    *dx = (scaled - mean - moments.normalize(*x) * along)
+                                        * moments.inverse_deviation;
+                                }
                             }
                         },
                     );

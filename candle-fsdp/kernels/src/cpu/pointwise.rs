@@ -41,11 +41,66 @@ fn zip<const N: usize>(inputs: [Values; N], mut out: Target, f: impl Fn([f32; N]
     });
 }
 
+/// `gradient[i] = f([input[i] for input in inputs], gradient[i])[0]`. The second result goes to `other`, unless
+/// that is empty.
+#[inline(always)]
+fn zip_in_place<const N: usize>(
+    inputs: [Values; N],
+    mut gradient: Target,
+    mut other: Target,
+    f: impl Fn([f32; N], f32) -> [f32; 2] + Sync,
+) {
+    let len = gradient.len();
+    assert!(inputs.iter().all(|input| input.len() == len) && [0, len].contains(&other.len()));
+    let pieces = cut(0..len, PIECE).map(|piece| {
+        let other = other.take_front(piece.len().min(other.len()));
+        (gradient.take_front(piece.len()), other, piece)
+    });
+    parallel::map(pieces, |(mut gradient, mut other, piece)| {
+        let (mut widened, [mut wide_gradient, mut seconds]) = ([[0.; STRIP]; N], [[0.; STRIP]; 2]);
+        vectorized(
+            #[inline(always)]
+            || {
+                for strip in cut(piece.clone(), STRIP) {
+                    let (start, len) = (strip.start - piece.start, strip.len().min(STRIP));
+                    let mut strips = [&[][..]; N];
+                    for ((values, input), widened) in
+                        strips.iter_mut().zip(inputs).zip(&mut widened)
+                    {
+                        *values = &input.load(strip.start, &mut widened[..len])[..len];
+                    }
+                    gradient.update_with(
+                        start,
+                        &mut wide_gradient[..len],
+                        #[inline(always)]
+                        |gradients| {
+                            let results = gradients[..len].iter_mut().zip(&mut seconds[..len]);
+                            for (at, (gradient, second)) in results.enumerate() {
+                                [*gradient, *second] =
+                                    f(std::array::from_fn(|input| strips[input][at]), *gradient);
+                            }
+                        },
+                    );
+                    if !other.is_empty() {
+                        other.write(start, &seconds[..len]);
+                    }
+                }
+            },
+        )
+    });
+}
+
 /// [`Target::copy_from`] on every thread.
 pub fn copy(x: Values, mut out: Target) {
+    /// A copy of this many bytes would not stay in the caches.
+    const UNCACHED: usize = 32 << 20;
     assert_eq!(x.len(), out.len());
+    let streams = out.len() * out.float().size() >= UNCACHED;
     let pieces = cut(0..out.len(), 4 * PIECE).map(|piece| (out.take_front(piece.len()), piece));
-    parallel::map(pieces, |(mut out, piece)| out.copy_from(x.slice(piece)));
+    parallel::map(pieces, |(mut out, piece)| match streams {
+        true => out.stream_from(x.slice(piece)),
+        false => out.copy_from(x.slice(piece)),
+    });
 }
 
 pub fn scale(factor: f32, x: Values, out: Target) {
@@ -95,12 +150,13 @@ pub fn gelu(x: Values, y: Target) {
     );
 }
 
-pub fn gelu_backward(x: Values, dy: Values, dx: Target) {
-    zip(
-        [x, dy],
-        dx,
+pub fn gelu_backward(x: Values, gradient: Target) {
+    zip_in_place(
+        [x],
+        gradient,
+        Target::set(&mut []),
         #[inline(always)]
-        |[x, dy]| gelu_gradient(x, dy),
+        |[x], dy| [gelu_gradient(x, dy), 0.],
     );
 }
 
@@ -113,12 +169,13 @@ pub fn gelu_mul(gate: Values, up: Values, y: Target) {
     );
 }
 
-pub fn gelu_mul_backward(gate: Values, up: Values, dy: Values, d_gate: Target) {
-    zip(
-        [gate, up, dy],
-        d_gate,
+pub fn gelu_mul_backward(gate: Values, up: Values, gradient: Target, d_up: Target) {
+    zip_in_place(
+        [gate, up],
+        gradient,
+        d_up,
         #[inline(always)]
-        |[gate, up, dy]| gelu_gradient(gate, dy * up),
+        |[gate, up], dy| [gelu_gradient(gate, dy * up), gelu_of(gate) * dy],
     );
 }
 
@@ -145,14 +202,15 @@ pub fn gelu_erf(x: Values, y: Target) {
     );
 }
 
-pub fn gelu_erf_backward(x: Values, dy: Values, dx: Target) {
-    zip(
-        [x, dy],
-        dx,
+pub fn gelu_erf_backward(x: Values, gradient: Target) {
+    zip_in_place(
+        [x],
+        gradient,
+        Target::set(&mut []),
         #[inline(always)]
-        |[x, dy]| {
+        |[x], dy| {
             let (density, below) = normal(x);
-            dy * x.mul_add(density, below)
+            [dy * x.mul_add(density, below), 0.]
         },
     );
 }
@@ -166,14 +224,15 @@ pub fn silu_mul(gate: Values, up: Values, y: Target) {
     );
 }
 
-pub fn silu_mul_backward(gate: Values, up: Values, dy: Values, d_gate: Target) {
-    zip(
-        [gate, up, dy],
-        d_gate,
+pub fn silu_mul_backward(gate: Values, up: Values, gradient: Target, d_up: Target) {
+    zip_in_place(
+        [gate, up],
+        gradient,
+        d_up,
         #[inline(always)]
-        |[gate, up, dy]| {
+        |[gate, up], dy| {
             let open = sigmoid(gate);
-            dy * up * open * gate.mul_add(1. - open, 1.)
+            [dy * up * open * gate.mul_add(1. - open, 1.), gate * open * dy]
         },
     );
 }

@@ -1,7 +1,7 @@
 //! Sums over rows, over elements and over ranks.
 
 use crate::cpu::isa::vectorized;
-use crate::cpu::parallel::{self, PIECE, cut};
+use crate::cpu::parallel::{self, PIECE};
 use crate::cpu::values::STRIP;
 use crate::cpu::{Rows, Target, Values, math};
 
@@ -42,24 +42,48 @@ pub fn sum_of_squares(x: Values, mut out: Target) {
 
 /// `factor * (terms[0] + terms[1] + ...)`, added in that order, on the calling thread. A term that
 /// is shorter than `out` counts as zero from there on.
-pub fn sum_in_order(terms: &[Values], factor: f32, mut out: Target) {
+pub fn sum_in_order(terms: &[Values], factor: f32, out: Target) {
     if crate::memory::ledger::is_kept() {
         return;
     }
-    let (mut sums, mut widened) = ([0.; STRIP], [0.; STRIP]);
+    use crate::cpu::stream::STRIP;
+    let [mut sums, mut wide_first, mut widened, mut results] = [[0.; STRIP]; 4];
     vectorized(
         #[inline(always)]
         || {
-            for strip in cut(0..out.len(), STRIP) {
-                let sums = &mut sums[..strip.len()];
-                sums.fill(0.);
-                for term in terms.iter().filter(|term| term.len() > strip.start) {
-                    let len = term.len().min(strip.end) - strip.start;
-                    math::add_to(sums, term.load(strip.start, &mut widened[..len]));
-                }
-                math::scale(sums, factor);
-                out.write(strip.start, sums);
-            }
+            out.stream_with(
+                #[inline(always)]
+                |strip, mut out| {
+                    let (start, len) = (strip.start, strip.len());
+                    // The usual two terms are read together, which keeps more lines on their way from memory.
+                    let (first, last) = match terms {
+                        [first, last] if first.len().min(last.len()) >= strip.end => (
+                            first.load(start, &mut wide_first[..len]),
+                            last.load(start, &mut widened[..len]),
+                        ),
+                        _ => {
+                            sums[..len].fill(0.);
+                            for term in terms.iter().filter(|term| term.len() > start) {
+                                let len = term.len().min(strip.end) - start;
+                                math::add_to(&mut sums, term.load(start, &mut widened[..len]));
+                            }
+                            (&sums[..len], &[0.; STRIP][..len])
+                        }
+                    };
+                    out.write_with(
+                        0,
+                        &mut results[..len],
+                        #[inline(always)]
+                        |results| {
+                            for (result, (first, last)) in
+                                results.iter_mut().zip(first.iter().zip(last))
+                            {
+                                *result = (first + last) * factor;
+                            }
+                        },
+                    );
+                },
+            )
         },
     )
 }

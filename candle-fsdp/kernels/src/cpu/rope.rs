@@ -6,9 +6,9 @@ use crate::{Rope, Rows};
 
 pub fn rope(rope: Rope, x: Values, cos: Values, sin: Values, y: Target) {
     let (width, half) = (rope.inner_heads * rope.head_size, rope.pairs);
-    let sign = if rope.backwards { -1. } else { 1. };
     Rows::of(x.len(), width).map(y, |rows, mut y| {
-        let [mut row, mut wide_cos, mut wide_sin] = [width, half, half].map(|len| vec![0.; len]);
+        let [mut widened, mut row, mut wide_cos, mut wide_sin] =
+            [width, width, half, half].map(|len| vec![0.; len]);
         vectorized(
             #[inline(always)]
             || {
@@ -17,23 +17,17 @@ pub fn rope(rope: Rope, x: Values, cos: Values, sin: Values, y: Target) {
                     let start = sample * rope.table_stride + index % rope.tokens * half;
                     let (cos, sin) =
                         (cos.load(start, &mut wide_cos), sin.load(start, &mut wide_sin));
-                    x.widen(index * width, &mut row);
-                    for head in row.chunks_exact_mut(rope.head_size) {
-                        let angles = cos.iter().zip(sin);
-                        if rope.interleaved {
-                            for ([a, b], (cos, sin)) in
-                                head.as_chunks_mut().0.iter_mut().zip(angles)
-                            {
-                                turn(a, b, *cos, sign * sin);
+                    let heads = x.load(index * width, &mut widened).chunks_exact(rope.head_size);
+                    y.write_with(
+                        at * width,
+                        &mut row,
+                        #[inline(always)]
+                        |row| {
+                            for (y, x) in row.chunks_exact_mut(rope.head_size).zip(heads) {
+                                turn_head(rope, [x, cos, sin], y);
                             }
-                        } else {
-                            let (first, second) = head.split_at_mut(half);
-                            for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(angles) {
-                                turn(a, b, *cos, sign * sin);
-                            }
-                        }
-                    }
-                    y.write(at * width, &row);
+                        },
+                    );
                 }
             },
         )
@@ -41,6 +35,24 @@ pub fn rope(rope: Rope, x: Values, cos: Values, sin: Values, y: Target) {
 }
 
 #[inline(always)]
-fn turn(a: &mut f32, b: &mut f32, cos: f32, sin: f32) {
-    (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+fn turn_head(rope: Rope, [x, cos, sin]: [&[f32]; 3], y: &mut [f32]) {
+    let (half, sign) = (rope.pairs, if rope.backwards { -1. } else { 1. });
+    let turned = |[a, b]: [f32; 2], (cos, sin): (&f32, &f32)| {
+        [a * cos - b * (sign * sin), a * (sign * sin) + b * cos]
+    };
+    let angles = cos.iter().zip(sin);
+    if rope.interleaved {
+        for ((y, x), angle) in y.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0).zip(angles) {
+            *y = turned(*x, angle);
+        }
+    } else {
+        let (first, second) = y.split_at_mut(half);
+        let pairs = first.iter_mut().zip(second).zip(x.iter().zip(&x[half..]));
+        for (((first, second), (a, b)), angle) in pairs.zip(angles) {
+            [*first, *second] = turned([*a, *b], angle);
+        }
+    }
+    if 2 * half < x.len() {
+        y[2 * half..].copy_from_slice(&x[2 * half..]);
+    }
 }

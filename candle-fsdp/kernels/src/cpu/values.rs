@@ -206,6 +206,24 @@ impl<'a> Target<'a> {
         }
     }
 
+    /// Lets `change` rewrite `scratch.len()` elements from `start`: in place if they are f32, and through
+    /// `scratch` if not. The target must be one that is overwritten.
+    #[inline(always)]
+    pub(crate) fn update_with(
+        &mut self,
+        start: usize,
+        scratch: &mut [f32],
+        change: impl FnOnce(&mut [f32]),
+    ) {
+        assert!(!self.add);
+        match &self.values {
+            ValuesMut::F32(_) => {}
+            ValuesMut::Bf16(values) => Values::Bf16(values).widen(start, scratch),
+            ValuesMut::F16(values) => Values::F16(values).widen(start, scratch),
+        }
+        self.write_with(start, scratch, change);
+    }
+
     /// As [`Values::prefetch`].
     #[inline(always)]
     pub(crate) fn prefetch(&self, start: usize, len: usize) {

@@ -41,32 +41,34 @@ pub fn gelu(x: Span, y: SpanMut) -> Result {
     zip("gelu", &[x], y, &[])
 }
 
-pub fn gelu_backward(x: Span, dy: Span, dx: SpanMut) -> Result {
-    zip("gelu_backward", &[x, dy], dx, &[])
+pub fn gelu_backward(x: Span, gradient: SpanMut) -> Result {
+    zip("gelu_backward", &[x], gradient, &[])
 }
 
 pub fn gelu_erf(x: Span, y: SpanMut) -> Result {
     zip("gelu_erf", &[x], y, &[])
 }
 
-pub fn gelu_erf_backward(x: Span, dy: Span, dx: SpanMut) -> Result {
-    zip("gelu_erf_backward", &[x, dy], dx, &[])
+pub fn gelu_erf_backward(x: Span, gradient: SpanMut) -> Result {
+    zip("gelu_erf_backward", &[x], gradient, &[])
 }
 
 pub fn gelu_mul(gate: Span, up: Span, y: SpanMut) -> Result {
     zip("gelu_mul", &[gate, up], y, &[])
 }
 
-pub fn gelu_mul_backward(gate: Span, up: Span, dy: Span, d_gate: SpanMut) -> Result {
-    zip("gelu_mul_backward", &[gate, up, dy], d_gate, &[])
+pub fn gelu_mul_backward(gate: Span, up: Span, gradient: SpanMut, d_up: SpanMut) -> Result {
+    assert_eq!(gradient.span.len, d_up.span.len);
+    zip("gelu_mul_backward", &[gate, up], gradient, &[&d_up])
 }
 
 pub fn silu_mul(gate: Span, up: Span, y: SpanMut) -> Result {
     zip("silu_mul", &[gate, up], y, &[])
 }
 
-pub fn silu_mul_backward(gate: Span, up: Span, dy: Span, d_gate: SpanMut) -> Result {
-    zip("silu_mul_backward", &[gate, up, dy], d_gate, &[])
+pub fn silu_mul_backward(gate: Span, up: Span, gradient: SpanMut, d_up: SpanMut) -> Result {
+    assert_eq!(gradient.span.len, d_up.span.len);
+    zip("silu_mul_backward", &[gate, up], gradient, &[&d_up])
 }
 
 /// Either of `residual` and `x` may be empty, and then counts as zeros or as ones.

@@ -73,14 +73,13 @@ KERNEL(gelu) {
   EACH_ELEMENT(at, count) y.put(at, map<N>([](float x) { return gelu_of(x); }, xs[at]));
 }
 
-template <int N, typename X, typename Dy, typename Dx>
+template <int N, typename X, typename Gradient>
 KERNEL(gelu_backward) {
   Reader read(arguments);
   Index count = read.index();
   Span<N, X> xs(read);
-  Span<N, Dy> dys(read);
-  Span<N, Dx> dx(read);
-  EACH_ELEMENT(at, count) dx.put(at, map<N>([](float x, float dy) { return gelu_gradient(x, dy); }, xs[at], dys[at]));
+  Span<N, Gradient> gradients(read);
+  EACH_ELEMENT(at, count) gradients.put(at, map<N>([](float x, float dy) { return gelu_gradient(x, dy); }, xs[at], gradients[at]));
 }
 
 template <int N, typename X, typename Y>
@@ -92,18 +91,17 @@ KERNEL(gelu_erf) {
   EACH_ELEMENT(at, count) y.put(at, map<N>([](float x) { return x * Normal(x).below; }, xs[at]));
 }
 
-template <int N, typename X, typename Dy, typename Dx>
+template <int N, typename X, typename Gradient>
 KERNEL(gelu_erf_backward) {
   Reader read(arguments);
   Index count = read.index();
   Span<N, X> xs(read);
-  Span<N, Dy> dys(read);
-  Span<N, Dx> dx(read);
+  Span<N, Gradient> gradients(read);
   auto gradient = [](float x, float dy) {
     Normal normal(x);
     return dy * (normal.below + x * normal.density);
   };
-  EACH_ELEMENT(at, count) dx.put(at, map<N>(gradient, xs[at], dys[at]));
+  EACH_ELEMENT(at, count) gradients.put(at, map<N>(gradient, xs[at], gradients[at]));
 }
 
 template <int N, typename Gate, typename Up, typename Y>
@@ -116,16 +114,20 @@ KERNEL(gelu_mul) {
   EACH_ELEMENT(at, count) y.put(at, map<N>([](float gate, float up) { return gelu_of(gate) * up; }, gates[at], ups[at]));
 }
 
-template <int N, typename Gate, typename Up, typename Dy, typename DGate>
+template <int N, typename Gate, typename Up, typename Gradient, typename DUp>
 KERNEL(gelu_mul_backward) {
   Reader read(arguments);
   Index count = read.index();
   Span<N, Gate> gates(read);
   Span<N, Up> ups(read);
-  Span<N, Dy> dys(read);
-  Span<N, DGate> d_gate(read);
+  Span<N, Gradient> gradients(read);
+  Span<N, DUp> d_up(read);
   auto gradient = [](float gate, float up, float dy) { return gelu_gradient(gate, dy * up); };
-  EACH_ELEMENT(at, count) d_gate.put(at, map<N>(gradient, gates[at], ups[at], dys[at]));
+  EACH_ELEMENT(at, count) {
+    auto gate = gates[at], up = ups[at], dy = gradients[at];
+    d_up.put(at, map<N>([](float gate, float dy) { return gelu_of(gate) * dy; }, gate, dy));
+    gradients.put(at, map<N>(gradient, gate, up, dy));
+  }
 }
 
 template <int N, typename Gate, typename Up, typename Y>
@@ -138,18 +140,22 @@ KERNEL(silu_mul) {
   EACH_ELEMENT(at, count) y.put(at, map<N>([](float gate, float up) { return gate * sigmoid(gate) * up; }, gates[at], ups[at]));
 }
 
-template <int N, typename Gate, typename Up, typename Dy, typename DGate>
+template <int N, typename Gate, typename Up, typename Gradient, typename DUp>
 KERNEL(silu_mul_backward) {
   Reader read(arguments);
   Index count = read.index();
   Span<N, Gate> gates(read);
   Span<N, Up> ups(read);
-  Span<N, Dy> dys(read);
-  Span<N, DGate> d_gate(read);
+  Span<N, Gradient> gradients(read);
+  Span<N, DUp> d_up(read);
   auto gradient = [](float gate, float up, float dy) {
     float open = sigmoid(gate);
     return dy * up * open * (1.f + gate * (1.f - open));
   };
-  EACH_ELEMENT(at, count) d_gate.put(at, map<N>(gradient, gates[at], ups[at], dys[at]));
+  EACH_ELEMENT(at, count) {
+    auto gate = gates[at], up = ups[at], dy = gradients[at];
+    d_up.put(at, map<N>([](float gate, float dy) { return gate * sigmoid(gate) * dy; }, gate, dy));
+    gradients.put(at, map<N>(gradient, gate, up, dy));
+  }
 }
 
