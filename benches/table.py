@@ -19,6 +19,8 @@ from watch import PROGRAMS
 
 # The GFLOP of a step: its matrix products, forward and backward, with no recomputation.
 JOBS = {"wan": 2460, "wan-long": 5600, "smollm2": 880}
+# Our goals: the share of the FMA peak, in per cent, and the peak memory against FSDP2's.
+TARGETS = {"wan": (90, 0.50), "wan-long": (90, 0.42), "smollm2": (85, 0.40)}
 CORES = 2
 CHECKPOINTED, BF16 = "--activation-checkpointing", "--param-dtype=bf16"
 BASELINE = "An earlier build"
@@ -97,7 +99,9 @@ def column(job: str, rounds: list[Round]) -> dict[str, str]:
             ratios[f"Speed against {name}"] = spread(speeds, ".2f", "×")
             ratios[f"Peak memory against {name}"] = spread(sizes, ".2f", "×")
     peak = spread([each.peak for each in rounds], ".0f")
-    return ratios | figures | {"The FMA peak, GFLOP/s": peak}
+    share, memory = TARGETS[job]
+    targets = {"Target: share of the FMA peak": f"{share}%", "Target: memory": f"{memory:.2f}×"}
+    return ratios | figures | targets | {"The FMA peak, GFLOP/s": peak}
 
 
 def main() -> None:

@@ -16,9 +16,10 @@ use crate::shard::TokenRows;
 /// A target that counts for nothing, as in PyTorch.
 pub const IGNORED: i64 = -100;
 
-/// The most logits that [`linear_cross_entropy_sum`] holds at once. Each batch of them reads the whole
-/// weight three times, so much smaller batches are slower.
-const LOGITS_AT_ONCE: usize = 32 << 20;
+/// How many logits [`linear_cross_entropy_sum`] holds at once, at least and at most. Between those it holds
+/// [`ROWS_AT_ONCE`]: each batch reads the whole weight three times, so fewer rows are slower.
+const LOGITS_AT_ONCE: [usize; 2] = [16 << 20, 32 << 20];
+const ROWS_AT_ONCE: usize = 256;
 /// A GPU holds this many rows of logits, if that is more. With fewer, rewriting the weight's gradient for
 /// each batch would take longer than the products.
 const ROWS_AT_ONCE_ON_A_GPU: usize = 2048;
@@ -110,7 +111,11 @@ pub(super) fn scaled_linear_cross_entropy_sum(
     let (place, float) = (Place::of(hidden.device())?, float_of(hidden.dtype())?);
     let is_all_bf16 = [hidden.dtype(), weight.dtype()] == [DType::BF16; 2];
     let counted: Vec<usize> = (0..targets.len()).filter(|row| targets[*row].is_some()).collect();
-    let at_once = LOGITS_AT_ONCE.max(place.gpu().map_or(0, |_| ROWS_AT_ONCE_ON_A_GPU * count));
+    let [least, most] = LOGITS_AT_ONCE;
+    let at_once = match place.gpu() {
+        Some(_) => most.max(ROWS_AT_ONCE_ON_A_GPU * count),
+        None => (ROWS_AT_ONCE * count).clamp(least, most),
+    };
     let batches = (counted.len() * count).div_ceil(at_once).max(1);
     let wanted = |input, len| {
         node.input_grads()

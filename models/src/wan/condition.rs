@@ -2,6 +2,7 @@
 
 use candle_core::{DType, Module, Result, Tensor};
 use candle_fsdp::nn::{self, LayerNorm, Linear};
+use candle_fsdp::{Sharder, Unit};
 use candle_nn::VarBuilder;
 
 use super::WanConfig;
@@ -14,8 +15,8 @@ const IMAGE_EPS: f64 = 1e-5;
 pub(super) struct ConditionEmbedder {
     frequencies: Tensor,
     time_embedder: [Linear; 2],
-    time_proj: Linear,
-    text_embedder: Mlp,
+    time_proj: Unit<Linear>,
+    text_embedder: Unit<Mlp>,
     image_embedder: Option<ImageEmbedder>,
 }
 
@@ -44,23 +45,29 @@ impl ConditionEmbedder {
         let frequency = |at: usize| {
             f64::from(-MAX_PERIOD.ln() as f32 * at as f32 / (freq_dim / 2) as f32).exp() as f32
         };
-        let (time, text) = (vb.pp("time_embedder").to_dtype(DType::F32), vb.pp("text_embedder"));
+        let time = vb.pp("time_embedder").to_dtype(DType::F32);
         Ok(Self {
             frequencies: Tensor::from_iter((0..freq_dim / 2).map(frequency), vb.device())?,
             time_embedder: [
                 linear(freq_dim, dim, time.pp("linear_1"))?,
                 linear(dim, dim, time.pp("linear_2"))?,
             ],
-            time_proj: linear(dim, 6 * dim, vb.pp("time_proj"))?,
-            text_embedder: Mlp(
-                linear(config.text_dim(), dim, text.pp("linear_1"))?,
-                linear(dim, dim, text.pp("linear_2"))?,
-            ),
+            time_proj: Unit::new(vb.pp("time_proj"), |vb| linear(dim, 6 * dim, vb))?,
+            text_embedder: Unit::new(vb.pp("text_embedder"), |vb| {
+                let first = linear(config.text_dim(), dim, vb.pp("linear_1"))?;
+                Ok(Mlp(first, linear(dim, dim, vb.pp("linear_2"))?))
+            })?,
             image_embedder: config
                 .image_dim()
                 .map(|width| ImageEmbedder::new(width, dim, vb.pp("image_embedder")))
                 .transpose()?,
         })
+    }
+
+    /// These two hold half as many weights as a block. The root would keep them gathered through a whole step.
+    pub fn fully_shard(&self, sharder: &mut Sharder) -> Result<()> {
+        sharder.shard(&self.time_proj)?;
+        sharder.shard(&self.text_embedder)
     }
 
     /// The last token of `text` counts `repeats` times in a softmax, which adds the logarithm of that to its score.

@@ -283,6 +283,7 @@ impl Wan {
 
 impl FullyShard for Wan {
     fn fully_shard(&self, sharder: &mut Sharder) -> Result<()> {
+        self.condition_embedder.fully_shard(sharder)?;
         self.blocks.fully_shard(sharder)?;
         self.branches.iter().try_for_each(|branches| branches.fully_shard(sharder))
     }

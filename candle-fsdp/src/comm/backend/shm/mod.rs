@@ -14,7 +14,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::segment::{Message, Port};
+use self::segment::{Message, Port, SLOT_LEN};
 use super::abort::AbortSignal;
 use super::call::{Call, Members};
 use super::stopwatch::Stopwatch;
@@ -91,7 +91,7 @@ impl Transport for SharedMemory {
         let plan = Plan {
             call,
             signature: call.signature(),
-            chunk_len: self.port.slot_len() / shares / ALIGNMENT * ALIGNMENT,
+            chunk_len: SLOT_LEN / shares / ALIGNMENT * ALIGNMENT,
         };
         let chunks = call.len.div_ceil(plan.chunk_len).max(1);
         let to_send = match (call.members.size(), plan.has_data(call.members.me)) {

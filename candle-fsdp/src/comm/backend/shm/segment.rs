@@ -18,6 +18,8 @@ use crate::comm::backend::abort::AbortSignal;
 use crate::comm::env::MAX_RANKS;
 
 const SLOTS: usize = 8;
+/// A chunk this small is still in a cache when it is read.
+pub(super) const SLOT_LEN: usize = 256 << 10;
 
 /// The start of the segment. Every field is an atomic for which zero is the right initial value.
 #[repr(C, align(4096))]
@@ -65,13 +67,8 @@ impl<const N: usize> Text<N> {
     }
 }
 
-/// The size of a slot, which makes about 32 MiB for the whole job, and no less than 2 MiB for a rank.
-fn slot_len(ranks: usize) -> usize {
-    ((32 << 20) / (ranks.next_power_of_two() * SLOTS)).clamp(256 << 10, 2 << 20)
-}
-
 pub(super) fn segment_len(ranks: usize) -> usize {
-    size_of::<Header>() + ranks * SLOTS * slot_len(ranks)
+    size_of::<Header>() + ranks * SLOTS * SLOT_LEN
 }
 
 struct Segment {
@@ -88,10 +85,11 @@ impl Segment {
 
     fn slot(&self, rank: usize, slot: usize) -> *mut [u8] {
         assert!(rank < self.size && slot < SLOTS);
-        let len = slot_len(self.size);
-        let start =
-            self.map.as_mut_ptr().wrapping_add(size_of::<Header>() + (rank * SLOTS + slot) * len);
-        std::ptr::slice_from_raw_parts_mut(start, len)
+        let start = self
+            .map
+            .as_mut_ptr()
+            .wrapping_add(size_of::<Header>() + (rank * SLOTS + slot) * SLOT_LEN);
+        std::ptr::slice_from_raw_parts_mut(start, SLOT_LEN)
     }
 
     fn ring(&self, rank: usize) {
@@ -155,10 +153,6 @@ impl Port {
 
     pub fn abort_signal(&self) -> Arc<dyn AbortSignal> {
         self.segment.clone()
-    }
-
-    pub fn slot_len(&self) -> usize {
-        slot_len(self.segment.size)
     }
 
     fn mailbox(&self) -> &Mailbox {
