@@ -368,7 +368,8 @@ fn a_plan_does_not_advise_what_is_on() {
 fn a_plan_writes_nothing_and_refuses_what_cannot_run() {
     let (wan, llama) = (wan(1), llama(8, 8, 1));
     let flags = "--plan --data missing --output out --metrics m --checkpoint-dir c --tensorboard t";
-    succeeds(finetune(llama.path(), flags).current_dir(llama.path()));
+    let printed = succeeds(finetune(llama.path(), flags).current_dir(llama.path()));
+    assert_says(&printed, &["the plan assumes rows of", "cannot train on missing"]);
     assert_eq!(llama.path().read_dir().unwrap().count(), 1);
     for (model, flags, message) in [
         (&wan, "--plan", "needs --clip-size"),

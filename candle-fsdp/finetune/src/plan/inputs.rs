@@ -66,9 +66,16 @@ impl Inputs<'_, Rows> {
             Some(tokens) => tokens as usize,
             None if args.data.paths.iter().all(is_text) => default_seq_len(config),
             None => {
-                let files = args.text.apply(files.clone(), world)?;
-                let data = Tokens::open(&DataSource::training(args, &files, world), config);
-                data.context("the plan needs the longest row of --data, or --seq-len")?.longest()
+                let longest = || -> Result<usize> {
+                    let files = args.text.apply(files.clone(), world)?;
+                    Ok(Tokens::open(&DataSource::training(args, &files, world), config)?.longest())
+                };
+                // A plan is often made on a machine that has only the model's config.
+                longest().unwrap_or_else(|error| {
+                    let tokens = default_seq_len(config);
+                    candle_fsdp::warn!("the plan assumes rows of {tokens} tokens; --seq-len gives another length: {error:#}");
+                    tokens
+                })
             }
         };
         Ok(Self::rows(tokens, args))
