@@ -274,6 +274,24 @@ fn what_is_saved_on_the_way_is_what_a_shorter_run_saves() {
         (read_weights(&folder.path("long/step-00000004")), read_weights(&folder.path("short")));
     assert!(!want.is_empty());
     want.iter().for_each(|(name, want)| assert_close(&got[name], want, 0., name));
+
+    // The steps of that run must not pass for those of the next, but the one that it starts from stays.
+    let again = "--steps 1 --lora-init long/step-00000002 --output long";
+    assert_says(&succeeds(&mut folder.finetune(&format!("{flags} {again}"))), &["long/steps.old"]);
+    let exist = ["step-00000002", "step-00000004", "steps.old/step-00000004"];
+    assert_eq!(exist.map(|name| folder.path("long").join(name).exists()), [true, false, true]);
+}
+
+#[test]
+fn the_clips_of_one_folder_are_not_replaced_by_those_of_another() {
+    let folder = with_videos("t2v");
+    let encode =
+        |input: &str| folder.run("wan-encode", &format!("{input} out --model model {RECORDED}"));
+    succeeds(&mut encode("videos"));
+    copy_folder(&folder.path("videos"), &folder.path("others"));
+    assert_says(&fails(&mut encode("others")), &["has the clips of", "videos"]);
+    std::fs::rename(folder.path("videos"), folder.path("moved")).unwrap();
+    assert!(!succeeds(&mut encode("moved")).contains("encoding"));
 }
 
 #[cfg(feature = "cuda")]

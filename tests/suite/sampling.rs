@@ -175,6 +175,13 @@ fn each_kind_of_file_has_the_frames() {
     let first = Video::first_frame(&folder.path("new/c.png")).unwrap().to_tensor().unwrap();
     let errors = values(&(first - want.get_on_dim(1, 0).unwrap()).unwrap());
     assert!(errors.iter().all(|error| error.abs() <= 1.001 / 255.));
+    // Another picture is kept, and the same one is not.
+    let before = folder.bytes("new/c.png");
+    for seed in [3, 4] {
+        draw(&format!("--seed {seed} --output new/c.png"));
+        assert_eq!(folder.path("new/c.old.png").exists(), seed == 4);
+    }
+    assert!(folder.bytes("new/c.old.png") == before && folder.bytes("new/c.png") != before);
     draw("--seed 4");
     assert!(distance(&tensors(&folder, "out")["video"], &want) > 0.1);
 }
@@ -282,6 +289,7 @@ fn prompt_files_of_each_form_are_read_or_refused_by_line() {
     };
     let forms = [
         ("p.txt", "a cat -- red --w 32 --h 16 --s 2 --fs 1.5"),
+        ("p.txt", "a cat -- red\t--w 32\u{a0}--h\u{a0}16 --s 2 --fs 1.5"),
         (
             "p.toml",
             "[prompt]\nwidth = 32\nheight = 16\nsample_steps = 2\n[[prompt.subset]]\nprompt = 'a cat -- red'\ndiscrete_flow_shift = 1.5",
@@ -296,6 +304,7 @@ fn prompt_files_of_each_form_are_read_or_refused_by_line() {
         let path = folder.path("out/samples/step-000000-prompt-1.png");
         (Video::first_frame(&path).unwrap(), std::fs::remove_file(path).unwrap())
     });
+    assert!(folder.path("out/steps.old/step-000001-prompt-1.png").exists());
     assert!(drawn[0].0.size() == [32, 16] && drawn.iter().all(|frame| *frame == drawn[0]));
 
     assert_says(&fails(&mut train("p.txt", "a\n\nb --cn x.mp4")), &["p.txt", "line 3", "--cn"]);

@@ -52,13 +52,17 @@ pub fn run_wan_encode() -> ExitCode {
 fn encode(flags: &Flags, world: &World) -> Result<()> {
     let Flags { input, output, .. } = flags;
     world.share(|| {
-        ensure!(input.is_dir(), "{} is not a folder", input.display());
+        ensure!(
+            input.is_dir(),
+            "{} is not a folder; a dataset file goes straight to finetune's --data",
+            input.display()
+        );
         ensure!(input.to_str().and(output.to_str()).is_some(), "the folders' paths must be UTF-8");
         Ok(())
     })?;
     let config = flags.model.config_of_any_expert(world)?;
     let pipeline = Pipeline::new(&flags.model, &flags.parts, &config, world)?;
-    world.share(|| publish::prepare(output))?;
+    world.share(|| publish::prepare(input, output))?;
     let others = std::slice::from_ref(output);
     let order = Order {
         paths: std::slice::from_ref(input),
@@ -75,7 +79,7 @@ fn encode(flags: &Flags, world: &World) -> Result<()> {
     let encoded = order.encode(output.join(publish::CACHE), &pipeline, &config, world)?;
     Ok(world.share(|| {
         let clips = encoded.clips_of(input).unwrap_or_default();
-        publish::publish(output, clips)?;
+        publish::publish(input, output, clips)?;
         say(format_args!("{} clip(s) are in {}", clips.len(), output.display()));
         anyhow::Ok(())
     })?)

@@ -1,6 +1,8 @@
 //! Giving the files of a cache the names of musubi-tuner's, in the folder around it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,6 +14,8 @@ use crate::data::clips::EncodedClip;
 pub const CACHE: &str = ".wan-encode";
 /// The names that were given, in the cache.
 const NAMES: &str = "names.json";
+/// The path of the folder that was encoded, in the cache.
+const SOURCE: &str = "source.txt";
 const TEXT_SUFFIX: &str = "_wan_te.safetensors";
 /// The most bytes that Linux allows in a name.
 const NAME_LIMIT: usize = 255;
@@ -25,10 +29,20 @@ fn is_safetensors(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"))
 }
 
-/// Makes the folder, which must hold no clips but those of an earlier run.
-pub fn prepare(output: &Path) -> Result<()> {
+/// Makes the folder, which must hold no clips but those of an earlier run on `input`.
+pub fn prepare(input: &Path, output: &Path) -> Result<()> {
     let entries = std::fs::create_dir_all(output).and_then(|()| output.read_dir());
     let given = given_names(output);
+    // A folder that is gone may have been moved to `input`.
+    let source = std::fs::read(output.join(CACHE).join(SOURCE)).map(OsString::from_vec);
+    if let Ok(source) = source.and_then(std::fs::canonicalize) {
+        ensure!(
+            source == input.canonicalize()?,
+            "{} has the clips of {}, which these would replace: encode into another folder, and give finetune both",
+            output.display(),
+            source.display()
+        );
+    }
     for entry in entries.with_context(|| format!("cannot write in {}", output.display()))? {
         let name = entry?.file_name().to_string_lossy().into_owned();
         ensure!(
@@ -41,8 +55,9 @@ pub fn prepare(output: &Path) -> Result<()> {
 }
 
 /// Links the `clips` into `output`, and removes what an earlier run made of files that have changed or gone.
-pub fn publish(output: &Path, clips: &[EncodedClip]) -> Result<()> {
+pub fn publish(input: &Path, output: &Path, clips: &[EncodedClip]) -> Result<()> {
     let (links, earlier, cache) = (links(clips), given_names(output), output.join(CACHE));
+    cache::write(&cache.join(SOURCE), input.canonicalize()?.as_os_str().as_encoded_bytes())?;
     // Every name is on record before its file exists, so that a run which is killed here can be run again.
     let all = BTreeSet::from_iter(earlier.iter().chain(links.keys()));
     cache::write(&cache.join(NAMES), &serde_json::to_vec(&all)?)?;

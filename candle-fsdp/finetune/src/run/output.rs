@@ -11,6 +11,7 @@ use candle_fsdp::train::Trainer;
 use candle_fsdp::{Error, Export, Group, ModelFiles, Sharded, warn};
 
 use crate::args::{Args, Config};
+use crate::sample::PREVIEWS;
 
 pub const SETTINGS: &str = "finetune.toml";
 pub const AVERAGE: &str = "ema";
@@ -151,5 +152,38 @@ fn set_aside(average: &Path) -> Result<()> {
             aside.display()
         );
     }
+    Ok(())
+}
+
+/// Moves the steps and previews of an earlier run out of `folder`, where they would pass for those of a new one.
+/// A step that has some of the new run's `inputs` stays.
+pub fn set_steps_aside(folder: &Path, inputs: &[PathBuf]) -> Result<()> {
+    let is_a_step = |path: &Path| {
+        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"step-"))
+    };
+    let inside =
+        |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let inputs =
+        Vec::from_iter(inputs.iter().flat_map(|input| input.parent()?.canonicalize().ok()));
+    let is_read = |step: &Path| {
+        step.canonicalize().is_ok_and(|step| inputs.iter().any(|input| input.starts_with(&step)))
+    };
+    let is_saved = |step: &PathBuf| {
+        Config::was_written_by_a_run(&step.join(SETTINGS)) == Some(true) && !is_read(step)
+    };
+    let previews =
+        inside(&folder.join(PREVIEWS)).filter(|path| path.to_string_lossy().contains("-prompt-"));
+    let earlier = Vec::from_iter(
+        inside(folder).filter(is_saved).chain(previews).filter(|path| is_a_step(path)),
+    );
+    if earlier.is_empty() {
+        return Ok(());
+    }
+    let aside = new_folder(&folder.join("steps.old"))?;
+    for path in earlier {
+        std::fs::rename(&path, aside.join(path.file_name().unwrap_or_default()))
+            .with_context(|| format!("cannot move {}", path.display()))?;
+    }
+    warn!("the steps and previews of an earlier run are now in {}", aside.display());
     Ok(())
 }

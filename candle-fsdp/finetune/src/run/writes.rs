@@ -87,6 +87,12 @@ impl<'a> Writes<'a> {
     /// Reserves the room for the output and starts the clocks. Call it just before the first step.
     pub fn start<M, D: Dataset>(&mut self, trainer: &Trainer<M, D>) -> Result<()> {
         self.output.iter().try_for_each(|output| output.reserve(trainer.model()))?;
+        if let Some(output) =
+            self.output.as_ref().filter(|_| trainer.steps() == 0 && !self.args.output.overwrite)
+        {
+            let inputs = [&self.inputs[..], &self.files.paths()].concat();
+            self.ranks.share(|| output::set_steps_aside(&output.folder, &inputs))?;
+        }
         (self.started, self.last_saved, self.first_step) =
             (Instant::now(), Instant::now(), trainer.steps());
         self.listen()

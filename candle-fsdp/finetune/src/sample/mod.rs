@@ -10,5 +10,5 @@ mod prompt_file;
 mod request;
 mod transformers;
 
-pub use self::previews::{Preview, Previews};
+pub use self::previews::{PREVIEWS, Preview, Previews};
 pub use self::program::run_wan_sample;

@@ -14,7 +14,10 @@ use crate::video::{Frame, VideoWriter};
 
 /// A file that appears only when it is whole.
 pub enum Output {
-    Video(Box<VideoWriter>),
+    Video {
+        path: PathBuf,
+        writer: Box<VideoWriter>,
+    },
     /// The latents and the unrounded frames.
     Tensors {
         path: PathBuf,
@@ -32,7 +35,10 @@ impl Output {
             path.display()
         );
         if extension != "safetensors" {
-            return Ok(Self::Video(VideoWriter::create(path, rate)?.into()));
+            return Ok(Self::Video {
+                path: path.into(),
+                writer: VideoWriter::create(path, rate)?.into(),
+            });
         }
         let create = || {
             ensure!(!path.is_dir(), "it is a folder");
@@ -70,7 +76,7 @@ impl Output {
             let frames = frames.to_device(&Device::Cpu)?;
             for nth in 0..frames.dim(1)? {
                 let frame = Frame::from_tensor(&frames.get_on_dim(1, nth)?)?;
-                if let Self::Video(writer) = &mut self {
+                if let Self::Video { writer, .. } = &mut self {
                     writer.push(&frame)?;
                 }
                 see(&frame);
@@ -82,7 +88,7 @@ impl Output {
             take(frames).map_err(|cause| candle_fsdp::Error::Invalid(format!("{cause:#}")))
         })?;
         match self {
-            Self::Video(writer) => writer.finish(),
+            Self::Video { path, writer } => keeping_earlier(&path, || writer.finish()),
             Self::Tensors { path, draft } => {
                 let tensors = HashMap::from([
                     ("latents", latents.clone()),
@@ -96,4 +102,23 @@ impl Output {
             }
         }
     }
+}
+
+/// Runs `write`, and keeps any other picture that was at `path` as `NAME.old.mp4`, `NAME.old-2.mp4` and so on.
+fn keeping_earlier(path: &Path, write: impl FnOnce() -> Result<()>) -> Result<()> {
+    if !path.is_file() {
+        return write();
+    }
+    let extension = path.extension().unwrap_or_default().to_string_lossy();
+    let marks = ["old".into()].into_iter().chain((2..).map(|number| format!("old-{number}")));
+    let mut names = marks.map(|mark| path.with_extension(format!("{mark}.{extension}")));
+    let aside = names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
+    std::fs::rename(path, &aside).with_context(|| format!("cannot rename {}", path.display()))?;
+    write().with_context(|| format!("{} is now {}", path.display(), aside.display()))?;
+    let same_size = path.metadata()?.len() == aside.metadata()?.len();
+    if same_size && std::fs::read(path)? == std::fs::read(&aside)? {
+        return Ok(std::fs::remove_file(aside)?);
+    }
+    candle_fsdp::warn!("the earlier {} is now {}", path.display(), aside.display());
+    Ok(())
 }

@@ -18,6 +18,8 @@ use crate::pipeline::Pipeline;
 use crate::report::Report;
 use crate::video::{self, Filter, Frame, VideoWriter};
 
+/// The previews' subfolder.
+pub const PREVIEWS: &str = "samples";
 /// TensorBoard holds its pictures in memory, so their longer side is at most this.
 const THUMBNAIL: usize = 320;
 
@@ -51,7 +53,7 @@ impl Previews {
         let folder = folders.into_iter().flatten().next();
         let folder = folder
             .context("--sample-prompts needs --output, for a folder to write in")?
-            .join("samples");
+            .join(PREVIEWS);
         let in_file = || format!("cannot use --sample-prompts {}", path.display());
         let requests =
             group.share(|| prompt_file::read(path, args.data.seed).with_context(in_file))?;

@@ -103,6 +103,12 @@ fn as_json(value: &DeValue) -> Value {
 }
 
 fn of_line(line: &str) -> Result<Map<String, Value>> {
+    // A tab or a no-break space comes before an option as a space does.
+    let is_gap =
+        |at: usize, own: char| own.is_whitespace() && line[at + own.len_utf8()..].starts_with("--");
+    let line = String::from_iter(
+        line.char_indices().map(|(at, own)| if is_gap(at, own) { ' ' } else { own }),
+    );
     let mut parts = line.split(" --");
     let mut keys = Map::from_iter([("prompt".into(), parts.next().unwrap_or_default().into())]);
     // A dash between two words of the prompt is no option.
