@@ -4,6 +4,7 @@ Diffusers is then given that LoRA and the same noise, and must draw the same fra
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,7 +26,11 @@ LIMIT = 1e-3
 
 
 def run(folder: Path, *words: Any) -> bytes:
-    done = subprocess.run(list(map(str, words)), cwd=folder, capture_output=True, check=False)
+    """Runs a program that finds ffmpeg and nothing else, so no Python."""
+    with tempfile.TemporaryDirectory() as path:
+        Path(path, "ffmpeg").symlink_to(shutil.which("ffmpeg") or sys.exit("ffmpeg is missing"))
+        command = list(map(str, words))
+        done = subprocess.run(command, cwd=folder, env={"PATH": path}, capture_output=True)
     if done.returncode:
         sys.exit(f"{words} failed:\n{done.stderr.decode()}")
     return done.stdout

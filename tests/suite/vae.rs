@@ -81,11 +81,11 @@ fn each_vae_encodes_and_decodes_as_diffusers_does_on_every_rank() -> Result<()> 
 
 #[cfg(feature = "cuda")]
 #[test]
-fn each_vae_matches_diffusers_on_a_gpu() -> Result<()> {
+fn each_vae_matches_diffusers_on_a_gpu() -> anyhow::Result<()> {
     for case in ["2.1", "2.2"] {
         let source = Source::new(fixture("wan-vaes").join(case));
         on_gpus(1, 1, |mesh| {
-            assert_matches_diffusers(&Vae::load(source.clone(), mesh.all())?, case)
+            Ok(assert_matches_diffusers(&Vae::load(source.clone(), mesh.all())?, case)?)
         })?;
     }
     Ok(())
