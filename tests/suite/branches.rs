@@ -80,8 +80,9 @@ fn branches_are_sharded_and_checkpointed_and_train_as_they_do_unsharded() -> Res
             Ok(model.stats().reductions)
         })
     };
-    // Three blocks of four units, two projections, the fusing MLP, two embedders and the root.
-    assert_eq!([reductions(false)?[0], reductions(true)?[0]], [18, 18]);
+    // Three blocks of four units, two projections, the fusing MLP, the root, the text's embedder, and the
+    // timestep's projection for each of three chunks.
+    assert_eq!([reductions(false)?[0], reductions(true)?[0]], [20, 20]);
     Ok(())
 }
 

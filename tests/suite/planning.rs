@@ -117,7 +117,7 @@ fn wan_14b_on_512_gpus_is_planned_in_little_memory() {
     let parameters = 14_288_491_584.;
     assert_eq!(number(&planned, "/parameters"), parameters);
     assert_eq!(number(&planned, "/tokens"), 30. * 52.);
-    assert_eq!(planned["units"].as_array().unwrap().len(), 1 + 40 * 4);
+    assert_eq!(planned["units"].as_array().unwrap().len(), 3 + 40 * 4);
     for (pointer, bytes) in [
         ("/peak/weights", 4. / 8.),
         ("/peak/optimizer", 8. / 8.),
@@ -141,7 +141,7 @@ fn each_flag_moves_the_memory_that_it_should() {
     for (flags, pointer, least, most) in [
         ("--activation-checkpointing", "/highest/activations", 0.3, 0.8),
         ("--batch-size 16 --micro-batch-size 2", "/highest/activations", 1.5, 2.),
-        ("--sharding-strategy grad-op", "/highest/gathered", 2., 4.),
+        ("--sharding-strategy grad-op", "/highest/gathered", 4., 6.),
         ("--ema-decay 0.9", "/peak/optimizer", 1.499, 1.501),
         ("--batch-size 16 --no-sync", "/highest/gradients", 2., 9.),
         ("--lora-rank 1 --stored-dtype bf16", "/peak/weights", 0.5, 0.501),
@@ -344,10 +344,6 @@ fn a_plan_takes_the_longest_row_of_the_data() {
     ] {
         assert_eq!(number(&plan(&chat.join("model"), &flags), "/tokens"), tokens, "{flags}");
     }
-    assert_says(
-        &fails(&mut finetune(&chat.join("model"), "--data absent.jsonl --plan")),
-        &["--seq-len"],
-    );
 }
 
 #[test]

@@ -62,8 +62,8 @@ fn checkpointing_gives_the_same_bits_and_gathers_no_more() -> Result<()> {
     let plain = wan_step(ShardConfig::new())?;
     assert_eq!(
         plain[0].0,
-        1 + 2 * 2 * 4,
-        "the root once, and four units in each of two blocks twice"
+        1 + 2 * (2 + 2 * 4),
+        "the root once; the two embedders, and four units in each of two blocks, twice"
     );
     assert!(plain == wan_step(ShardConfig::new().activation_checkpointing(true))?);
     Ok(())

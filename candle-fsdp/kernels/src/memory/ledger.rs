@@ -236,7 +236,7 @@ impl Ledger {
 
     /// How far the allocator's own heap would have grown past the most that was in use.
     pub fn fragmentation(&self) -> usize {
-        let (mut heap, mut resident) = (Heap::new(), 0);
+        let (mut heap, mut resident, mut end) = (Heap::new(), 0, 0);
         heap.grow(0..usize::MAX / 2);
         let (mut starts, mut in_use, mut most) = (vec![0; self.blocks.len()], 0, 0);
         for entry in &self.entries {
@@ -246,7 +246,7 @@ impl Ledger {
                 Entry::Taken(_) => {
                     starts[index] = heap.take(len).unwrap_or_default();
                     while heap.surplus().is_some() {}
-                    in_use += len;
+                    (in_use, end) = (in_use + len, end.max(starts[index] + len));
                 }
                 Entry::Freed(_) => {
                     heap.give_back(starts[index], len);
@@ -255,6 +255,7 @@ impl Ledger {
             }
             (most, resident) = (in_use.max(most), heap.resident().max(resident));
         }
-        resident.saturating_sub(most)
+        // The rest of the last page is left out, since it would hide the differences between small plans.
+        resident.min(end).saturating_sub(most)
     }
 }
