@@ -21,7 +21,9 @@ struct Scores {
   Span<N, Score> products;
   Span<1, Bias> bias;
   // `number` is the row's place in the log sums.
-  Index start, number, first_bias, first_seen, last_seen, first_key;
+  Index start, number, first_bias, first_key;
+  // The columns that the query sees. A tile is narrow enough for 32 bits, which take half the registers.
+  unsigned first_seen, count_seen;
   unsigned a, b, threshold;
   float factor, cap;
 
@@ -30,12 +32,14 @@ struct Scores {
     Index head = row / tile.height, query = row % tile.height;
     start = row * tile.stride, number = tile.first_row + head * tile.row_stride + query;
     first_bias = head * tile.bias_strides[0] + query * tile.bias_strides[1];
-    first_seen = tile.band_start + query, last_seen = (tile.band_end + query < tile.width ? tile.band_end + query : tile.width) - 1;
+    auto column = [&](Index key) { return key < 0 ? 0 : key < tile.width ? key : tile.width; };
+    Index first = column(tile.band_start + query), end = column(tile.band_end + query);
+    first_seen = first, count_seen = end > first ? end - first : 0;
     a = scrambled(scrambled(tile.seed[0] ^ (unsigned)number) ^ (unsigned)(number >> 32));
     b = scrambled(scrambled(tile.seed[1] ^ (unsigned)number) ^ (unsigned)(number >> 32));
   }
 
-  INLINE bool sees(Index key) const { return key >= first_seen && key <= last_seen; }
+  INLINE bool sees(Index key) const { return (unsigned)key - first_seen < count_seen; }
 
   // What dropout multiplies a key's weight by. With no dropout the threshold is zero, and the factor one.
   INLINE float kept(Index key) const { return threshold == 0 || scrambled(scrambled((unsigned)(first_key + key) ^ a) + b) >= threshold ? factor : 0.f; }
