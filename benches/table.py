@@ -83,12 +83,14 @@ def load(file: Path) -> list[Round]:
 def column(job: str, rounds: list[Round]) -> dict[str, str]:
     """A ratio is taken within each round, and then the median over the rounds."""
     ratios, figures = {}, {}
+    # A neighbour's burst can halve one reading of the peak, which would flatter that round's share.
+    peak = max(each.peak for each in rounds)
     for name in rounds[0].runs:
         runs = [each.runs[name] for each in rounds]
         figures[f"{name}: seconds a step"] = spread([one.seconds for one in runs], ".1f")
         figures[f"{name}: peak GiB"] = spread([one.gibibytes for one in runs], ".2f")
         if "," not in name:
-            shares = [100 * JOBS[job] / each.runs[name].seconds / each.peak for each in rounds]
+            shares = [100 * JOBS[job] / one.seconds / peak for one in runs]
             figures[f"{name}: share of the FMA peak"] = spread(shares, ".0f", "%")
         if against := SIDES[name].against:
             pairs = [(each.runs[against], each.runs[name]) for each in rounds]
@@ -98,10 +100,9 @@ def column(job: str, rounds: list[Round]) -> dict[str, str]:
             sizes = [ours.gibibytes / peer.gibibytes for ours, peer in pairs]
             ratios[f"Speed against {name}"] = spread(speeds, ".2f", "×")
             ratios[f"Peak memory against {name}"] = spread(sizes, ".2f", "×")
-    peak = spread([each.peak for each in rounds], ".0f")
     share, memory = TARGETS[job]
     targets = {"Target: share of the FMA peak": f"{share}%", "Target: memory": f"{memory:.2f}×"}
-    return ratios | figures | targets | {"The FMA peak, GFLOP/s": peak}
+    return ratios | figures | targets | {"The FMA peak, GFLOP/s": f"{peak:.0f}"}
 
 
 def main() -> None:
