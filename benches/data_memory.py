@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--nproc", type=int, default=2)
     parser.add_argument("--tokenizer", type=Path)
     args = parser.parse_args()
-    table = ["| Data | MB | Run | Seconds | Job, MiB | Largest rank, MiB |", "|" + " --- |" * 6]
+    print("| Data | MB | Run | Seconds | Job, MiB | Largest rank, MiB |\n|" + " --- |" * 6)
     for name in ("lines.jsonl", "document.txt", "document.json"):
         for megabytes in args.megabytes:
             with tempfile.TemporaryDirectory() as folder:
@@ -69,11 +69,11 @@ def main() -> None:
                 for run in ("first", "cached"):
                     began = time.perf_counter()
                     peaks = watch([PROGRAMS / "finetune", *flags], interval=0.01)
-                    table.append(
+                    print(
                         f"| `{name}` | {megabytes} | {run} | {time.perf_counter() - began:.1f} "
-                        f"| {peaks.job / MIB:.0f} | {peaks.process / MIB:.0f} |"
+                        f"| {peaks.job / MIB:.0f} | {peaks.process / MIB:.0f} |",
+                        flush=True,
                     )
-    print("\n".join(table))
 
 
 if __name__ == "__main__":
