@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::mpsc::{Receiver, RecvError, channel, sync_channel};
 use std::thread::JoinHandle;
 
 use super::split::{Limit, Split};
@@ -92,14 +92,14 @@ impl<D: Dataset> DataLoader<D> {
         if self.reader.is_none() && self.prefetch > 0 {
             self.reader = Some(self.start_reader()?);
         }
-        let draws = self.sampler.next_batch();
-        self.last_batch_tokens = draws.iter().map(|draw| self.data.tokens(draw.sample)).sum();
-        Ok(Batch {
-            samples: draws.len(),
-            terms: draws.iter().map(|draw| self.data.terms(draw.sample)).sum(),
-            left: self.split.micro_batches(&draws, &*self.data).into_iter(),
-            loader: self,
-        })
+        let drawn = match &self.reader {
+            Some(reader) => reader.drawn.recv().map_err(panicked)?,
+            None => Drawn::next(&mut self.sampler, self.split, &*self.data),
+        };
+        let Drawn { samples, terms, tokens, micro_batches, end } = drawn;
+        self.sampler.seek(end);
+        self.last_batch_tokens = tokens;
+        Ok(Batch { samples, terms, left: micro_batches.into_iter(), loader: self })
     }
 
     /// Refuses a loader that was made for another group, which would repeat samples and weigh them wrongly.
@@ -115,14 +115,17 @@ impl<D: Dataset> DataLoader<D> {
         Ok(())
     }
 
-    /// The thread draws the same batches from its own copy of the sampler, so it sends only the data.
+    /// The thread draws the batches from its own copy of the sampler, so only that copy holds an epoch's order.
     fn start_reader(&self) -> Result<Reader<D::MicroBatch>> {
         let (data, mut sampler, split) = (self.data.clone(), self.sampler.clone(), self.split);
         // The thread holds one more micro-batch while it waits to send.
         let (sender, loaded) = sync_channel(self.prefetch - 1);
+        let (announce, drawn) = channel();
         let read = move || {
             loop {
-                for draws in split.micro_batches(&sampler.next_batch(), &*data) {
+                let batch = Drawn::next(&mut sampler, split, &*data);
+                announce.send(batch.clone()).ok();
+                for draws in batch.micro_batches {
                     if sender.send(load(&*data, &draws)).is_err() {
                         return;
                     }
@@ -132,7 +135,7 @@ impl<D: Dataset> DataLoader<D> {
         let thread = std::thread::Builder::new().name("loader".into()).spawn(read);
         let thread = thread
             .map_err(|cause| Error::Launch(format!("cannot start the loader's thread: {cause}")))?;
-        Ok(Reader { loaded, _thread: JoinOnDrop(Some(thread)) })
+        Ok(Reader { drawn, loaded, _thread: JoinOnDrop(Some(thread)) })
     }
 }
 
@@ -144,6 +147,35 @@ impl<D: Dataset> std::fmt::Debug for DataLoader<D> {
 
 fn load<D: Dataset>(data: &D, draws: &[Draw]) -> Result<Option<D::MicroBatch>> {
     Ok((!draws.is_empty()).then(|| data.load(draws)).transpose()?)
+}
+
+fn panicked(_: RecvError) -> Error {
+    Error::Invalid("the data set panicked as it was read".into())
+}
+
+/// A batch whose samples are not read yet.
+#[derive(Clone)]
+struct Drawn {
+    samples: usize,
+    terms: usize,
+    tokens: usize,
+    /// This rank's part of the batch.
+    micro_batches: Vec<Vec<Draw>>,
+    /// The sampler's position after the batch.
+    end: u64,
+}
+
+impl Drawn {
+    fn next(sampler: &mut Sampler, split: Split, data: &impl Dataset) -> Self {
+        let draws = sampler.next_batch();
+        Self {
+            samples: draws.len(),
+            terms: draws.iter().map(|draw| data.terms(draw.sample)).sum(),
+            tokens: draws.iter().map(|draw| data.tokens(draw.sample)).sum(),
+            micro_batches: split.micro_batches(&draws, data),
+            end: sampler.position(),
+        }
+    }
 }
 
 /// One step's samples. It iterates over this rank's micro-batches.
@@ -180,9 +212,8 @@ impl<D: Dataset> Iterator for Batch<'_, D> {
 
     fn next(&mut self) -> Option<Self::Item> {
         let draws = self.left.next()?;
-        let panicked = |_| Err(Error::Invalid("the data set panicked as it was read".into()));
         Some(match &self.loader.reader {
-            Some(reader) => reader.loaded.recv().unwrap_or_else(panicked),
+            Some(reader) => reader.loaded.recv().map_err(panicked).flatten(),
             None => load(&*self.loader.data, &draws),
         })
     }
@@ -203,8 +234,9 @@ impl<D: Dataset> Drop for Batch<'_, D> {
     }
 }
 
-/// The prefetching thread. The receiver is the first field because dropping it ends the thread, which is then joined.
+/// The prefetching thread. The receivers are the first fields because dropping them ends the thread, which is then joined.
 struct Reader<T> {
+    drawn: Receiver<Drawn>,
     loaded: Receiver<Result<Option<T>>>,
     _thread: JoinOnDrop,
 }

@@ -13,6 +13,8 @@ pub use loader::{Batch, DataLoader};
 pub use sampler::{Draw, LastBatch, Sampler};
 
 /// Samples that every rank can read by their number.
+///
+/// The loader asks for the terms and tokens of a batch's samples before it loads any of them, on the same thread.
 pub trait Dataset: Send + Sync + 'static {
     /// Some samples, in the form that the loss takes them.
     type MicroBatch: Send + 'static;
