@@ -1,8 +1,9 @@
 """The peak memory and the time of `finetune` on large texts, with a model too small to matter.
 
-Each size is saved as many lines of JSON, as one .txt and as one line of JSON. Each file is trained
-on for one step, twice: the first run tokenises it, and the second finds it in the cache. The
-tokenizer looks words up whole, which is quick; --tokenizer takes a real tokenizer.json.
+Each size is saved as many lines of JSON, as one .txt, as one line of JSON, and as short prompts
+with completions. Each file is trained on for one step, twice: the first run tokenises it, and the
+second finds it in the cache. The tokenizer looks words up whole, which is quick; --tokenizer takes
+a real tokenizer.json.
 """
 
 import argparse
@@ -42,7 +43,9 @@ def save_data(path: Path, size: int) -> None:
     """The file's name says its form."""
     source = random.Random(0)
     texts = [" ".join(source.choices(WORDS, k=source.randrange(50, 500))) for _ in range(500)]
+    pairs = ({"prompt": text[:100], "completion": text[100:200]} for text in texts)
     start, block, end = {
+        "pairs.jsonl": ("", "".join(json.dumps(pair) + "\n" for pair in pairs), ""),
         "lines.jsonl": ("", "".join(json.dumps({"text": text}) + "\n" for text in texts), ""),
         "document.txt": ("", "\n".join(texts), ""),
         "document.json": ('{"text": "', json.dumps("\n".join(texts))[1:-1], '"}'),
@@ -58,7 +61,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", type=Path)
     args = parser.parse_args()
     print("| Data | MB | Run | Seconds | Job, MiB | Largest rank, MiB |\n|" + " --- |" * 6)
-    for name in ("lines.jsonl", "document.txt", "document.json"):
+    for name in ("lines.jsonl", "document.txt", "document.json", "pairs.jsonl"):
         for megabytes in args.megabytes:
             with tempfile.TemporaryDirectory() as folder:
                 model, data, cache = (Path(folder, end) for end in ("model", name, "cache"))

@@ -173,6 +173,20 @@ fn a_damaged_file_is_written_again_and_what_a_killed_job_left_is_removed() {
 }
 
 #[test]
+fn a_file_that_is_cut_short_under_a_run_ends_it_with_an_error() -> Result<()> {
+    let folder = folder();
+    let flags = format!("{CACHED} --steps 1000000");
+    let mut run = folder.finetune(&flags).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
+    let mut lines = BufReader::new(run.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.any(|line| line.contains("training data:")));
+    let cached = File::options().write(true).open(files_in(&folder, "cache").remove(0))?;
+    cached.set_len(cached.metadata()?.len() / 2)?;
+    assert_says(&String::from_iter(lines), &["can no longer be read"]);
+    assert!(!run.wait()?.success());
+    Ok(())
+}
+
+#[test]
 fn a_second_job_waits_for_the_first_ones_file() -> Result<()> {
     let folder = folder();
     succeeds(&mut folder.finetune(CACHED));

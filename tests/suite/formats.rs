@@ -243,6 +243,27 @@ fn a_validation_split_is_scored_and_not_trained_on() {
 }
 
 #[test]
+fn a_split_of_many_rows_has_each_of_them_once() {
+    let folder = folder();
+    let row = |at: usize| json!({"prompt": "Why?", "completion": " so".repeat(1 + at % 7)});
+    write_rows(&folder, "a.jsonl", (0..5000).map(row));
+    // The step is a whole epoch. The header adds up the index in its own pass.
+    let run = |flags: &str| {
+        folder.write("metrics", "");
+        let run = "--data a.jsonl --steps 1 --micro-batch-tokens 1024 --metrics metrics";
+        let printed = succeeds(&mut folder.finetune(&format!("{run} {flags}"))).replace(',', "");
+        (printed, read_lines(&folder.path("metrics"))[0]["tokens"].as_u64().unwrap())
+    };
+    let (_, all) = run("--batch-size 5000");
+    let (printed, trained) = run("--batch-size 3500 --validation-split 0.3 --nproc 2");
+    let sizes = [("training", 3500, trained), ("validation", 1500, all - trained)];
+    for (split, samples, tokens) in sizes {
+        let line = printed.lines().find(|line| line.contains(&format!("{split} data:"))).unwrap();
+        assert_says(line, &[&format!(" {samples} samples"), &format!(" {tokens} tokens")]);
+    }
+}
+
+#[test]
 fn a_wan_refuses_the_flags_of_text() {
     let folder = Folder::with("wan");
     for flags in

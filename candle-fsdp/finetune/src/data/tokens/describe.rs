@@ -2,13 +2,14 @@
 
 use std::io::Write;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use candle_fsdp::nn::loss::IGNORED;
 use candle_fsdp::{Group, ModelFiles, say, warn};
 use indicatif::HumanCount;
 
 use super::Tokens;
 use super::recipe::Settings;
+use super::store::Totals;
 use crate::args::Args;
 use crate::data::text::{Format, VocabularyFiles};
 
@@ -43,17 +44,15 @@ impl Tokens {
     }
 
     pub(super) fn describe(&self, split: &str) {
-        let sum =
-            |of: fn(&super::Entry) -> u32| self.rows.iter().map(of).map(u64::from).sum::<u64>();
-        let (tokens, counted) = (sum(|row| row.tokens), sum(|row| row.counted));
+        let Totals { rows, tokens, counted, cut, .. } = self.totals;
         let formats = Vec::from_iter(self.store.summary.formats.iter().map(|format| format.name()));
         say(format_args!(
             "{split} data: {} samples of {}, {} tokens, {:.1}% of them count, {} samples cut",
-            HumanCount(self.rows.len() as u64),
+            HumanCount(rows as u64),
             if formats.is_empty() { "token ids".into() } else { formats.join(" and ") },
             HumanCount(tokens),
             100. * counted as f64 / tokens.max(1) as f64,
-            HumanCount(sum(|row| row.is_cut.into())),
+            HumanCount(cut),
         ));
     }
 
@@ -62,9 +61,12 @@ impl Tokens {
         let has_tokenizer = model.read_if_present("tokenizer.json")?.is_some();
         let vocabulary = has_tokenizer.then(|| VocabularyFiles::open(model)).transpose()?;
         Ok(ranks.share(|| {
-            let row = *self.rows.get(number - 1).with_context(|| {
-                format!("--show-sample is {number}, but the data has {} samples", self.rows.len())
-            })?;
+            let samples = self.totals.rows;
+            ensure!(
+                number <= samples,
+                "--show-sample is {number}, but the data has {samples} samples"
+            );
+            let row = self.entry(number - 1)?;
             let (tokens, vocabulary) = (self.store.read(row)?, vocabulary.map(|own| own.load()));
             let vocabulary = vocabulary.transpose()?;
             let ids = Vec::from_iter(tokens.iter().map(|(id, _)| *id as u32));

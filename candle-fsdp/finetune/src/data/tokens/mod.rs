@@ -2,25 +2,24 @@
 
 mod build;
 mod describe;
+mod part;
 mod ready;
 mod recipe;
 mod rows;
 mod store;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor};
 use candle_fsdp::data::{Dataset, Draw};
 use candle_fsdp::nn::loss::IGNORED;
 use candle_fsdp_models::llama::LlamaConfig;
-use rand::SeedableRng;
-use rand::seq::SliceRandom;
-use rand_chacha::ChaCha8Rng;
 
+use self::part::Part;
 use self::recipe::{Settings, Snapshot};
-use self::store::{Entry, Store};
+use self::store::{Entry, Store, Totals};
 use super::cache::Cached;
 use super::files::{self, Kind};
 use super::source::{DataSource, Splits};
@@ -35,7 +34,10 @@ pub fn default_seq_len(config: &LlamaConfig) -> usize {
 /// Rows of any lengths.
 pub struct Tokens {
     store: Arc<Store>,
-    rows: Vec<Entry>,
+    part: Part,
+    totals: Totals,
+    /// Why the size of a sample could not be read. The loader takes no error there, so `load` reports it.
+    failure: OnceLock<String>,
     /// Whether a micro-batch is one row of samples that follow each other, and not a row for each sample.
     packs: bool,
     /// The files that it was made from. Only rank 0 knows them.
@@ -90,7 +92,7 @@ impl Tokens {
             let is_cached = snapshot.is_worth_caching(folder.is_some());
             is_cached.then(|| recipe::name(&files, &settings)).transpose()
         })?;
-        let (store, rows) = Store::open(Cached::open(world, folder, name.as_deref(), |to| {
+        let store = Store::open(Cached::open(world, folder, name.as_deref(), |to| {
             build::build(&files, &settings, to)?;
             snapshot.check(&files)
         })?)?;
@@ -99,11 +101,15 @@ impl Tokens {
             summary.has_conversations || !is_given || !is_training,
             "--chat-template renders conversations, but {first} has none"
         );
+        let mut totals = Totals::default();
+        store.scan(|row| totals.add(row))?;
         let tokens = Self {
             turn_ends: summary.turn_ends.iter().copied().collect(),
             template_tokens: summary.template_tokens.iter().copied().collect(),
             store: Arc::new(store),
-            rows,
+            part: Part::WHOLE,
+            totals,
+            failure: OnceLock::new(),
             packs: args.data.micro_batch_tokens.is_some(),
             files: files.into_iter().map(|file| file.path).collect(),
         };
@@ -119,24 +125,26 @@ impl Tokens {
 
     /// The tokens of the longest row.
     pub fn longest(&self) -> usize {
-        self.rows.iter().map(|row| row.tokens as usize).max().unwrap_or(0)
+        self.totals.longest
     }
 
-    /// Takes a `share` of the samples out, and returns them. The rows of one conversation stay together. The choice
-    /// does not depend on `--seed`, so runs with different seeds are scored on the same samples.
+    fn entry(&self, sample: usize) -> std::io::Result<Entry> {
+        self.store.entry(self.part.row(sample))
+    }
+
+    fn size(&self, sample: usize, of: fn(Entry) -> u32) -> usize {
+        self.entry(sample).map_err(|cause| self.failure.set(unreadable(cause))).map_or(0, of)
+            as usize
+    }
+
+    /// Takes a `share` of the samples out, and returns them.
     fn hold_out(&mut self, share: f64) -> Result<Self> {
-        let samples = self.rows.iter().filter(|row| row.continues == 0).count();
-        ensure!(samples > 1, "--validation-split needs at least two samples, and the data has one");
-        let mut is_held = vec![false; samples];
-        is_held[..((share * samples as f64).round() as usize).clamp(1, samples - 1)].fill(true);
-        is_held.shuffle(&mut ChaCha8Rng::seed_from_u64(0));
-        let mut sample = 0;
-        let held = self.rows.extract_if(.., |row| {
-            sample += usize::from(row.continues == 0);
-            is_held[sample - 1]
-        });
+        let [kept, (part, totals)] = Part::split(&self.store, self.totals.first_rows, share)?;
+        (self.part, self.totals) = kept;
         Ok(Self {
-            rows: held.collect(),
+            part,
+            totals,
+            failure: OnceLock::new(),
             store: self.store.clone(),
             packs: self.packs,
             files: self.files.clone(),
@@ -144,6 +152,10 @@ impl Tokens {
             template_tokens: Vec::new(),
         })
     }
+}
+
+fn unreadable(cause: std::io::Error) -> String {
+    format!("the cached file of tokens can no longer be read: {cause}")
 }
 
 impl Splits<Tokens> {
@@ -164,26 +176,30 @@ impl Dataset for Tokens {
     type MicroBatch = Rows;
 
     fn samples(&self) -> usize {
-        self.rows.len()
+        self.totals.rows
     }
 
     fn terms(&self, sample: usize) -> usize {
-        self.rows[sample].counted as usize
+        self.size(sample, |row| row.counted)
     }
 
     fn tokens(&self, sample: usize) -> usize {
-        self.rows[sample].tokens as usize
+        self.size(sample, |row| row.tokens)
     }
 
     /// Unless they are packed, shorter rows are filled up at their ends, where causal attention hides the filler.
     fn load(&self, draws: &[Draw]) -> candle_core::Result<Rows> {
         let mut lengths = Vec::from_iter(draws.iter().map(|draw| self.tokens(draw.sample)));
+        if let Some(cause) = self.failure.get() {
+            candle_core::bail!("{cause}");
+        }
         let longest = lengths.iter().copied().fold(1, usize::max);
         // A row of nothing but padding has no place in a packed one.
         let is_packed = self.packs && lengths.iter().any(|length| *length > 0);
         let mut all = Vec::new();
         for (before, draw) in draws.iter().enumerate() {
-            all.extend(self.store.read(self.rows[draw.sample])?);
+            let row = self.entry(draw.sample).and_then(|row| self.store.read(row));
+            all.extend(row.map_err(unreadable).map_err(candle_core::Error::Msg)?);
             if !is_packed {
                 all.resize((before + 1) * longest, (0, IGNORED));
             }

@@ -1,17 +1,21 @@
 //! The layout of a cached file of tokens: the rows, their index, a summary as JSON, and the summary's length.
 
 use std::collections::BTreeSet;
-use std::io::Write;
+use std::io::{self, BufWriter, Seek, Write};
 
 use anyhow::{Context, Result};
 use candle_fsdp::nn::loss::IGNORED;
 use serde::{Deserialize, Serialize};
+use tempfile::SpooledTempFile;
 
 use crate::data::cache::Cached;
 use crate::data::text::{Format, Row};
 
 /// It is part of each cached file's name. Raise it when the layout changes, or the tokens that some data gets.
 pub const VERSION: u32 = 1;
+
+/// How many entries of the index are in memory at a time.
+const ENTRIES: usize = 1 << 12;
 
 /// What the index says of a row.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -26,6 +30,30 @@ pub struct Entry {
     pub is_cut: u8,
     /// 1 if it is of the same conversation as the row before it.
     pub continues: u8,
+}
+
+/// The sums over some rows.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub rows: usize,
+    /// The rows that do not continue the conversation of the row before them.
+    pub first_rows: usize,
+    pub tokens: u64,
+    pub counted: u64,
+    pub cut: u64,
+    /// The tokens of the longest row.
+    pub longest: usize,
+}
+
+impl Totals {
+    pub fn add(&mut self, row: Entry) {
+        self.rows += 1;
+        self.first_rows += usize::from(row.continues == 0);
+        self.tokens += u64::from(row.tokens);
+        self.counted += u64::from(row.counted);
+        self.cut += u64::from(row.is_cut);
+        self.longest = self.longest.max(row.tokens as usize);
+    }
 }
 
 /// All that a run needs to know of the data besides its rows.
@@ -50,7 +78,9 @@ pub struct Summary {
 
 pub struct Writer<'a> {
     to: &'a mut dyn Write,
-    pub index: Vec<Entry>,
+    /// The index follows the rows in the file, so it waits here until they are written.
+    index: BufWriter<SpooledTempFile>,
+    pub totals: Totals,
     pub summary: Summary,
     /// The CRCs of the ids and of the labels.
     hashers: [crc32fast::Hasher; 2],
@@ -60,7 +90,8 @@ impl<'a> Writer<'a> {
     /// Without `has_labels`, each label must be its own id or be ignored.
     pub fn new(to: &'a mut dyn Write, has_labels: bool) -> Self {
         let summary = Summary { has_labels, ..Summary::default() };
-        Self { to, index: Vec::new(), summary, hashers: Default::default() }
+        let index = BufWriter::new(SpooledTempFile::new(ENTRIES * size_of::<Entry>()));
+        Self { to, index, totals: Totals::default(), summary, hashers: Default::default() }
     }
 
     /// The row's ids must be known to the model, and so fit in 31 bits.
@@ -76,49 +107,73 @@ impl<'a> Writer<'a> {
             false => Vec::from_iter(pairs.map(|[id, label]| if label == id { id } else { !id })),
         };
         self.to.write_all(bytemuck::cast_slice(&words))?;
-        self.index.push(Entry {
-            start: self.index.last().map_or(0, |last| last.start + u64::from(last.tokens)),
+        let entry = Entry {
+            start: self.totals.tokens,
             tokens: ids.len().try_into()?,
             counted: row.counted().try_into()?,
             is_cut: is_cut.into(),
             continues: continues.into(),
-        });
-        Ok(())
+        };
+        self.totals.add(entry);
+        self.index.write_all(bytemuck::bytes_of(&entry)).with_context(cannot_keep_index)
     }
 
     pub fn finish(self) -> Result<()> {
         let [mut ids, labels] = self.hashers;
         ids.combine(&labels);
-        let summary = Summary { rows: self.index.len(), checksum: ids.finalize(), ..self.summary };
+        let summary = Summary { rows: self.totals.rows, checksum: ids.finalize(), ..self.summary };
         let json = serde_json::to_vec(&summary)?;
-        self.to.write_all(bytemuck::cast_slice(&self.index))?;
+        let mut index = self.index.into_inner().with_context(cannot_keep_index)?;
+        index.rewind()?;
+        io::copy(&mut index, self.to)?;
         self.to.write_all(&json)?;
         Ok(self.to.write_all(&(json.len() as u64).to_ne_bytes())?)
     }
 }
 
-/// Reads rows from the file as they are needed. The ranks of a host so share one copy, in the page cache.
+fn cannot_keep_index() -> String {
+    format!("cannot write a temporary file in {}; set TMPDIR", std::env::temp_dir().display())
+}
+
+/// Reads rows and their index from the file as they are needed. The ranks of a host so share one copy, in the page cache.
 pub struct Store {
     file: Cached,
+    /// Where the index starts in the file.
+    index: u64,
     pub summary: Summary,
 }
 
 impl Store {
-    /// Also returns the index.
-    pub fn open(file: Cached) -> Result<(Self, Vec<Entry>)> {
+    pub fn open(file: Cached) -> Result<Self> {
         let before =
             |end: u64, len: u64| end.checked_sub(len).context("the cached file is damaged");
         let end = before(file.len(), size_of::<u64>() as u64)?;
         let len = file.read_at::<u64>(end, 1)?[0];
         let start = before(end, len)?;
         let summary: Summary = serde_json::from_slice(&file.read_at(start, len as usize)?)?;
-        let start = before(start, (summary.rows * size_of::<Entry>()) as u64)?;
-        let index = file.read_at(start, summary.rows)?;
-        Ok((Self { file, summary }, index))
+        let index = before(start, (summary.rows * size_of::<Entry>()) as u64)?;
+        Ok(Self { file, index, summary })
+    }
+
+    pub fn entry(&self, row: usize) -> io::Result<Entry> {
+        Ok(self.entries(row, 1)?[0])
+    }
+
+    /// Shows `visit` the entry of each row, in order.
+    pub fn scan(&self, mut visit: impl FnMut(Entry)) -> io::Result<()> {
+        let rows = self.summary.rows;
+        for first in (0..rows).step_by(ENTRIES) {
+            self.entries(first, ENTRIES.min(rows - first))?.into_iter().for_each(&mut visit);
+        }
+        Ok(())
+    }
+
+    fn entries(&self, first: usize, count: usize) -> io::Result<Vec<Entry>> {
+        self.file.read_at(self.index + (first * size_of::<Entry>()) as u64, count)
     }
 
     /// Each id of the row, with its label.
-    pub fn read(&self, row: Entry) -> std::io::Result<Vec<(i64, i64)>> {
+    pub fn read(&self, row: Entry) -> io::Result<Vec<(i64, i64)>> {
         let width = 1 + usize::from(self.summary.has_labels);
         let offset = row.start * (width * size_of::<i32>()) as u64;
         let words: Vec<i32> = self.file.read_at(offset, row.tokens as usize * width)?;
