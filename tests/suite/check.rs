@@ -71,3 +71,27 @@ fn kinks_jumps_and_dropout_are_not_taken_for_cuts() -> Result<()> {
     }
     Ok(())
 }
+
+/// A class token that starts at zero, as a vision transformer's may, in front of a norm.
+struct ZeroToken(Tensor, nn::LayerNorm);
+
+impl Module for ZeroToken {
+    fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        Tensor::cat(&[&self.0, x], 0)?.apply(&self.1)
+    }
+}
+
+#[test]
+fn a_weight_of_zeros_before_a_norm_is_not_taken_for_a_cut() -> Result<()> {
+    let construct = |vb: VarBuilder| {
+        let token = vb.get_with_hints((1, 8), "token", candle_nn::init::ZERO)?;
+        Ok(Whole(ZeroToken(token, nn::layer_norm(8, 1e-12, vb.pp("norm"))?)))
+    };
+    on_mesh(2, 2, |mesh| {
+        let mut model =
+            ShardedVarBuilder::from_seed(0, mesh, ShardConfig::new()).build(construct)?;
+        let x = noise((5, 8), mesh.all().rank() as u64);
+        Ok(check_against_unsharded(&mut model, construct, |whole| whole.0.forward(&x), 1e-4)?)
+    })?;
+    Ok(())
+}

@@ -15,7 +15,7 @@ const DIRECTIONS: u64 = 2;
 /// The sizes of the nudges, relative to the weight's size. Rounding, curvature, a kink or a jump makes their slopes
 /// differ from each other. Only a wrong gradient is far from all of them at once.
 const STEPS: [f64; 4] = [3e-3, -3e-3, 1e-3, -1e-3];
-/// The size that a weight of zeros is taken to have.
+/// The size that a weight of zeros is taken to have, at most.
 const SMALLEST_WEIGHT: f64 = 1e-2;
 /// The share of a gradient that may be missing.
 const SLACK: f64 = 0.02;
@@ -32,8 +32,10 @@ pub(super) fn check(
     let [start, output_size] = mean_over(&unsharded.all, [probe(outputs)?.to_scalar()?, own_size])?;
     let mut cut = Vec::new();
     for (name, weight) in unsharded.trainable.iter().filter(|(_, weight)| weight.elem_count() > 0) {
-        let size = SMALLEST_WEIGHT.max(norm(weight)? / (weight.elem_count() as f64).sqrt());
         let gradient = &gradients[name];
+        // A norm magnifies zeros by the root of its epsilon, and is linear only for as small a nudge.
+        let least = SMALLEST_WEIGHT.min(output_size.max(1.) / norm(gradient)?);
+        let size = least.max(norm(weight)? / (weight.elem_count() as f64).sqrt());
         let allowed = SLACK * norm(gradient)? * size + ROUNDING * output_size / STEPS[0];
         for seed in 0..DIRECTIONS {
             let direction =
