@@ -84,6 +84,25 @@ fn rows_train_alike_under_the_options_that_leave_the_result_alone() {
 }
 
 #[test]
+fn rows_train_alike_beside_experts_that_are_shared_out() {
+    let folder = chat();
+    let mut config = read_json(&fixture("moe/model/config.json"));
+    config["vocab_size"] = 290.into();
+    folder.write("model/config.json", config.to_string());
+    let rows = |flags: &str| {
+        let run = format!("{LORA} --steps 3 --adam-eps 1e-4 --output tuned {flags}");
+        succeeds(&mut folder.finetune(&run));
+        read_weights(&folder.path("tuned")).remove(ROWS).unwrap()
+    };
+    succeeds(&mut folder.finetune("--data chats.jsonl --random-init --steps 0 --output drawn"));
+    std::fs::rename(folder.path("drawn/model.safetensors"), folder.path("model/model.safetensors"))
+        .unwrap();
+    let (start, usual) = (rows("--lr 0"), rows(""));
+    let error = distance(&rows("--nproc 2 --expert-parallel 2"), &usual);
+    assert!(error < 1e-3 * distance(&start, &usual), "{error}");
+}
+
+#[test]
 fn a_card_names_only_a_base_on_the_hub_and_spares_the_users_own() {
     let (folder, cached) = (chat(), "hub/models--acme--tiny/snapshots/0123");
     copy_folder(&folder.path("model"), &folder.path(cached));
