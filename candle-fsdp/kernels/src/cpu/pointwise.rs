@@ -6,6 +6,21 @@ use crate::cpu::parallel::{self, PIECE, cut};
 use crate::cpu::values::STRIP;
 use crate::cpu::{Rows, Target, Values};
 
+/// The `len` elements of each input from `start`. f32 is read in place, so that memory traffic overlaps with the
+/// arithmetic, and other dtypes through `widened`.
+#[inline(always)]
+fn load_strips<'a, const N: usize>(
+    inputs: [Values<'a>; N],
+    (start, len): (usize, usize),
+    widened: &'a mut [[f32; STRIP]; N],
+) -> [&'a [f32]; N] {
+    let mut strips = [&[][..]; N];
+    for ((values, input), widened) in strips.iter_mut().zip(inputs).zip(widened) {
+        *values = &input.load(start, &mut widened[..len])[..len];
+    }
+    strips
+}
+
 /// `out[i] = f([input[i] for input in inputs])`.
 #[inline(always)]
 fn zip<const N: usize>(inputs: [Values; N], mut out: Target, f: impl Fn([f32; N]) -> f32 + Sync) {
@@ -18,13 +33,7 @@ fn zip<const N: usize>(inputs: [Values; N], mut out: Target, f: impl Fn([f32; N]
             || {
                 for strip in cut(piece.clone(), STRIP) {
                     let len = strip.len().min(STRIP);
-                    // f32 is read and written in place, so that memory traffic overlaps with `f`.
-                    let mut strips = [&[][..]; N];
-                    for ((values, input), widened) in
-                        strips.iter_mut().zip(inputs).zip(&mut widened)
-                    {
-                        *values = &input.load(strip.start, &mut widened[..len])[..len];
-                    }
+                    let strips = load_strips(inputs, (strip.start, len), &mut widened);
                     out.write_with(
                         strip.start - piece.start,
                         &mut results[..len],
@@ -41,48 +50,47 @@ fn zip<const N: usize>(inputs: [Values; N], mut out: Target, f: impl Fn([f32; N]
     });
 }
 
-/// `gradient[i] = f([input[i] for input in inputs], gradient[i])[0]`. The second result goes to `other`, unless
-/// that is empty.
+/// `(gradient[i], [other[i] for other in others]) = f([input[i] for input in inputs], gradient[i])`.
 #[inline(always)]
-fn zip_in_place<const N: usize>(
+fn zip_in_place<const N: usize, const M: usize>(
     inputs: [Values; N],
     mut gradient: Target,
-    mut other: Target,
-    f: impl Fn([f32; N], f32) -> [f32; 2] + Sync,
+    mut others: [Target; M],
+    f: impl Fn([f32; N], f32) -> (f32, [f32; M]) + Sync,
 ) {
     let len = gradient.len();
-    assert!(inputs.iter().all(|input| input.len() == len) && [0, len].contains(&other.len()));
+    assert!(inputs.iter().all(|input| input.len() == len));
+    assert!(others.iter().all(|other| other.len() == len));
     let pieces = cut(0..len, PIECE).map(|piece| {
-        let other = other.take_front(piece.len().min(other.len()));
-        (gradient.take_front(piece.len()), other, piece)
+        let others = others.each_mut().map(|other| other.take_front(piece.len()));
+        (gradient.take_front(piece.len()), others, piece)
     });
-    parallel::map(pieces, |(mut gradient, mut other, piece)| {
-        let (mut widened, [mut wide_gradient, mut seconds]) = ([[0.; STRIP]; N], [[0.; STRIP]; 2]);
+    parallel::map(pieces, |(mut gradient, mut others, piece)| {
+        let (mut widened, mut wide_gradient) = ([[0.; STRIP]; N], [0.; STRIP]);
+        let mut results = [[0.; STRIP]; M];
         vectorized(
             #[inline(always)]
             || {
                 for strip in cut(piece.clone(), STRIP) {
                     let (start, len) = (strip.start - piece.start, strip.len().min(STRIP));
-                    let mut strips = [&[][..]; N];
-                    for ((values, input), widened) in
-                        strips.iter_mut().zip(inputs).zip(&mut widened)
-                    {
-                        *values = &input.load(strip.start, &mut widened[..len])[..len];
-                    }
+                    let strips = load_strips(inputs, (strip.start, len), &mut widened);
                     gradient.update_with(
                         start,
                         &mut wide_gradient[..len],
                         #[inline(always)]
                         |gradients| {
-                            let results = gradients[..len].iter_mut().zip(&mut seconds[..len]);
-                            for (at, (gradient, second)) in results.enumerate() {
-                                [*gradient, *second] =
+                            for (at, gradient) in gradients[..len].iter_mut().enumerate() {
+                                let rest;
+                                (*gradient, rest) =
                                     f(std::array::from_fn(|input| strips[input][at]), *gradient);
+                                for other in 0..M {
+                                    results[other][at] = rest[other];
+                                }
                             }
                         },
                     );
-                    if !other.is_empty() {
-                        other.write(start, &seconds[..len]);
+                    for (other, results) in others.iter_mut().zip(&results) {
+                        other.write(start, &results[..len]);
                     }
                 }
             },
@@ -154,9 +162,9 @@ pub fn gelu_backward(x: Values, gradient: Target) {
     zip_in_place(
         [x],
         gradient,
-        Target::set(&mut []),
+        [],
         #[inline(always)]
-        |[x], dy| [gelu_gradient(x, dy), 0.],
+        |[x], dy| (gelu_gradient(x, dy), []),
     );
 }
 
@@ -173,9 +181,9 @@ pub fn gelu_mul_backward(gate: Values, up: Values, gradient: Target, d_up: Targe
     zip_in_place(
         [gate, up],
         gradient,
-        d_up,
+        [d_up],
         #[inline(always)]
-        |[gate, up], dy| [gelu_gradient(gate, dy * up), gelu_of(gate) * dy],
+        |[gate, up], dy| (gelu_gradient(gate, dy * up), [gelu_of(gate) * dy]),
     );
 }
 
@@ -206,11 +214,11 @@ pub fn gelu_erf_backward(x: Values, gradient: Target) {
     zip_in_place(
         [x],
         gradient,
-        Target::set(&mut []),
+        [],
         #[inline(always)]
         |[x], dy| {
             let (density, below) = normal(x);
-            [dy * x.mul_add(density, below), 0.]
+            (dy * x.mul_add(density, below), [])
         },
     );
 }
@@ -228,11 +236,11 @@ pub fn silu_mul_backward(gate: Values, up: Values, gradient: Target, d_up: Targe
     zip_in_place(
         [gate, up],
         gradient,
-        d_up,
+        [d_up],
         #[inline(always)]
         |[gate, up], dy| {
             let open = sigmoid(gate);
-            [dy * up * open * gate.mul_add(1. - open, 1.), gate * open * dy]
+            (dy * up * open * gate.mul_add(1. - open, 1.), [gate * open * dy])
         },
     );
 }

@@ -2,6 +2,7 @@
 
 use crate::cpu::isa::vectorized;
 use crate::cpu::parallel::{self, PIECE};
+use crate::cpu::stream::STREAMED_STRIP;
 use crate::cpu::values::STRIP;
 use crate::cpu::{Rows, Target, Values, math};
 
@@ -46,8 +47,7 @@ pub fn sum_in_order(terms: &[Values], factor: f32, out: Target) {
     if crate::memory::ledger::is_kept() {
         return;
     }
-    use crate::cpu::stream::STRIP;
-    let [mut sums, mut wide_first, mut widened, mut results] = [[0.; STRIP]; 4];
+    let [mut sums, mut wide_first, mut widened, mut results] = [[0.; STREAMED_STRIP]; 4];
     vectorized(
         #[inline(always)]
         || {
@@ -67,7 +67,7 @@ pub fn sum_in_order(terms: &[Values], factor: f32, out: Target) {
                                 let len = term.len().min(strip.end) - start;
                                 math::add_to(&mut sums, term.load(start, &mut widened[..len]));
                             }
-                            (&sums[..len], &[0.; STRIP][..len])
+                            (&sums[..len], &[0.; STREAMED_STRIP][..len])
                         }
                     };
                     out.write_with(

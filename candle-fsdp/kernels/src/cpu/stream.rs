@@ -9,7 +9,7 @@ use super::{Target, Values, ValuesMut};
 /// The fewest bytes that bypass the caches. Fewer may still be in a cache when they are read.
 const LONG: usize = 128 << 10;
 /// How many elements are computed and then stored: so few that reading the next overlaps with storing these.
-pub(crate) const STRIP: usize = 256;
+pub(crate) const STREAMED_STRIP: usize = 256;
 
 impl Target<'_> {
     /// [`Target::copy_from`] for memory that is not read soon. An ordinary store first reads the line that
@@ -29,14 +29,14 @@ impl Target<'_> {
     /// Lets `fill` write each strip of a target that is not read soon.
     #[inline(always)]
     pub(crate) fn stream_with(mut self, mut fill: impl FnMut(Range<usize>, Target)) {
-        let (float, strips) = (self.float(), cut(0..self.len(), STRIP));
+        let (float, strips) = (self.float(), cut(0..self.len(), STREAMED_STRIP));
         if !self.is_streamed() {
             for strip in strips {
                 fill(strip.clone(), self.slice(strip));
             }
             return;
         }
-        let (mut out, mut scratch) = (Streamed(self.into_bytes()), [0f32; STRIP]);
+        let (mut out, mut scratch) = (Streamed(self.into_bytes()), [0f32; STREAMED_STRIP]);
         for strip in strips {
             let start = strip.start * float.size();
             let bytes = &mut bytemuck::cast_slice_mut(&mut scratch)[..strip.len() * float.size()];
