@@ -158,24 +158,17 @@ fn set_aside(average: &Path) -> Result<()> {
 /// Moves the steps and previews of an earlier run out of `folder`, where they would pass for those of a new one.
 /// A step that has some of the new run's `inputs` stays.
 pub fn set_steps_aside(folder: &Path, inputs: &[PathBuf]) -> Result<()> {
-    let is_a_step = |path: &Path| {
-        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"step-"))
-    };
-    let inside =
-        |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
     let inputs =
         Vec::from_iter(inputs.iter().flat_map(|input| input.parent()?.canonicalize().ok()));
     let is_read = |step: &Path| {
         step.canonicalize().is_ok_and(|step| inputs.iter().any(|input| input.starts_with(&step)))
     };
-    let is_saved = |step: &PathBuf| {
+    let steps = steps_in(folder).filter(|step| {
         Config::was_written_by_a_run(&step.join(SETTINGS)) == Some(true) && !is_read(step)
-    };
-    let previews =
-        inside(&folder.join(PREVIEWS)).filter(|path| path.to_string_lossy().contains("-prompt-"));
-    let earlier = Vec::from_iter(
-        inside(folder).filter(is_saved).chain(previews).filter(|path| is_a_step(path)),
-    );
+    });
+    let previews = steps_in(&folder.join(PREVIEWS))
+        .filter(|path| path.file_name().unwrap_or_default().to_string_lossy().contains("-prompt-"));
+    let earlier = Vec::from_iter(steps.chain(previews));
     if earlier.is_empty() {
         return Ok(());
     }
@@ -186,4 +179,12 @@ pub fn set_steps_aside(folder: &Path, inputs: &[PathBuf]) -> Result<()> {
     }
     warn!("the steps and previews of an earlier run are now in {}", aside.display());
     Ok(())
+}
+
+/// What a folder has under the names that a run gives its steps.
+fn steps_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"step-"))
+        .map(|entry| entry.path())
 }
