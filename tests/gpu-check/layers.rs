@@ -3,17 +3,17 @@
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Module, Tensor, Var};
 use candle_fsdp::nn::{self, loss, ops, rotary_emb};
-use candle_fsdp_kernels::gpu::attention_paths;
 use candle_fsdp_tests::compare::{Tally, error};
 use candle_fsdp_tests::noise;
 
 /// Attention's weights and the logits' gradients may be rounded to a narrow dtype too.
-const DTYPES: [(DType, f64); 3] = [(DType::F32, 1e-5), (DType::BF16, 1.5e-2), (DType::F16, 2e-3)];
+pub const DTYPES: [(DType, f64); 3] =
+    [(DType::F32, 1e-5), (DType::BF16, 1.5e-2), (DType::F16, 2e-3)];
 
 type Layer = Box<dyn Fn(&[Tensor]) -> candle_core::Result<Tensor> + Sync>;
-type Case = (&'static str, Vec<Vec<usize>>, Layer);
+pub type Case = (&'static str, Vec<Vec<usize>>, Layer);
 
-fn case(
+pub fn case(
     name: &'static str,
     shapes: &[&[usize]],
     layer: impl Fn(&[Tensor]) -> candle_core::Result<Tensor> + Sync + 'static,
@@ -211,7 +211,7 @@ fn results((_, shapes, layer): &Case, dtype: DType, device: &Device) -> Result<V
     [Ok(output)].into_iter().chain(of_inputs).collect()
 }
 
-fn compare(case: &Case, (dtype, limit): (DType, f64), device: &Device, tally: &mut Tally) {
+pub fn compare(case: &Case, (dtype, limit): (DType, f64), device: &Device, tally: &mut Tally) {
     let worst = || {
         let (got, want) = (results(case, dtype, device)?, results(case, dtype, &Device::Cpu)?);
         got.iter().zip(&want).try_fold(0., |worst, (got, want)| Ok(error(got, want)?.max(worst)))
@@ -232,51 +232,5 @@ pub fn check(device: &Device, small: bool) -> Result<()> {
         }
     }
     crate::video::check(device, small, &mut tally);
-    tally.finish()
-}
-
-/// Each form of graph that cuDNN is given.
-pub fn check_fused_attention(device: &Device) -> Result<()> {
-    let attention = |name,
-                     size: usize,
-                     [queries, keys, key_heads]: [usize; 3],
-                     causal,
-                     lengths: &'static [usize]| {
-        let (q, kv) = (&[2, queries, 4 * size][..], &[2, keys, key_heads * size][..]);
-        let layer = nn::Attention::new(size).causal(causal);
-        case(name, &[q, kv, kv], move |t| match lengths {
-            [] => layer.forward(&t[0], &t[1], &t[2]),
-            _ => layer.forward_masked(&t[0], &t[1], &t[2], &nn::Mask::key_lengths(lengths)),
-        })
-    };
-    let mut cases = vec![
-        attention("self-attention", 128, [75, 75, 4], false, &[]),
-        attention("cross attention", 128, [75, 19, 4], false, &[]),
-        attention("causal attention", 64, [128, 128, 4], true, &[]),
-        attention("causal grouped attention, padded", 64, [45, 45, 2], true, &[]),
-        attention("causal attention to more keys", 64, [21, 45, 1], true, &[]),
-        attention("cross attention to padded keys", 128, [75, 19, 2], false, &[19, 2]),
-        attention("causal attention to padded keys", 64, [45, 45, 4], true, &[7, 45]),
-    ];
-    cases.push(case("attention to itself", &[&[1, 9, 128]], |t| {
-        nn::Attention::new(64).forward(&t[0], &t[0], &t[0])
-    }));
-    for (name, causal, window) in
-        [("documents", false, None), ("causal documents in a window", true, Some(9))]
-    {
-        cases.push(case(name, &[&[2, 45, 256], &[2, 45, 128]], move |t| {
-            let layer = nn::Attention::new(64).causal(causal).window(window);
-            layer.forward_masked(&t[0], &t[1], &t[1], &nn::Mask::documents(&[1, 30, 14, 45]))
-        }));
-    }
-    let mut tally = Tally::default();
-    for (dtype, deterministic) in [(DTYPES[1], false), (DTYPES[1], true), (DTYPES[2], false)] {
-        candle_fsdp::use_deterministic_algorithms(deterministic);
-        for case in &cases {
-            let before = attention_paths();
-            compare(case, dtype, device, &mut tally);
-            tally.expect_attention(case.0, before, true);
-        }
-    }
     tally.finish()
 }

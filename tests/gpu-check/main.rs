@@ -1,6 +1,7 @@
 //! Checks the GPU path on a real GPU, in a few minutes and with no files.
 
 mod attention;
+mod fused_attention;
 mod layers;
 mod ranks;
 #[cfg(feature = "cuda")]
@@ -67,7 +68,7 @@ impl Check {
         match self {
             Self::Start => Ok(world.barrier()?),
             Self::Layers => layers::check(&world.device(), small),
-            Self::Attention => layers::check_fused_attention(&world.device()),
+            Self::Attention => fused_attention::check(&world.device()),
             Self::LongAttention => attention::check(&world.device(), small),
             Self::Collectives => conformance::run(world),
             Self::Training => training::check(world),

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <map>
 #include <memory>
+#include <random>
 
 #include "stand_in.h"
 
@@ -78,6 +79,7 @@ float apply(int64_t mode, float x, float b, float t) {
     case CUDNN_POINTWISE_DIV: return x / b;
     case CUDNN_POINTWISE_EXP: return expf(x);
     case CUDNN_POINTWISE_LOG: return logf(x);
+    case CUDNN_POINTWISE_TANH_FWD: return tanhf(x);
     case CUDNN_POINTWISE_IDENTITY: return x;
     case CUDNN_POINTWISE_CMP_GT: return x > b;
     case CUDNN_POINTWISE_CMP_GE: return x >= b;
@@ -207,12 +209,31 @@ struct Run {
     put(to, std::move(out));
   }
 
+  // Like cuDNN's, the draws depend on the seed, the offset and the tensor's sizes. They are not cuDNN's draws.
+  void draw(const Descriptor& operation) {
+    auto word = [&](int name) {
+      const Descriptor& tensor = operation.part(name);
+      if (tensor.type() != CUDNN_DATA_INT64) abandon("a seed or an offset is not an int64");
+      char* address = addresses.at(tensor.id());
+      return reads(Strided{address, sizeof(uint64_t), {1}, {1}}), *(uint64_t*)address;
+    };
+    std::mt19937_64 random(word(CUDNN_ATTR_OPERATION_RNG_SEED));
+    random.discard(word(CUDNN_ATTR_OPERATION_RNG_OFFSET_DESC));
+    double probability;
+    memcpy(&probability, operation.part(CUDNN_ATTR_OPERATION_RNG_DESC).numbers.at(CUDNN_ATTR_RNG_BERNOULLI_DIST_PROBABILITY).data(), sizeof probability);
+    const Descriptor& y = operation.part(CUDNN_ATTR_OPERATION_RNG_YDESC);
+    Dense out(y.dims());
+    for (float& value : out.values) value = std::bernoulli_distribution(probability)(random);
+    put(y, std::move(out));
+  }
+
   void evaluate(const Descriptor& operation) {
     switch (operation.kind) {
       case CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR: return pointwise(operation);
       case CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR: return matmul(operation);
       case CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR: return reduce(operation);
       case CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR: return reshape(operation);
+      case CUDNN_BACKEND_OPERATION_RNG_DESCRIPTOR: return draw(operation);
       default: abandon(text("the stand-in lacks operation ", operation.kind));
     }
   }
@@ -249,7 +270,7 @@ cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t handle, cudnnBac
       if (!part.is_finalized) return invalid("a descriptor is used before it is finalized");
       self.parts[name].push_back(part);
     } else {
-      bool is_word = type == CUDNN_TYPE_INT64 || type == CUDNN_TYPE_VOID_PTR || type == CUDNN_TYPE_HANDLE;
+      bool is_word = type == CUDNN_TYPE_INT64 || type == CUDNN_TYPE_DOUBLE || type == CUDNN_TYPE_VOID_PTR || type == CUDNN_TYPE_HANDLE;
       self.numbers[name].push_back(is_word ? ((const int64_t*)values)[at] : type == CUDNN_TYPE_BOOLEAN ? ((const bool*)values)[at] : ((const int*)values)[at]);
     }
   }

@@ -29,7 +29,7 @@ pub struct Attention {
     /// gradient is shared only between samples.
     pub bias: Option<[usize; 3]>,
     /// Drops weights after the softmax. The mask is a hash of the key's first bytes and of a weight's position,
-    /// since a tile would use only a part of each block of a ChaCha stream.
+    /// since a tile would use only a part of each block of a ChaCha stream. cuDNN draws its own from the key.
     pub dropout: Option<Dropout>,
     /// Whether the backward pass must repeat bit for bit, even if that is slower.
     pub deterministic: bool,
@@ -90,11 +90,6 @@ impl Attention {
                 lengths.iter().map(document).collect()
             }
         }
-    }
-
-    /// Whether the weights are more than a softmax of the scaled products.
-    pub(crate) fn changes_scores(&self) -> bool {
-        self.cap.is_some() || self.bias.is_some() || self.dropout.is_some()
     }
 }
 

@@ -4,11 +4,11 @@
 
 use candle_fsdp_kernels::gpu::cuda::cudnn::plan_for;
 use candle_fsdp_kernels::gpu::{AttentionGraph, Pass};
-use candle_fsdp_kernels::{Attention, Float};
+use candle_fsdp_kernels::{Attention, Dropout, Float};
 use serde_json::json;
 
 /// Each option alone and with the others, and then the flagship's sizes. `true` gives the keys lengths.
-fn cases() -> Vec<(Float, Attention, bool)> {
+fn cases(capability: u32) -> Vec<(Float, Attention, bool)> {
     let sizes = |queries, keys, key_heads, causal| Attention {
         batch: 2,
         queries,
@@ -34,6 +34,20 @@ fn cases() -> Vec<(Float, Attention, bool)> {
         cases.push((float, sizes(100, 300, key_heads, true), false));
     }
     cases.extend([false, true].map(|padded| (Float::Bf16, sizes(300, 77, 2, false), padded)));
+    // BERT, GPT-2, Gemma 2, and all of those options at once.
+    let (cap, dropout) =
+        (Some(50.), Some(Dropout { key: [0; 32], threshold: 1 << 30, factor: 4. / 3. }));
+    let windowed = Attention { window: Some(70), cap, ..sizes(200, 200, 2, true) };
+    cases.extend([
+        (Float::Bf16, Attention { dropout, ..sizes(200, 200, 6, false) }, true),
+        (Float::F16, Attention { dropout, ..sizes(256, 256, 6, true) }, false),
+        (
+            Float::Bf16,
+            Attention { head_size: if capability == 90 { 256 } else { 128 }, ..windowed },
+            false,
+        ),
+        (Float::Bf16, Attention { dropout, ..windowed }, false),
+    ]);
     cases
 }
 
@@ -49,7 +63,7 @@ fn plan_all(capability: u32, multiprocessors: usize, shared_bytes: usize) {
         "isTccDriver": 0, "cudaDeviceId": 0
     });
     let mut faults = Vec::new();
-    for (float, sizes, has_key_lengths) in cases() {
+    for (float, sizes, has_key_lengths) in cases(capability) {
         for pass in [Pass::Forward, Pass::Backward, Pass::DeterministicBackward] {
             let graph = AttentionGraph::new(pass, float, &sizes, has_key_lengths);
             let expected = graph.expected_workspace();

@@ -91,7 +91,7 @@ impl Attention {
     }
 
     /// Drops weights after the softmax while the thread [is training](super::is_training). The mask comes from
-    /// the thread's [`crate::RandomState`], and is the same on every device.
+    /// the thread's [`crate::RandomState`], and is the same on every device, except where cuDNN draws it.
     pub fn dropout(self, drop_p: f32) -> Self {
         Self { drop_p, ..self }
     }

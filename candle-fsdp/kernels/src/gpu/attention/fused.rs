@@ -38,7 +38,14 @@ impl<'a> Fused<'a> {
         q: Span<'a>,
     ) -> std::result::Result<Vec<Self>, String> {
         let call = |sizes: Attention, first_token, key_lengths: Vec<usize>| {
-            let graph = AttentionGraph::new(pass, q.float, &sizes, !key_lengths.is_empty());
+            let graph_of =
+                |pass| AttentionGraph::new(pass, q.float, &sizes, !key_lengths.is_empty());
+            // cuDNN's dropout masks are not those of the tiles, so it takes both passes or neither.
+            if sizes.dropout.is_some() {
+                q.gpu.plan_attention(&graph_of(Pass::Forward))?;
+                q.gpu.plan_attention(&graph_of(Pass::backward_of(&sizes)))?;
+            }
+            let graph = graph_of(pass);
             let workspace = q.gpu.plan_attention(&graph)?;
             Ok(Self { gpu: q.gpu, sizes, first_token, key_lengths, graph, workspace })
         };
@@ -49,7 +56,8 @@ impl<'a> Fused<'a> {
             call(Attention { batch: 1, queries, keys, ..*sizes }, first_token, lengths)
         };
         match mask {
-            _ if sizes.changes_scores() => Err("it has a bias, a cap or dropout".into()),
+            // A bias may hide every key of a query, and its gradient takes cuDNN memory for every score.
+            _ if sizes.bias.is_some() => Err("it has a bias".into()),
             Mask::None => Ok(vec![call(*sizes, 0, Vec::new())?]),
             Mask::Documents(_) => sizes.segments(mask).into_iter().map(document).collect(),
             // Either may leave a query with no key, and cuDNN does not promise it zeros.
@@ -154,17 +162,23 @@ impl<'a> Fused<'a> {
 
     /// `tensors` start at `first_sample`.
     fn run(&self, tensors: &[(Role, u64)], first_sample: usize) -> Result {
-        let (mut tensors, mut lengths) = (tensors.to_vec(), Vec::new());
+        let (mut tensors, mut uploaded) = (tensors.to_vec(), Vec::new());
         if self.graph.padded {
             let samples = first_sample..first_sample + self.graph.batch;
             let keys = |sample| *self.key_lengths.get(sample).unwrap_or(&self.sizes.keys);
-            lengths.push((
+            uploaded.push((
                 Role::QueryLengths,
                 self.upload(samples.clone().map(|_| self.sizes.queries))?,
             ));
-            lengths.push((Role::KeyLengths, self.upload(samples.map(keys))?));
+            uploaded.push((Role::KeyLengths, self.upload(samples.map(keys))?));
         }
-        tensors.extend(lengths.iter().map(|(role, lengths)| (*role, lengths.input().address)));
+        if let Some(dropout) = self.sizes.dropout {
+            // Each document gets a seed of its own.
+            let seed = bytemuck::cast::<_, u64>(dropout.seed()) ^ self.first_token as u64;
+            uploaded.push((Role::Seed, Scratch::of_indices(self.gpu, &[seed])?));
+            uploaded.push((Role::Offset, Scratch::of_indices(self.gpu, &[0u64])?));
+        }
+        tensors.extend(uploaded.iter().map(|(role, tensor)| (*role, tensor.input().address)));
         let (workspace, _owner) = self.gpu.allocate(self.workspace)?;
         // SAFETY: `Layout` has checked or made each tensor for the graph's sizes, and all are borrowed or
         // freed in this stream's order.

@@ -18,6 +18,12 @@ pub enum Pass {
     DeterministicBackward,
 }
 
+impl Pass {
+    pub(super) fn backward_of(sizes: &Attention) -> Self {
+        if sizes.deterministic { Self::DeterministicBackward } else { Self::Backward }
+    }
+}
+
 /// A tensor of a graph that is not virtual. Its number is its id in cuDNN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -38,6 +44,9 @@ pub enum Role {
     /// For each sample, as i32, how many tokens are not padding.
     QueryLengths,
     KeyLengths,
+    /// One i64 each, from which dropout's mask is drawn.
+    Seed,
+    Offset,
 }
 
 /// One pass of attention on `[batch, tokens, heads, head size]`.
@@ -57,6 +66,10 @@ pub struct AttentionGraph {
     pub window: Option<usize>,
     /// Whether the graph reads each sample's lengths.
     pub padded: bool,
+    /// The bits of the cap on the scores.
+    pub cap: Option<u32>,
+    /// Dropout's probability, in 2^32 parts.
+    pub dropout: Option<u32>,
 }
 
 impl AttentionGraph {
@@ -81,7 +94,13 @@ impl AttentionGraph {
             causal,
             window: sizes.window.filter(|window| *window < sizes.queries.max(sizes.keys)),
             padded,
+            cap: sizes.cap.map(f32::to_bits),
+            dropout: sizes.dropout.map(|mask| mask.threshold),
         };
+        // cuDNN draws a mask by the graph's sizes, so both passes must have the same.
+        if whole.dropout.is_some() {
+            return whole;
+        }
         let split = |head_splits| Self {
             batch: 1,
             heads: heads / head_splits,
@@ -116,8 +135,19 @@ impl AttentionGraph {
             Self { window: Some(_), causal, queries, keys, .. } if !causal || queries != keys => {
                 "cuDNN has a window only in causal self-attention".into()
             }
+            Self { dropout: Some(_), causal: true, queries, keys, .. } if queries != keys => {
+                "cuDNN has causal dropout only in self-attention".into()
+            }
+            Self { dropout: Some(_), .. } if self.score_bytes() > MAX_SCORE_BYTES => {
+                "a deterministic backward with dropout would keep over 1 GiB of scores".into()
+            }
             _ => return Ok(()),
         })
+    }
+
+    /// The probability that dropout keeps a weight.
+    pub fn kept_share(&self) -> f64 {
+        1. - f64::from(self.dropout.unwrap_or(0)) / 2f64.powi(32)
     }
 
     /// About the bytes of workspace that cuDNN asks for, for a rehearsal.

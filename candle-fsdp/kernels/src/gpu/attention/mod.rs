@@ -65,8 +65,7 @@ pub fn attention_backward(
     dv: SpanMut,
     d_bias: SpanMut,
 ) -> Result {
-    let pass = if sizes.deterministic { Pass::DeterministicBackward } else { Pass::Backward };
-    let Some(calls) = choose(pass, sizes, mask, q) else {
+    let Some(calls) = choose(Pass::backward_of(sizes), sizes, mask, q) else {
         return tiled::backward(sizes, mask, [q, k, v, bias, log_sums, dy], [dq, dk, dv, d_bias]);
     };
     let mut outputs = [dq, dk, dv];

@@ -31,7 +31,12 @@ impl<M: Machine> Method for OnMatrixUnit<M> {
 
 /// Whether every query sees the first key and a run after it, with plain scores. Other segments are widened.
 pub(super) fn takes(segment: &Segment) -> bool {
-    !segment.of.changes_scores() && segment.of.window.is_none() && !segment.seen_by(0).is_empty()
+    let crate::Attention { cap, bias, dropout, window, .. } = segment.of;
+    cap.is_none()
+        && bias.is_none()
+        && dropout.is_none()
+        && window.is_none()
+        && !segment.seen_by(0).is_empty()
 }
 
 impl Segment<'_> {

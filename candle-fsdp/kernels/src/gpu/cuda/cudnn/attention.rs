@@ -4,7 +4,7 @@
 //! operands must stay in their order.
 
 use super::backend::Result;
-use super::graph::DataType::{Boolean, Float, Int32};
+use super::graph::DataType::{Boolean, Float, Int32, Int64};
 use super::graph::Pointwise::*;
 use super::graph::{DataType, Dims, Graph, Home, Reduction, Tensor, packed, swapped};
 use crate::gpu::{AttentionGraph, Pass, Role};
@@ -13,7 +13,10 @@ use crate::gpu::{AttentionGraph, Pass, Role};
 #[derive(Clone, Copy)]
 enum Scalar {
     Scale = 50,
-    One,
+    /// The share of the weights that dropout keeps, and its inverse.
+    KeptShare,
+    DropoutFactor,
+    Cap,
     MinusInfinity,
     Queries,
     Keys,
@@ -25,7 +28,13 @@ pub(super) fn scalars(sizes: &AttentionGraph, scale: f32) -> Vec<(i64, u32)> {
     let is_shifted = sizes.causal && sizes.queries != sizes.keys;
     let all = [
         (Scalar::Scale, scale.to_bits(), true),
-        (Scalar::One, 1f32.to_bits(), sizes.pass != Pass::Forward),
+        (Scalar::KeptShare, (sizes.kept_share() as f32).to_bits(), sizes.pass != Pass::Forward),
+        (
+            Scalar::DropoutFactor,
+            (sizes.kept_share().recip() as f32).to_bits(),
+            sizes.dropout.is_some(),
+        ),
+        (Scalar::Cap, sizes.cap.unwrap_or(0), sizes.cap.is_some()),
         (Scalar::MinusInfinity, f32::NEG_INFINITY.to_bits(), sizes.causal || sizes.padded),
         (Scalar::Queries, sizes.queries as u32, is_shifted),
         (Scalar::Keys, sizes.keys as u32, is_shifted),
@@ -46,9 +55,10 @@ pub(super) fn build(sizes: &AttentionGraph) -> Result<Graph> {
     let (query_lengths, key_lengths) = (lengths(Role::QueryLengths)?, lengths(Role::KeyLengths)?);
     let mut scalar = |id: Scalar| graph.packed(Home::ByValue(id as i64), Float, [1; 4]);
     let (scale, minus_infinity) = (scalar(Scalar::Scale)?, scalar(Scalar::MinusInfinity)?);
+    let cap = sizes.cap.map(|_| scalar(Scalar::Cap)).transpose()?;
     let half = if sizes.float == crate::Float::F16 { DataType::Half } else { DataType::Bfloat16 };
     let mut builder =
-        Builder { graph, sizes, half, query_lengths, key_lengths, scale, minus_infinity };
+        Builder { graph, sizes, half, query_lengths, key_lengths, scale, minus_infinity, cap };
     if sizes.pass == Pass::Forward { builder.forward() } else { builder.backward() }?;
     Ok(builder.graph)
 }
@@ -62,13 +72,14 @@ struct Builder<'a> {
     key_lengths: Option<Tensor>,
     scale: Tensor,
     minus_infinity: Tensor,
+    cap: Option<Tensor>,
 }
 
 impl Builder<'_> {
     fn forward(&mut self) -> Result {
         let (q, k_t, v) =
             (self.by_query(Role::Q)?, self.transposed(Role::K)?, self.by_key(Role::V)?);
-        let scores = self.scores(q, k_t)?;
+        let (scores, _) = self.scores(q, k_t)?;
         let scores = self.mask_causally(scores)?;
 
         let largest = self.reduce_rows(Reduction::Max, scores)?;
@@ -78,7 +89,14 @@ impl Builder<'_> {
         let (logs, stats) = (self.graph.map(Log, Float, &[sums])?, self.by_row(Role::Stats)?);
         self.graph.pointwise((Add, None), Float, &[largest, logs], stats)?;
         let weights = self.graph.packed(Home::Virtual, self.half, scores.dims)?;
-        self.graph.pointwise((Div, None), Float, &[exponentials, sums], weights)?;
+        if self.sizes.dropout.is_some() {
+            let all = self.graph.map(Div, Float, &[exponentials, sums])?;
+            let [mask, factor] = self.dropout()?;
+            let kept = self.graph.map(Mul, Float, &[all, mask])?;
+            self.graph.pointwise((Mul, None), Float, &[kept, factor], weights)?;
+        } else {
+            self.graph.pointwise((Div, None), Float, &[exponentials, sums], weights)?;
+        }
 
         let o = self.by_query(Role::O)?;
         self.graph.matmul([weights, v], [self.query_lengths, None, self.key_lengths], o).map(drop)
@@ -88,21 +106,39 @@ impl Builder<'_> {
         let (q, o, d_o) =
             (self.by_query(Role::Q)?, self.by_query(Role::O)?, self.by_query(Role::GradO)?);
         let (k_t, v_t) = (self.transposed(Role::K)?, self.transposed(Role::V)?);
+        let dropout = self.sizes.dropout.map(|_| self.dropout()).transpose()?;
+        let [mask, factor] = [0, 1].map(|at| dropout.map(|both| both[at]));
         let products = self.graph.map(Mul, Float, &[d_o, o])?;
         let (dots, delta) =
             (self.reduce_rows(Reduction::Add, products)?, self.by_row(Role::Delta)?);
-        let one = self.graph.packed(Home::ByValue(Scalar::One as i64), Float, [1; 4])?;
-        self.graph.pointwise((Mul, None), Float, &[dots, one], delta)?;
+        let share = self.graph.packed(Home::ByValue(Scalar::KeptShare as i64), Float, [1; 4])?;
+        self.graph.pointwise((Mul, None), Float, &[dots, share], delta)?;
 
-        let (scores, stats) = (self.scores(q, k_t)?, self.by_row(Role::Stats)?);
-        let shifted = self.graph.map(Sub, Float, &[scores, stats])?;
-        let shifted = self.mask_causally(shifted)?;
+        let ((scores, tanh), stats) = (self.scores(q, k_t)?, self.by_row(Role::Stats)?);
+        // To cuDNN a cap is a score modifier, which must hold the masks too, ahead of the subtraction.
+        let shifted = if self.cap.is_some() {
+            let masked = self.mask_causally(scores)?;
+            self.graph.map(Sub, Float, &[masked, stats])?
+        } else {
+            let shifted = self.graph.map(Sub, Float, &[scores, stats])?;
+            self.mask_causally(shifted)?
+        };
         let weights = self.graph.map(Exp, Float, &[shifted])?;
-        self.sum_over_queries(weights, d_o, Role::GradV)?;
+        let kept = self.multiply(weights, mask)?;
+        let kept = self.multiply(kept, factor)?;
+        self.sum_over_queries(kept, d_o, Role::GradV)?;
 
-        let d_weights = self.query_by_key(d_o, v_t)?;
+        let d_kept = self.query_by_key(d_o, v_t)?;
+        let d_weights = self.multiply(d_kept, mask)?;
         let centred = self.graph.map(Sub, Float, &[d_weights, delta])?;
-        let d_scaled = self.graph.map(Mul, Float, &[centred, weights])?;
+        let d_capped = self.graph.map(Mul, Float, &[centred, weights])?;
+        let mut d_scaled = self.multiply(d_capped, factor)?;
+        if let Some(tanh) = tanh {
+            // The slope, 1 − tanh², is spelled out, since cuDNN has no backward activations for an A100.
+            let once = self.graph.map(Mul, Float, &[d_scaled, tanh])?;
+            let twice = self.graph.map(Mul, Float, &[once, tanh])?;
+            d_scaled = self.graph.map(Sub, Float, &[d_scaled, twice])?;
+        }
         let d_scores = self.graph.map(Mul, Float, &[d_scaled, self.scale])?;
         self.sum_over_queries(d_scores, q, Role::GradK)?;
 
@@ -118,10 +154,34 @@ impl Builder<'_> {
         self.graph.pointwise((Identity, None), Float, &[sum], d_q).map(drop)
     }
 
-    /// The scores, scaled, and with the padding masked.
-    fn scores(&mut self, q: Tensor, k_t: Tensor) -> Result<Tensor> {
+    /// The scores, scaled, capped, and with the padding masked. With a cap, also its tanh.
+    fn scores(&mut self, q: Tensor, k_t: Tensor) -> Result<(Tensor, Option<Tensor>)> {
         let products = self.query_by_key(q, k_t)?;
-        let scores = self.graph.map(Mul, Float, &[products, self.scale])?;
+        let scaled = self.graph.map(Mul, Float, &[products, self.scale])?;
+        let Some(cap) = self.cap else { return Ok((self.mask_padding(scaled)?, None)) };
+        let input = self.graph.map(Div, Float, &[scaled, cap])?;
+        let tanh = self.graph.map(Tanh, Float, &[input])?;
+        let capped = self.graph.map(Mul, Float, &[tanh, cap])?;
+        Ok((self.mask_padding(capped)?, Some(tanh)))
+    }
+
+    /// Dropout's mask, and the factor on the weights that it keeps.
+    fn dropout(&mut self) -> Result<[Tensor; 2]> {
+        let &AttentionGraph { batch, heads, queries, keys, .. } = self.sizes;
+        let [seed, offset] = [Role::Seed, Role::Offset]
+            .map(|role| self.graph.packed(Home::Device(role as i64), Int64, [1; 4]));
+        let dims = [batch, heads, queries, keys];
+        Ok([
+            self.graph.bernoulli(self.sizes.kept_share(), [seed?, offset?], dims)?,
+            self.graph.packed(Home::ByValue(Scalar::DropoutFactor as i64), Float, [1; 4])?,
+        ])
+    }
+
+    fn multiply(&mut self, x: Tensor, by: Option<Tensor>) -> Result<Tensor> {
+        by.map_or(Ok(x), |by| self.graph.map(Mul, Float, &[x, by]))
+    }
+
+    fn mask_padding(&mut self, scores: Tensor) -> Result<Tensor> {
         let Some((queries, keys)) = self.query_lengths.zip(self.key_lengths) else {
             return Ok(scores);
         };

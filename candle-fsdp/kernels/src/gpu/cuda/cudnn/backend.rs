@@ -182,6 +182,8 @@ pub(super) mod kind {
     pub const REDUCTION: i32 = 21;
     pub const OPERATION_REDUCTION: i32 = 22;
     pub const OPERATION_RESHAPE: i32 = 31;
+    pub const RNG: i32 = 32;
+    pub const OPERATION_RNG: i32 = 33;
     pub const DEVICEPROP: i32 = 38;
 }
 
@@ -207,6 +209,7 @@ pub(super) mod attribute {
             TENSOR_DIMENSIONS = 902, TENSOR_STRIDES = 903, TENSOR_UNIQUE_ID = 906,
             VARIANT_PACK_UNIQUE_IDS = 1000
         }
+        f64 as 5 { RNG_BERNOULLI_DIST_PROBABILITY = 2305 }
         u64 as 6 { VARIANT_PACK_DATA_POINTERS = 1001, VARIANT_PACK_WORKSPACE = 1003 }
         i32 as 8 { ENGINEHEUR_MODE = 200 }
         i32 as 14 { POINTWISE_MODE = 0 }
@@ -219,9 +222,11 @@ pub(super) mod attribute {
             MATMUL_GEMM_M_OVERRIDE_DESC = 1525, MATMUL_GEMM_N_OVERRIDE_DESC = 1526,
             MATMUL_GEMM_K_OVERRIDE_DESC = 1527,
             REDUCTION_XDESC = 1610, REDUCTION_YDESC = 1611, REDUCTION_DESC = 1612,
-            RESHAPE_XDESC = 2200, RESHAPE_YDESC = 2201
+            RESHAPE_XDESC = 2200, RESHAPE_YDESC = 2201,
+            RNG_YDESC = 2310, RNG_SEED = 2311, RNG_DESC = 2312, RNG_OFFSET_DESC = 2313
         }
         i32 as 18 { REDUCTION_OPERATOR = 1600 }
         u8 as 24 { DEVICEPROP_JSON_REPRESENTATION = 2702 }
+        i32 as 29 { RNG_DISTRIBUTION = 2300 }
     }
 }

@@ -5,6 +5,7 @@ use super::backend::{Descriptor, Raw, Result, kind};
 
 /// Virtual tensors are numbered from here, above every tensor that has memory.
 const FIRST_VIRTUAL_ID: i64 = 100;
+const RNG_DISTRIBUTION_BERNOULLI: i32 = 0;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum DataType {
@@ -12,6 +13,7 @@ pub(super) enum DataType {
     Half = 2,
     Int32 = 4,
     Bfloat16 = 9,
+    Int64 = 10,
     Boolean = 11,
 }
 
@@ -24,6 +26,7 @@ pub(super) enum Pointwise {
     Exp = 13,
     Log = 15,
     Identity = 21,
+    Tanh = 101,
     CmpGt = 302,
     CmpGe = 303,
     CmpLt = 304,
@@ -129,6 +132,25 @@ impl Graph {
     pub fn indices(&mut self, like: Tensor, axis: i64) -> Result<Tensor> {
         let out = self.packed(Home::Virtual, DataType::Int32, like.dims)?;
         self.pointwise((Pointwise::GenIndex, Some(axis)), DataType::Int32, &[like], out)
+    }
+
+    /// A virtual tensor of zeros and, with this `probability`, ones.
+    pub fn bernoulli(
+        &mut self,
+        probability: f64,
+        [seed, offset]: [Tensor; 2],
+        dims: Dims,
+    ) -> Result<Tensor> {
+        let out = self.packed(Home::Virtual, DataType::Float, dims)?;
+        let settings = Descriptor::new(kind::RNG)?
+            .set(RNG_DISTRIBUTION, &[RNG_DISTRIBUTION_BERNOULLI])?
+            .set(RNG_BERNOULLI_DIST_PROBABILITY, &[probability])?;
+        let operation = Descriptor::new(kind::OPERATION_RNG)?
+            .set(RNG_DESC, &[self.keep(settings)?])?
+            .set(RNG_SEED, &[seed.raw])?
+            .set(RNG_OFFSET_DESC, &[offset.raw])?
+            .set(RNG_YDESC, &[out.raw])?;
+        self.add(operation, out)
     }
 
     /// `lengths` has, for the rows, the columns and the summed axis, how much of it each sample uses.
