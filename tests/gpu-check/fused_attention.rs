@@ -10,10 +10,24 @@ use crate::layers::{DTYPES, case, compare};
 
 /// With as many tokens as a head has channels, the output of attention can hold its weights.
 const SQUARE: usize = 64;
-const HEADS: usize = 2;
-const DROP_P: f64 = 0.25;
+const HEADS: usize = 8;
+/// A kernel that rounds this to sixteenths is off by at least 0.025.
+const DROP_P: f64 = 0.1;
+
+/// The compute capability, such as 90, which decides what cuDNN is given.
+fn capability(device: &Device) -> Result<i32> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => {
+            let (major, minor) = gpu.cuda_stream().context().compute_capability()?;
+            Ok(10 * major + minor)
+        }
+        _ => anyhow::bail!("{device:?} is no GPU"),
+    }
+}
 
 pub fn check(device: &Device) -> Result<()> {
+    let capability = capability(device)?;
     let attention = |name,
                      size: usize,
                      [queries, keys, key_heads]: [usize; 3],
@@ -47,17 +61,25 @@ pub fn check(device: &Device) -> Result<()> {
         }));
     }
     // The scale makes the scores large enough for the cap to bend them.
-    let (plain, capped) = (nn::Attention::new(64), nn::Attention::new(64).scale(0.5).cap(Some(2.)));
-    for (name, layer) in
-        [("a cap", capped), ("a cap in a window", capped.causal(true).window(Some(9)))]
-    {
-        let shapes: [&[usize]; 3] = [&[2, 45, 256], &[2, 45, 128], &[2, 45, 128]];
-        cases.push(case(name, &shapes, move |t| layer.forward(&t[0], &t[1], &t[2])));
+    let capped =
+        |size: usize| nn::Attention::new(size).scale(4. / (size as f64).sqrt()).cap(Some(2.));
+    let plain = nn::Attention::new(SQUARE);
+    let (padding, documents) =
+        (nn::Mask::key_lengths(&[64, 37]), nn::Mask::documents(&[9, 55, 9, 55]));
+    let mut dropping = Vec::new();
+    if capability <= 90 {
+        dropping.push(("dropout on padded keys", plain, padding));
+        dropping.push(("dropout on documents", plain.causal(true), documents.clone()));
     }
-    let dropping = [
-        ("dropout on padded keys", plain, nn::Mask::key_lengths(&[64, 37])),
-        ("dropout on capped documents", capped.causal(true), nn::Mask::documents(&[9, 55, 9, 55])),
-    ];
+    if capability == 90 {
+        dropping.push(("dropout with a cap", capped(SQUARE).causal(true), documents));
+        cases.push(attention("causal attention with heads of 256", 256, [45, 45, 2], true, &[]));
+        let windowed = capped(256).causal(true).window(Some(9));
+        for (name, layer) in [("a cap", capped(64)), ("a cap in a window", windowed)] {
+            let shapes: [&[usize]; 3] = [&[2, 45, 512], &[2, 45, 256], &[2, 45, 256]];
+            cases.push(case(name, &shapes, move |t| layer.forward(&t[0], &t[1], &t[2])));
+        }
+    }
     let mut tally = Tally::default();
     for (dtype, deterministic) in [(DTYPES[1], false), (DTYPES[1], true), (DTYPES[2], false)] {
         candle_fsdp::use_deterministic_algorithms(deterministic);
@@ -109,7 +131,7 @@ fn check_dropout(
         ("two seeds", sum((&kept * again)?)? / sum(seen.clone())?, (1. - DROP_P).powi(2)),
         ("two samples", both(&kept)? / both(&seen)?, (1. - DROP_P).powi(2)),
     ] {
-        tally.add(&format!("{what} in {name}"), Ok((got - want).abs()), 0.04);
+        tally.add(&format!("{what} in {name}"), Ok((got - want).abs()), 0.015);
     }
 
     let case = case(name, &[&shape, &shape, &shape], move |t| {

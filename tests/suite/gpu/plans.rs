@@ -34,20 +34,15 @@ fn cases(capability: u32) -> Vec<(Float, Attention, bool)> {
         cases.push((float, sizes(100, 300, key_heads, true), false));
     }
     cases.extend([false, true].map(|padded| (Float::Bf16, sizes(300, 77, 2, false), padded)));
-    // BERT, GPT-2, Gemma 2, and all of those options at once.
-    let (cap, dropout) =
-        (Some(50.), Some(Dropout { key: [0; 32], threshold: 1 << 30, factor: 4. / 3. }));
-    let windowed = Attention { window: Some(70), cap, ..sizes(200, 200, 2, true) };
-    cases.extend([
-        (Float::Bf16, Attention { dropout, ..sizes(200, 200, 6, false) }, true),
-        (Float::F16, Attention { dropout, ..sizes(256, 256, 6, true) }, false),
-        (
-            Float::Bf16,
-            Attention { head_size: if capability == 90 { 256 } else { 128 }, ..windowed },
-            false,
-        ),
-        (Float::Bf16, Attention { dropout, ..windowed }, false),
-    ]);
+    // These are BERT's and GPT-2's, and then Gemma 2's.
+    let dropout = Some(Dropout { key: [0; 32], threshold: u32::MAX / 10, factor: 1. / 0.9 });
+    cases.push((Float::Bf16, Attention { dropout, ..sizes(200, 200, 6, false) }, true));
+    cases.push((Float::F16, Attention { dropout, ..sizes(256, 256, 6, true) }, false));
+    if capability == 90 {
+        let capped = Attention { window: Some(70), cap: Some(50.), ..sizes(200, 200, 2, true) };
+        cases.push((Float::Bf16, Attention { head_size: 256, ..capped }, false));
+        cases.push((Float::Bf16, Attention { dropout, ..capped }, false));
+    }
     cases
 }
 

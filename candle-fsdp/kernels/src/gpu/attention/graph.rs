@@ -135,6 +135,16 @@ impl AttentionGraph {
             Self { window: Some(_), causal, queries, keys, .. } if !causal || queries != keys => {
                 "cuDNN has a window only in causal self-attention".into()
             }
+            // For sm_80, cuDNN 9.20 plans such a backward pass, and leaves the tanh out of its kernel.
+            Self { cap: Some(_), .. } if capability != 90 => {
+                format!("cuDNN has a cap only on sm_90, not sm_{capability}")
+            }
+            // The kernels for these compare 16 random bits. Some others round the probability to sixteenths.
+            Self { dropout: Some(_), .. } if capability > 90 => {
+                format!(
+                    "cuDNN's dropout is known to be exact only up to sm_90, not on sm_{capability}"
+                )
+            }
             Self { dropout: Some(_), causal: true, queries, keys, .. } if queries != keys => {
                 "cuDNN has causal dropout only in self-attention".into()
             }
@@ -182,6 +192,23 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
+
+    #[test]
+    fn a_cap_and_dropout_are_fused_only_where_cudnn_computes_them() {
+        let sizes = Attention { queries: 8, keys: 8, head_size: 64, ..Attention::default() };
+        let plain = AttentionGraph::new(Pass::Backward, Float::Bf16, &sizes, false);
+        let admitted =
+            |graph: AttentionGraph| [80, 89, 90, 100, 120].map(|sm| graph.admit(sm).is_ok());
+        assert_eq!(admitted(plain), [true; 5]);
+        assert_eq!(
+            admitted(AttentionGraph { cap: Some(1), ..plain }),
+            [false, false, true, false, false]
+        );
+        assert_eq!(
+            admitted(AttentionGraph { dropout: Some(1), ..plain }),
+            [true, true, true, false, false]
+        );
+    }
 
     #[test]
     fn text_needs_few_plans_and_little_padding() {

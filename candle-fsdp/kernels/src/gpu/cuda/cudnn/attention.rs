@@ -80,7 +80,7 @@ impl Builder<'_> {
         let (q, k_t, v) =
             (self.by_query(Role::Q)?, self.transposed(Role::K)?, self.by_key(Role::V)?);
         let (scores, _) = self.scores(q, k_t)?;
-        let scores = self.mask_causally(scores)?;
+        let scores = self.mask(scores)?;
 
         let largest = self.reduce_rows(Reduction::Max, scores)?;
         let shifted = self.graph.map(Sub, Float, &[scores, largest])?;
@@ -117,11 +117,11 @@ impl Builder<'_> {
         let ((scores, tanh), stats) = (self.scores(q, k_t)?, self.by_row(Role::Stats)?);
         // To cuDNN a cap is a score modifier, which must hold the masks too, ahead of the subtraction.
         let shifted = if self.cap.is_some() {
-            let masked = self.mask_causally(scores)?;
+            let masked = self.mask(scores)?;
             self.graph.map(Sub, Float, &[masked, stats])?
         } else {
             let shifted = self.graph.map(Sub, Float, &[scores, stats])?;
-            self.mask_causally(shifted)?
+            self.mask(shifted)?
         };
         let weights = self.graph.map(Exp, Float, &[shifted])?;
         let kept = self.multiply(weights, mask)?;
@@ -134,7 +134,7 @@ impl Builder<'_> {
         let d_capped = self.graph.map(Mul, Float, &[centred, weights])?;
         let mut d_scaled = self.multiply(d_capped, factor)?;
         if let Some(tanh) = tanh {
-            // The slope, 1 − tanh², is spelled out, since cuDNN has no backward activations for an A100.
+            // The cap's slope is 1 − tanh².
             let once = self.graph.map(Mul, Float, &[d_scaled, tanh])?;
             let twice = self.graph.map(Mul, Float, &[once, tanh])?;
             d_scaled = self.graph.map(Sub, Float, &[d_scaled, twice])?;
@@ -154,15 +154,15 @@ impl Builder<'_> {
         self.graph.pointwise((Identity, None), Float, &[sum], d_q).map(drop)
     }
 
-    /// The scores, scaled, capped, and with the padding masked. With a cap, also its tanh.
+    /// The scores, scaled and capped. With a cap, also its tanh.
     fn scores(&mut self, q: Tensor, k_t: Tensor) -> Result<(Tensor, Option<Tensor>)> {
         let products = self.query_by_key(q, k_t)?;
         let scaled = self.graph.map(Mul, Float, &[products, self.scale])?;
-        let Some(cap) = self.cap else { return Ok((self.mask_padding(scaled)?, None)) };
+        let Some(cap) = self.cap else { return Ok((scaled, None)) };
         let input = self.graph.map(Div, Float, &[scaled, cap])?;
         let tanh = self.graph.map(Tanh, Float, &[input])?;
         let capped = self.graph.map(Mul, Float, &[tanh, cap])?;
-        Ok((self.mask_padding(capped)?, Some(tanh)))
+        Ok((capped, Some(tanh)))
     }
 
     /// Dropout's mask, and the factor on the weights that it keeps.
@@ -179,6 +179,10 @@ impl Builder<'_> {
 
     fn multiply(&mut self, x: Tensor, by: Option<Tensor>) -> Result<Tensor> {
         by.map_or(Ok(x), |by| self.graph.map(Mul, Float, &[x, by]))
+    }
+
+    fn mask(&mut self, scores: Tensor) -> Result<Tensor> {
+        self.mask_padding(scores).and_then(|scores| self.mask_causally(scores))
     }
 
     fn mask_padding(&mut self, scores: Tensor) -> Result<Tensor> {
