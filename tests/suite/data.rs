@@ -162,6 +162,7 @@ fn a_failed_read_comes_in_its_turn_and_a_panic_does_not_hang() -> Result<()> {
     assert_fails(next(), &["unreadable"]);
     assert_eq!(next()?, Some(vec![2]));
     assert_fails(next(), &["panicked"]);
+    assert_fails(loader.next_batch()?.next().unwrap(), &["panicked"]);
     Ok(())
 }
 

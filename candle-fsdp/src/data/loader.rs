@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvError, channel, sync_channel};
+use std::sync::mpsc::{Receiver, channel, sync_channel};
 use std::thread::JoinHandle;
 
 use super::split::{Limit, Split};
@@ -78,7 +78,7 @@ impl<D: Dataset> DataLoader<D> {
 
     /// The sampler, for seeking. Any micro-batches that were read ahead are dropped.
     pub fn sampler_mut(&mut self) -> &mut Sampler {
-        self.reader = None;
+        self.stop_reader();
         &mut self.sampler
     }
 
@@ -92,10 +92,10 @@ impl<D: Dataset> DataLoader<D> {
         if self.reader.is_none() && self.prefetch > 0 {
             self.reader = Some(self.start_reader()?);
         }
-        let drawn = match &self.reader {
-            Some(reader) => reader.drawn.recv().map_err(panicked)?,
-            None => Drawn::next(&mut self.sampler, self.split, &*self.data),
-        };
+        // If the thread has panicked, the batch's items say so. The caller can then tell the other ranks.
+        let drawn = self.reader.as_ref().and_then(|reader| reader.drawn.recv().ok());
+        let drawn =
+            drawn.unwrap_or_else(|| Drawn::next(&mut self.sampler, self.split, &*self.data));
         let Drawn { samples, terms, tokens, micro_batches, end } = drawn;
         self.sampler.seek(end);
         self.last_batch_tokens = tokens;
@@ -115,9 +115,12 @@ impl<D: Dataset> DataLoader<D> {
         Ok(())
     }
 
-    /// The thread draws the batches from its own copy of the sampler, so only that copy holds an epoch's order.
-    fn start_reader(&self) -> Result<Reader<D::MicroBatch>> {
+    /// The thread draws the batches from its own copy of the sampler. That copy borrows the epoch's order, which is
+    /// large and slow to make.
+    fn start_reader(&mut self) -> Result<Reader<D::MicroBatch>> {
+        let order = self.sampler.order.take();
         let (data, mut sampler, split) = (self.data.clone(), self.sampler.clone(), self.split);
+        sampler.order = order;
         // The thread holds one more micro-batch while it waits to send.
         let (sender, loaded) = sync_channel(self.prefetch - 1);
         let (announce, drawn) = channel();
@@ -127,7 +130,7 @@ impl<D: Dataset> DataLoader<D> {
                 announce.send(batch.clone()).ok();
                 for draws in batch.micro_batches {
                     if sender.send(load(&*data, &draws)).is_err() {
-                        return;
+                        return sampler;
                     }
                 }
             }
@@ -135,7 +138,13 @@ impl<D: Dataset> DataLoader<D> {
         let thread = std::thread::Builder::new().name("loader".into()).spawn(read);
         let thread = thread
             .map_err(|cause| Error::Launch(format!("cannot start the loader's thread: {cause}")))?;
-        Ok(Reader { drawn, loaded, _thread: JoinOnDrop(Some(thread)) })
+        Ok(Reader { drawn, loaded, thread: JoinOnDrop(Some(thread)) })
+    }
+
+    fn stop_reader(&mut self) {
+        let Some(Reader { loaded, mut thread, .. }) = self.reader.take() else { return };
+        drop(loaded);
+        self.sampler.order = thread.join().and_then(|sampler| sampler.order);
     }
 }
 
@@ -147,10 +156,6 @@ impl<D: Dataset> std::fmt::Debug for DataLoader<D> {
 
 fn load<D: Dataset>(data: &D, draws: &[Draw]) -> Result<Option<D::MicroBatch>> {
     Ok((!draws.is_empty()).then(|| data.load(draws)).transpose()?)
-}
-
-fn panicked(_: RecvError) -> Error {
-    Error::Invalid("the data set panicked as it was read".into())
 }
 
 /// A batch whose samples are not read yet.
@@ -212,8 +217,9 @@ impl<D: Dataset> Iterator for Batch<'_, D> {
 
     fn next(&mut self) -> Option<Self::Item> {
         let draws = self.left.next()?;
+        let panicked = |_| Err(Error::Invalid("the data set panicked as it was read".into()));
         Some(match &self.loader.reader {
-            Some(reader) => reader.loaded.recv().map_err(panicked).flatten(),
+            Some(reader) => reader.loaded.recv().unwrap_or_else(panicked),
             None => load(&*self.loader.data, &draws),
         })
     }
@@ -229,7 +235,7 @@ impl<D: Dataset> Drop for Batch<'_, D> {
     fn drop(&mut self) {
         // The rest of this batch must not pass for the next one.
         if self.left.len() > 0 {
-            self.loader.reader = None;
+            self.loader.stop_reader();
         }
     }
 }
@@ -238,13 +244,19 @@ impl<D: Dataset> Drop for Batch<'_, D> {
 struct Reader<T> {
     drawn: Receiver<Drawn>,
     loaded: Receiver<Result<Option<T>>>,
-    _thread: JoinOnDrop,
+    thread: JoinOnDrop,
 }
 
-struct JoinOnDrop(Option<JoinHandle<()>>);
+struct JoinOnDrop(Option<JoinHandle<Sampler>>);
+
+impl JoinOnDrop {
+    fn join(&mut self) -> Option<Sampler> {
+        self.0.take()?.join().ok()
+    }
+}
 
 impl Drop for JoinOnDrop {
     fn drop(&mut self) {
-        self.0.take().map(JoinHandle::join);
+        self.join();
     }
 }

@@ -14,7 +14,8 @@ pub use sampler::{Draw, LastBatch, Sampler};
 
 /// Samples that every rank can read by their number.
 ///
-/// The loader asks for the terms and tokens of a batch's samples before it loads any of them, on the same thread.
+/// The loader calls these methods on its own thread and ahead of their step, so they must call no collective. It asks
+/// for the terms and tokens of a batch's samples before it loads any of them.
 pub trait Dataset: Send + Sync + 'static {
     /// Some samples, in the form that the loss takes them.
     type MicroBatch: Send + 'static;
@@ -22,7 +23,7 @@ pub trait Dataset: Send + Sync + 'static {
     /// How many samples there are.
     fn samples(&self) -> usize;
 
-    /// Reads at least one sample. It runs on the loader's own thread, so it must call no collective.
+    /// Reads at least one sample.
     fn load(&self, draws: &[Draw]) -> candle_core::Result<Self::MicroBatch>;
 
     /// The loss of a batch is a mean of terms, such as one for each counted token. Returns how many

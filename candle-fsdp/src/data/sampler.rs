@@ -45,7 +45,7 @@ pub struct Sampler {
     /// The bucket of each sample; `None` if all are in the same one.
     buckets: Option<Arc<[usize]>>,
     /// The last shuffled order, cached under its epoch and that epoch's [`head_of`](Self::head_of).
-    order: Option<((u64, usize), Vec<usize>)>,
+    pub(super) order: Option<((u64, usize), Vec<usize>)>,
 }
 
 impl Sampler {
