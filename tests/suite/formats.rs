@@ -35,7 +35,9 @@ fn refusal(folder: &Folder, flags: &str) -> String {
 #[test]
 fn parquet_and_compressed_files_give_the_losses_of_plain_ones() {
     let folder = folder();
-    assert_alike(&losses(&folder, "chats.parquet"), &recorded("chat", "chats", "loss"));
+    for name in ["chats.parquet", "chats-json.parquet"] {
+        assert_alike(&losses(&folder, name), &recorded("chat", "chats", "loss"));
+    }
     let want = losses(&folder, "texts.jsonl --seq-len 8");
     folder.write("TEXTS.JSONL.GZ", folder.bytes("texts.jsonl.gz"));
     for name in ["TEXTS.JSONL.GZ", "texts.jsonl.zst", "texts-zstd.parquet", "texts-gzip.parquet"] {
@@ -92,6 +94,80 @@ fn every_spelling_of_a_conversation_has_the_same_losses() {
     folder.write("other.jsonl", renamed.replace("\"from", "\"who").replace("\"value", "\"said"));
     let columns = "other.jsonl --columns messages=dialog,role=who,content=said";
     assert_alike(&losses(&folder, columns), &want);
+}
+
+#[test]
+fn openais_older_functions_are_tools() {
+    let folder = folder();
+    let mut row = read_lines(&folder.path("chats.jsonl"))
+        .into_iter()
+        .find(|row| row["tools"].is_array())
+        .unwrap();
+    row["messages"][2]["name"] = "melt".into();
+    write_rows(&folder, "new.jsonl", [row.clone()]);
+    row["functions"] = json!([row["tools"].take()[0]["function"]]);
+    let call = row["messages"][1]["tool_calls"].take()[0]["function"].take();
+    row["messages"][1]["function_call"] = call;
+    row["messages"][2]["role"] = "function".into();
+    write_rows(&folder, "old.jsonl", [row]);
+    assert_eq!(losses(&folder, "old.jsonl"), losses(&folder, "new.jsonl"));
+}
+
+#[test]
+fn a_folder_or_a_glob_does_not_give_the_validation_data_for_training() {
+    let (folder, want) = (folder(), recorded("chat", "chats", "loss"));
+    let chats = folder.read("chats.jsonl");
+    let (first, rest) = chats.split_once('\n').unwrap();
+    folder.write("set/data.jsonl", rest);
+    folder.write("set/held.jsonl", first);
+    for data in ["set", "set/*.jsonl"] {
+        let flags = format!("{data} --validation-data ./set/held.jsonl");
+        assert_alike(&losses(&folder, &flags), &want[1..]);
+        let printed = succeeds(&mut folder.finetune(&format!("--data {flags}")));
+        assert_says(&printed, &["not trained on, such as set/held.jsonl"]);
+    }
+    for data in [
+        "set --validation-data set",
+        "set/data.jsonl set/held.jsonl --validation-data set/held.jsonl",
+    ] {
+        assert_eq!(losses(&folder, data).len(), 4, "{data}");
+    }
+}
+
+#[test]
+fn a_line_that_is_not_json_is_named_or_left_out() {
+    let (folder, want) = (folder(), recorded("chat", "chats", "loss"));
+    let chats = folder.read("chats.jsonl");
+    let (first, rest) = chats.split_once('\n').unwrap();
+    for (line, cause) in [
+        (r#"{"messages": [{"role": "#, "line 2"),
+        (r#"{"score": NaN}"#, "Python's NaN"),
+        (r#"{"name": "\ud83d"}"#, "lone surrogate"),
+        ("null", "not a JSON object"),
+    ] {
+        folder.write("a.jsonl", format!("{first}\n{line}\n{rest}{line}"));
+        assert_says(&refusal(&folder, "a.jsonl"), &["line 2", cause, "--skip-unusable"]);
+        assert_alike(&losses(&folder, "a.jsonl --skip-unusable"), &want);
+    }
+    folder.write("a.json", format!("[{first}, {{\"score\": NaN}}, {first}]"));
+    assert_says(&refusal(&folder, "a.json --skip-unusable"), &["line 1", "NaN"]);
+}
+
+#[test]
+fn a_field_that_its_format_has_no_place_for_is_not_dropped_in_silence() {
+    let folder = folder();
+    write_rows(
+        &folder,
+        "a.jsonl",
+        [json!({"prompt": "a", "completion": "b", "system": "c", "context": "d"})],
+    );
+    assert_says(&refusal(&folder, "a.jsonl --columns input=context"), &["`input`", "no place"]);
+    let printed = succeeds(&mut folder.finetune("--data a.jsonl"));
+    assert_says(&printed, &["`system` is not used", "instruction=prompt,output=completion"]);
+    let mut row = read_lines(&folder.path("chats.jsonl")).remove(0);
+    row["system"] = "c".into();
+    write_rows(&folder, "a.jsonl", [row]);
+    assert_says(&succeeds(&mut folder.finetune("--data a.jsonl")), &["--columns system=system"]);
 }
 
 #[test]

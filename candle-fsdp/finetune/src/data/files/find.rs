@@ -1,5 +1,6 @@
 //! From the files, folders and globs that the user names to a list of files.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -19,21 +20,47 @@ const TEST: [&str; 1] = ["test"];
 
 /// The files of the source's paths, in order. Only rank 0 calls it.
 pub fn find(source: &DataSource) -> Result<Vec<DataFile>> {
-    let mut files = Vec::new();
+    let real = |file: &DataFile| file.path.canonicalize().ok();
+    // The validation data's errors and warnings come when it is opened.
+    let validation = DataSource::validation(source.args, source.model(), source.world());
+    let held_out = validation.paths().iter().filter(|_| !source.is_validation());
+    let held_out =
+        held_out.flat_map(|path| at(path, &validation, &mut Vec::new()).unwrap_or_default());
+    let held_out = BTreeSet::from_iter(held_out.filter_map(|file| real(&file)));
+    let is_held_out = |file: &DataFile| real(file).is_some_and(|path| held_out.contains(&path));
+
+    let (mut files, mut warnings) = (Vec::new(), Vec::new());
     for path in source.paths() {
-        let is_glob = !path.exists() && path.to_string_lossy().contains(['*', '?', '[']);
-        if is_glob || path.is_dir() {
-            let found = if is_glob { matches(path, source) } else { in_folder(path, source) };
-            files.extend(found.with_context(|| cannot_train_on(path))?);
-        } else {
-            path.metadata().with_context(|| cannot_train_on(path))?;
-            files.push(DataFile::new(path)?);
-        }
+        files.extend(at(path, source, &mut warnings)?);
     }
+    // To validate on all the training data, or on a file that both flags name, is the user's own choice.
+    if !files.iter().all(is_held_out) {
+        let is_found = |file: &DataFile| !source.paths().contains(&file.path);
+        let left_out =
+            Vec::from_iter(files.extract_if(.., |file| is_found(file) && is_held_out(file)));
+        warnings.extend(left_out.first().map(|first| {
+            let (count, first) = (left_out.len(), first.path.display());
+            format!("{count} file(s) of --validation-data are not trained on, such as {first}")
+        }));
+    }
+    warnings.iter().for_each(|warning| warn!("{warning}"));
     Ok(files)
 }
 
-fn matches(pattern: &Path, source: &DataSource) -> Result<Vec<DataFile>> {
+/// The files that one value of the flag stands for.
+fn at(path: &Path, source: &DataSource, warnings: &mut Vec<String>) -> Result<Vec<DataFile>> {
+    let found = if !path.exists() && path.to_string_lossy().contains(['*', '?', '[']) {
+        matches(path, source).and_then(|paths| usable(paths, warnings))
+    } else if path.is_dir() {
+        in_folder(path, source, warnings)
+    } else {
+        path.metadata().with_context(|| cannot_train_on(path))?;
+        return Ok(vec![DataFile::new(path)?]);
+    };
+    found.with_context(|| cannot_train_on(path))
+}
+
+fn matches(pattern: &Path, source: &DataSource) -> Result<Vec<PathBuf>> {
     let options = MatchOptions { require_literal_leading_dot: true, ..MatchOptions::new() };
     let pattern = pattern.to_string_lossy();
     for (flag, log) in source.args.logs() {
@@ -48,12 +75,16 @@ fn matches(pattern: &Path, source: &DataSource) -> Result<Vec<DataFile>> {
     }
     let found = glob::glob_with(&pattern, options)?.collect::<Result<Vec<_>, _>>()?;
     ensure!(!found.is_empty(), "no file has that name, and none matches it as a pattern");
-    usable(source.files_under(&found)?)
+    source.files_under(&found)
 }
 
 /// A folder that has a split for training beside others gives only the split that the flag asks for.
-fn in_folder(folder: &Path, source: &DataSource) -> Result<Vec<DataFile>> {
-    let files = usable(source.files_under(&[folder.into()])?)?;
+fn in_folder(
+    folder: &Path,
+    source: &DataSource,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<DataFile>> {
+    let files = usable(source.files_under(&[folder.into()])?, warnings)?;
     let is_of = |file: &DataFile, split: &[&str]| {
         let name = file.path.strip_prefix(folder).unwrap_or(&file.path).to_string_lossy();
         name.to_lowercase().split(|c: char| !c.is_alphabetic()).any(|word| split.contains(&word))
@@ -70,13 +101,13 @@ fn in_folder(folder: &Path, source: &DataSource) -> Result<Vec<DataFile>> {
     let (taken, others): (Vec<_>, Vec<_>) = files.into_iter().partition(is_taken);
     if let Some(first) = others.first() {
         let (count, first) = (others.len(), first.path.display());
-        warn!("{count} file(s) of another split are left out, such as {first}");
+        warnings.push(format!("{count} file(s) of another split are left out, such as {first}"));
     }
     Ok(taken)
 }
 
 /// The files that hold data. Any other that does not describe the data set gets a warning.
-fn usable(mut paths: Vec<PathBuf>) -> Result<Vec<DataFile>> {
+fn usable(mut paths: Vec<PathBuf>, warnings: &mut Vec<String>) -> Result<Vec<DataFile>> {
     paths.retain(|path| {
         let stem = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
         !DESCRIPTIONS.contains(&&*stem)
@@ -84,7 +115,7 @@ fn usable(mut paths: Vec<PathBuf>) -> Result<Vec<DataFile>> {
     let files = Vec::from_iter(paths.iter().filter_map(|path| DataFile::new(path).ok()));
     if let Some(cause) = paths.iter().find_map(|path| DataFile::new(path).err()) {
         ensure!(!files.is_empty(), cause);
-        warn!("{} file(s) are left out, since {cause}", paths.len() - files.len());
+        warnings.push(format!("{} file(s) are left out, since {cause}", paths.len() - files.len()));
     }
     ensure!(!files.is_empty(), "it has no file of data");
     Ok(files)

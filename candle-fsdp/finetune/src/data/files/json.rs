@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, Write};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Value};
 
@@ -31,7 +31,12 @@ pub fn read(
     }
     let mut has_more = reader.peek()? != Some(']');
     while has_more {
-        each(reader.record(text)?)?;
+        let record = reader.record(text)?;
+        // The rows of an array may share a line, or have many, so the next cannot be found after a broken one.
+        if let Some(fault) = record.fault {
+            return Err(fault.context(format!("line {}", record.number)));
+        }
+        each(record)?;
         // A comma after the last object is not JSON, but it can mean only one thing.
         has_more = reader.take(',')? && reader.peek()? != Some(']');
     }
@@ -92,11 +97,10 @@ impl<C: Iterator<Item = Result<String>>> Reader<C> {
     fn record(&mut self, text: &str) -> Result<Record> {
         let (first, line) = (self.peek()?, self.line);
         ensure!(first.is_some(), "the file ends within its array, in line {line}");
-        ensure!(
-            first == Some('{'),
-            "line {line} is not a JSON object, but begins {}",
-            quoted(self.rest().lines().next().unwrap_or_default())
-        );
+        if first != Some('{') {
+            let start = quoted(self.rest().lines().next().unwrap_or_default());
+            return self.skip_line(anyhow!("it is not a JSON object, but begins {start}"));
+        }
         let mut long_text = None;
         let bytes = loop {
             // Half a number would be an error of syntax, and not one that asks for more.
@@ -104,7 +108,7 @@ impl<C: Iterator<Item = Result<String>>> Reader<C> {
             let error = match Deserializer::from_str(rest).into_iter::<&RawValue>().next() {
                 Some(Ok(object)) => break object.get().len(),
                 Some(Err(error)) if error.is_eof() => error,
-                Some(Err(error)) => return Err(not_json(line, &error)),
+                Some(Err(error)) => return self.skip_line(not_json(line, &error)),
                 None => bail!("line {line} is empty"),
             };
             if let Some(start) = self.long_string(text) {
@@ -112,12 +116,28 @@ impl<C: Iterator<Item = Result<String>>> Reader<C> {
                 continue;
             }
             check_size(self.rest().len(), &format!("line {line}"))?;
-            ensure!(self.fill()?, not_json(line, &error));
+            if !self.fill()? {
+                return self.skip_line(not_json(line, &error));
+            }
         };
-        let columns = serde_json::from_str(&self.rest()[..bytes]);
-        let columns = columns.map_err(|error| not_json(line, &error))?;
+        let (columns, fault) = match serde_json::from_str(&self.rest()[..bytes]) {
+            Ok(columns) => (columns, None),
+            Err(error) => (Object::new(), Some(not_json(line, &error))),
+        };
         self.advance(bytes);
-        Ok(Record { number: line, bytes, columns, long_text })
+        Ok(Record { number: line, bytes, columns, long_text, fault })
+    }
+
+    /// Passes over the rest of a line that has this `fault`.
+    fn skip_line(&mut self, fault: Error) -> Result<Record> {
+        let number = self.line;
+        loop {
+            self.advance(self.rest().find('\n').unwrap_or(self.rest().len()));
+            if !self.rest().is_empty() || !self.fill()? {
+                let (columns, fault) = (Object::new(), Some(fault));
+                return Ok(Record { number, bytes: 0, columns, long_text: None, fault });
+            }
+        }
     }
 
     /// If the buffer ends within a long string, which is the object's own `key`: where its contents start.
@@ -179,17 +199,18 @@ fn cause(error: &serde_json::Error) -> String {
         cause if cause.contains("hex escape") => {
             "a lone surrogate, which is half of a character such as an emoji,".into()
         }
+        "expected value" => "a value that JSON lacks, such as Python's NaN,".into(),
         cause => cause.into(),
     }
 }
 
 /// Rewords `error` with the file's line numbers. Its own count from the value, which begins in line `start`.
-fn not_json(start: usize, error: &serde_json::Error) -> anyhow::Error {
+fn not_json(start: usize, error: &serde_json::Error) -> Error {
     let later = if error.line() > 1 {
         format!(" of line {}", start + error.line() - 1)
     } else {
         String::new()
     };
     let (cause, column) = (cause(error), error.column());
-    anyhow!("line {start} is not one JSON object: {cause} at column {column}{later}")
+    anyhow!("it is not one JSON object: {cause} at column {column}{later}")
 }

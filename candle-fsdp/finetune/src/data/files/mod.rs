@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Error, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 pub use self::find::find;
@@ -34,6 +34,8 @@ pub struct Record {
     pub columns: Object,
     /// A text that was too long to hold. Its column has an empty string.
     pub long_text: Option<json::LongString>,
+    /// Why its line could not be read. It then has no columns.
+    pub fault: Option<Error>,
 }
 
 pub fn check_size(bytes: usize, place: &str) -> Result<()> {

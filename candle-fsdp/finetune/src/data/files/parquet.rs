@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+use parquet::basic::{ConvertedType, Repetition};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::schema::types::Type;
@@ -35,11 +36,11 @@ pub fn read(
         number += 1;
         let (mut columns, mut bytes) = (blank.clone(), 0);
         for (name, field) in row.get_column_iter() {
-            let value = value(field, &mut bytes);
+            let value = value(field, member(Some(schema), name), &mut bytes);
             let value = value.with_context(|| format!("{} of row {number}", quoted(name)))?;
             columns.insert(name.clone(), value);
         }
-        each(Record { number, bytes, columns, long_text: None })?;
+        each(Record { number, bytes, columns, long_text: None, fault: None })?;
     }
     Ok(())
 }
@@ -50,9 +51,30 @@ fn unless_damaged<T>(read: impl FnOnce() -> parquet::errors::Result<T>) -> Resul
     outcome.and_then(|read| Ok(read?)).context("it is not a whole Parquet file that can be read")
 }
 
-/// Adds the size of the value to `bytes`.
-fn value(field: &Field, bytes: &mut usize) -> Result<Value> {
+fn members(of: Option<&Type>) -> impl DoubleEndedIterator<Item = &Type> {
+    of.filter(|of| of.is_group()).into_iter().flat_map(Type::get_fields).map(|own| &**own)
+}
+
+fn member<'a>(of: Option<&'a Type>, name: &str) -> Option<&'a Type> {
+    members(of).find(|own| own.name() == name)
+}
+
+/// The type of a list's items, or of a map's values: the last field of the repeated group within it.
+fn item(of: Option<&Type>) -> Option<&Type> {
+    let repeated =
+        members(of).find(|own| own.get_basic_info().repetition() == Repetition::REPEATED);
+    members(repeated).next_back()
+}
+
+/// `of` is the field's type in the schema. Adds the size of the value to `bytes`.
+fn value(field: &Field, of: Option<&Type>, bytes: &mut usize) -> Result<Value> {
+    let is_json = of.is_some_and(|of| of.get_basic_info().converted_type() == ConvertedType::JSON);
     let value = match field {
+        // `datasets` stores a field so if its values differ in shape.
+        Field::Str(text) if is_json => {
+            *bytes += text.len();
+            return serde_json::from_str(text).context("it has the type JSON, and is not that");
+        }
         Field::Null => Value::Null,
         Field::Bool(on) => (*on).into(),
         Field::Byte(number) => (*number).into(),
@@ -72,18 +94,19 @@ fn value(field: &Field, bytes: &mut usize) -> Result<Value> {
             Err(_) => bail!("it has bytes that are not UTF-8"),
         },
         Field::ListInternal(list) => {
-            list.elements().iter().map(|item| value(item, bytes)).collect::<Result<_>>()?
+            list.elements().iter().map(|own| value(own, item(of), bytes)).collect::<Result<_>>()?
         }
         // A struct has the fields of every row's objects, with a null for those that this one lacks.
         Field::Group(row) => {
             let pairs = row.get_column_iter();
-            let pairs = pairs.map(|(name, field)| Ok((name.clone(), value(field, bytes)?)));
+            let pairs = pairs
+                .map(|(name, field)| Ok((name.clone(), value(field, member(of, name), bytes)?)));
             without_nulls(pairs.collect::<Result<_>>()?).into()
         }
         Field::MapInternal(map) => {
             let pairs = map.entries().iter().map(|(key, field)| match key {
-                Field::Str(key) => Ok((key.clone(), value(field, bytes)?)),
-                key => Ok((key.to_string(), value(field, bytes)?)),
+                Field::Str(key) => Ok((key.clone(), value(field, item(of), bytes)?)),
+                key => Ok((key.to_string(), value(field, item(of), bytes)?)),
             });
             pairs.collect::<Result<Object>>()?.into()
         }

@@ -13,7 +13,7 @@ use crate::text_file::quoted;
 const PREFERENCES: [&str; 5] =
     ["chosen", "rejected", "preferred_output", "non_preferred_output", "kto_tag"];
 /// The columns that are read besides the fields and the preferences.
-const OTHERS: [&str; 4] = ["label", "train", "weight", "chat_template_kwargs"];
+const OTHERS: [&str; 5] = ["functions", "label", "train", "weight", "chat_template_kwargs"];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Format {
@@ -83,8 +83,45 @@ impl Format {
         self.needs().iter().all(has)
     }
 
+    /// The fields for which `row` has a value, and this format no place.
+    fn unused<'a>(
+        self,
+        row: &'a Object,
+        columns: &'a Columns,
+    ) -> impl Iterator<Item = &'static str> {
+        let value = |field| row.get(columns.of(field)).unwrap_or(&Value::Null);
+        let optional: &[_] = match self {
+            Self::Text => &[],
+            Self::Completion if self.needs().iter().all(|field| value(field).is_string()) => &[],
+            Self::Alpaca => &["system", "tools", "input", "history"],
+            _ => &["system", "tools"],
+        };
+        let is_empty = |value: &Value| value.is_null() || *value == "" || *value == json!([]);
+        FIELDS.into_iter().filter(move |field| {
+            !["role", "content"].iter().chain(self.needs()).chain(optional).any(|own| own == field)
+                && !is_empty(value(field))
+        })
+    }
+
+    /// Warnings about the first row of a file.
+    pub fn doubts(self, row: &Object, columns: &Columns) -> impl Iterator<Item = String> + use<> {
+        let is_context =
+            |field: &&str| self == Self::Completion && ["system", "tools"].contains(field);
+        let dropped = self.unused(row, columns).find(is_context).map(|field| {
+            format!("its `{field}` is not used, as a prompt that is a string gets no chat template. For that, give \
+                --columns instruction={},output={}", columns.of("prompt"), columns.of("completion"))
+        });
+        let has_system = row.get("system").is_some_and(|text| text.is_string() && *text != "");
+        let is_beside = self == Self::Messages
+            && has_system
+            && !columns.maps("system")
+            && row[columns.of("messages")][0]["role"] != "system";
+        let beside = is_beside.then(|| "its column `system` is not used; --columns system=system makes it the first message".into());
+        [self.doubt_of_text(row, columns), dropped, beside].into_iter().flatten()
+    }
+
     /// A warning if a row is learned whole as a text, though its other columns would tell prompt from answer.
-    pub fn doubt(self, row: &Object, columns: &Columns) -> Option<String> {
+    fn doubt_of_text(self, row: &Object, columns: &Columns) -> Option<String> {
         let is_guess = self == Self::Text && !columns.maps("text");
         let others = Self::ALL.into_iter().filter(|other| is_guess && *other != self);
         let other = others.into_iter().find(|other| other.fits(row, columns))?;
@@ -101,6 +138,9 @@ impl Format {
             let needs = Vec::from_iter(self.needs().iter().map(|field| quoted(columns.of(field))));
             let (needs, name) = (needs.join(" and "), self.name());
             bail!("{}, but it needs a value in {needs}, as the file is one of {name}", list(&row));
+        }
+        if let Some(field) = self.unused(&row, columns).find(|field| columns.maps(field)) {
+            bail!("--columns names its `{field}`, which has no place in a file of {}", self.name());
         }
         let mut row = renamed(row, columns);
         check_is_plain(&row)?;
@@ -129,6 +169,12 @@ impl Format {
             if !system.is_empty() && !has_one {
                 messages.insert(0, said("system", system));
             }
+        }
+        // This is OpenAI's older form of `tools`.
+        if !row.contains_key("tools")
+            && let Some(Value::Array(functions)) = message::take_list(&mut row, "functions")?
+        {
+            row.insert("tools".into(), functions.iter().map(message::as_tool).collect());
         }
         row.insert("messages".into(), messages.into());
         Ok(Sample::Conversation(row))

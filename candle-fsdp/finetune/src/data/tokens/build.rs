@@ -132,13 +132,16 @@ impl Builder<'_> {
 
     /// `format` is that of the file, once a row has shown it.
     fn record(&mut self, file: usize, record: Record, format: &mut Option<Format>) -> Result<()> {
-        let Record { number, bytes, columns: row, long_text } = record;
+        let Record { number, bytes, columns: row, long_text, fault } = record;
+        if let Some(fault) = fault {
+            return self.push(file, number, bytes, Job::Unusable(fault));
+        }
         let columns = &self.settings.columns;
         self.unseen.retain(|column| !row.contains_key(*column));
         let sample = format.map_or_else(|| Format::of(&row, columns), Ok).and_then(|found| {
             if format.replace(found).is_none() {
                 self.rows.summary().formats.insert(found);
-                found.doubt(&row, columns).into_iter().for_each(|own| self.rows.warn(file, own));
+                found.doubts(&row, columns).for_each(|own| self.rows.warn(file, own));
             }
             if found != Format::Text {
                 check_size(bytes, "it")?;

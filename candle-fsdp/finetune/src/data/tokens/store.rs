@@ -12,7 +12,7 @@ use crate::data::cache::Cached;
 use crate::data::text::{Format, Row};
 
 /// It is part of each cached file's name. Raise it when the layout changes, or the tokens that some data gets.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// How many entries of the index are in memory at a time.
 const ENTRIES: usize = 1 << 12;
