@@ -44,6 +44,10 @@ fn every_familys_adapter_and_merged_export_generate_alike_and_have_the_files_nam
         folder.write("model/tokenizer.json", letters.bytes("model/tokenizer.json"));
         // A model that names no end token never stops early.
         folder.change_json("model/config.json", |config| config["eos_token_id"] = json!([]));
+        if family == "gemma3" {
+            let class = json!(["Gemma3ForConditionalGeneration"]);
+            folder.change_json("model/config.json", |config| config["architectures"] = class);
+        }
         let ids = read_weights(&fixture("families").join(family))["ids"].reshape((2, 11)).unwrap();
         ids.save_safetensors("input_ids", folder.path("rows.safetensors")).unwrap();
         let finetune =
@@ -75,6 +79,21 @@ fn every_familys_adapter_and_merged_export_generate_alike_and_have_the_files_nam
             _ => &["model.layers.0.self_attn.o_proj"],
         };
         assert!(modules.iter().all(|module| lists(module)), "{config}");
+
+        if family == "mixtral" {
+            let flags = "--lora-rank 2 --lora-modules-to-save gate --output routers";
+            assert_says(&fails(&mut folder.finetune(flags)), &["block_sparse_moe.gate", "merged"]);
+        }
+        if family == "gemma3" {
+            assert_eq!(config["task_type"], "CAUSAL_LM");
+            // Before version 4.52, transformers named the layers as the released files do.
+            let older = read_weights(&folder.path("adapter")).into_iter().map(|(name, tensor)| {
+                (name.replace(".model.language_model.", ".language_model.model."), tensor)
+            });
+            let file = folder.path("adapter/adapter_model.safetensors");
+            candle_core::safetensors::save(&older.collect(), file).unwrap();
+            assert_eq!(generate("model --adapter adapter"), adapted);
+        }
     }
 }
 

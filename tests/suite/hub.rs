@@ -65,6 +65,33 @@ fn rank_0_alone_downloads_once_and_the_cache_serves_offline() {
 }
 
 #[test]
+fn an_export_has_the_processors_files_and_names_the_repository_of_the_models_code() {
+    let folder = Folder::with("chat");
+    let classes = serde_json::json!({"AutoConfig": "own.Config", "AutoModel": "a/b--their.Model"});
+    folder.change_json("model/config.json", |config| config["auto_map"] = classes);
+    let names = ["preprocessor_config.json", "processor_config.json", "chat_template.json"];
+    names.iter().for_each(|name| folder.write(&format!("model/{name}"), "{}"));
+    std::fs::rename(folder.path("model"), folder.path("main")).unwrap();
+    folder.write("chats.jsonl", std::fs::read(fixture("chat/chats.jsonl")).unwrap());
+    let hub = Hub::start(folder.path(""));
+    let export = |flags: &str| {
+        let flags = format!("--model owner/model --data chats.jsonl --steps 0 {flags}");
+        let mut command = folder.run("finetune", &flags);
+        command.env_clear().env("HF_ENDPOINT", &hub.address).env("HF_TOKEN", TOKEN);
+        succeeds(command.env("HF_HOME", folder.path("home")));
+    };
+    let has = |output: &str| names.map(|name| folder.path(output).join(name).exists());
+    export("--output same");
+    assert_eq!(has("same"), [true; 3]);
+    let classes = &read_json(&folder.path("same/config.json"))["auto_map"];
+    assert_eq!(classes["AutoConfig"], "owner/model--own.Config");
+    assert_eq!(classes["AutoModel"], "a/b--their.Model");
+    folder.write("own.jinja", folder.read("main/chat_template.jinja"));
+    export("--chat-template own.jinja --output own");
+    assert_eq!(has("own"), [true, true, false]);
+}
+
+#[test]
 fn revision_subfolder_and_token_reach_the_hub() {
     let (served, home) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     copy_folder(&fixture("wan/model"), &served.path().join("v2/second"));

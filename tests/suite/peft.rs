@@ -137,6 +137,28 @@ fn rows_and_whole_modules_are_saved_as_peft_saves_them_and_merged() -> Result<()
 }
 
 #[test]
+fn adapters_that_peft_saved_with_an_embedding_or_a_head_have_its_loss_also_merged() -> Result<()> {
+    for (case, new_tokens) in [("grown", 2), ("grown-whole", 2), ("adapted-head", 0)] {
+        let folder = Folder::with("llama-indexed");
+        copy_folder(&fixture("adapters").join(case), &folder.path("adapter"));
+        let size = read_json(&folder.path("model/config.json"))["vocab_size"].as_u64().unwrap();
+        let added = Vec::from_iter((size..size + new_tokens).map(|id| json!({"id": id})));
+        folder.write("adapter/tokenizer.json", json!({"added_tokens": added}).to_string());
+        let run = load(&folder.path("adapter/run.safetensors"))?;
+        succeeds(&mut folder.run(
+            "finetune",
+            "--model model --lora-init adapter --lora-merge --save-dtype f32 --nproc 2 --output merged",
+        ));
+        on_mesh(1, 1, |mesh| {
+            let merged = llama(&folder.path("merged"), mesh, ShardConfig::new())?.1;
+            assert_close(&fused_loss(&merged, &run["ids"])?, &run["loss"], 1e-5, case);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
 fn new_rows_start_as_the_bases_and_cost_only_their_own_memory() -> Result<()> {
     let ids = Tensor::new(&[[3u32, 30, 4, 1, 17]], &Device::Cpu)?;
     let by_columns = |_: &str, shape: &candle_core::Shape| Placement::Dimension(shape.rank() - 1);

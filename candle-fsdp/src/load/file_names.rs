@@ -18,8 +18,13 @@ pub const MUSUBI_ADAPTER: &str = "musubi_lora.safetensors";
 pub const TEMPLATE: &str = "chat_template.jinja";
 /// The folder of a tokenizer's other chat templates.
 pub const TEMPLATES: &str = "additional_chat_templates";
-/// The files of a tokenizer, and the settings for generating text.
-pub const TOKENIZER_FILES: [&str; 9] = [
+/// The chat template of a processor, in older repositories.
+const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+/// The files of a tokenizer and of a processor, and the settings for generating text.
+pub const TOKENIZER_FILES: [&str; 12] = [
+    PROCESSOR_TEMPLATE,
+    "preprocessor_config.json",
+    "processor_config.json",
     "added_tokens.json",
     TEMPLATE,
     "generation_config.json",
@@ -65,6 +70,11 @@ pub fn is_tokenizer_file(name: &str) -> bool {
     let template = name.strip_prefix(TEMPLATES).and_then(|rest| rest.strip_prefix('/'));
     TOKENIZER_FILES.contains(&name)
         || template.is_some_and(|name| name.ends_with(".jinja") && !name.contains('/'))
+}
+
+/// Whether transformers may prefer this file to [`TEMPLATE`]. It must go when that one is replaced.
+pub fn is_other_template(name: &str) -> bool {
+    name == PROCESSOR_TEMPLATE || name.starts_with(TEMPLATES)
 }
 
 /// Whether `name` is the file `unsplit`, one of the files that it can be split into, or their index.

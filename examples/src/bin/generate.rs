@@ -72,8 +72,12 @@ fn generate(args: &Args, world: &World) -> Result<()> {
 
     let mesh = args.ranks.mesh(world)?;
     let precision = MixedPrecision::new(args.source.compute_dtype(&mesh));
-    let sharding = ShardConfig::new().mixed_precision(precision).freeze("*");
-    let sharding = adapters.iter().map(Adapters::lora).fold(sharding, ShardConfig::lora);
+    let sharding = ShardConfig::new().mixed_precision(precision);
+    // A frozen weight is held in the dtype of the base's file, which would round an adapter's whole modules.
+    let sharding = match &adapters {
+        Some(adapters) => sharding.lora(adapters.lora()),
+        None => sharding.freeze("*"),
+    };
     let builder =
         ShardedVarBuilder::from_files(&files, &mesh, sharding).shared_disk(args.source.shared_disk);
     let builder = decoder::LEFTOVERS.iter().copied().fold(builder, ShardedVarBuilder::leftover);
@@ -89,7 +93,7 @@ fn generate(args: &Args, world: &World) -> Result<()> {
     if !args.chat {
         ids.iter().try_for_each(|id| print(*id))?;
     }
-    let mut cache = Cache::default();
+    let (mut cache, _evaluating) = (Cache::default(), candle_fsdp::no_grad());
     for _ in 0..args.tokens {
         let logits = model.run(|decoder| decoder.next_logits(&ids, &mut cache))?;
         let id = logits.to_dtype(DType::F32)?.argmax(0)?.to_scalar()?;

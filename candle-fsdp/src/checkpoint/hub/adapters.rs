@@ -83,15 +83,24 @@ impl Adapters {
         if let Some(cause) = peft::why_not_plain(&config) {
             return Err(unfit(cause));
         }
-        let mut modules = peft::modules_to_save(&config);
+        let mut modules = peft::modules_to_save(&config, catalog.entries.keys());
         let is_kept_as_it_is = |name: &&str| {
             name.ends_with(TOKEN_ROWS) || modules.iter().any(|module| lies_in(module, name))
         };
+        let is_renamed = has_peft_names && base.naming.comfyui.is_none() && base.naming.renames();
+        let stored = if is_renamed { base.shapes()? } else { None }.unwrap_or_default();
         let mut catalog = catalog.renamed(|name| {
-            match name.strip_prefix(PEFT_PREFIX).filter(is_kept_as_it_is) {
-                Some(name) => Ok(Some(name.into())),
-                None => our_name(name, &layers).map(Some).map_err(unfit),
-            }
+            let bare = name.strip_prefix(PEFT_PREFIX);
+            let name = if bare.is_some_and(peft::is_spare_copy) {
+                return Ok(None);
+            } else if let Some(weight) = bare.and_then(peft::base_weight) {
+                weight
+            } else if let Some(name) = bare.filter(is_kept_as_it_is) {
+                name.into()
+            } else {
+                our_name(name, &layers).map_err(unfit)?
+            };
+            Ok(Some(in_model(name, &stored, &base.naming.weights)))
         })?;
         // For a classifier, PEFT lists every name that a head may have.
         modules.retain(|module| catalog.entries.keys().any(|name| lies_in(module, name)));
@@ -224,6 +233,13 @@ fn our_name(name: &str, layers: &Renaming) -> std::result::Result<String, String
         }
     };
     Ok(layer.ok_or_else(|| format!("`{name}` is of no layer of this model"))? + suffix)
+}
+
+/// The model's name for a tensor whose layer is named as among the base's `stored` tensors. An adapter has such names
+/// if it was trained before transformers renamed the model's layers.
+fn in_model(name: String, stored: &BTreeMap<String, Vec<usize>>, renaming: &Renaming) -> String {
+    let is_stored = |(end, _)| stored.contains_key(&format!("{}.weight", &name[..end]));
+    renaming.in_model(&name).filter(|_| name.match_indices('.').any(is_stored)).unwrap_or(name)
 }
 
 /// On rank 0: converts layers whose ranks and alphas are `sizes` to one rank and alpha. A layer's

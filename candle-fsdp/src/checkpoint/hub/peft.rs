@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use crate::error::Error;
-use crate::pattern::covers_end;
+use crate::pattern::{covers_end, lies_in};
 use crate::shard::{Handle, Lora, TOKEN_ROWS};
 
 /// Options with which a layer is more than `x·Wᵀ + scale · x·Aᵀ·Bᵀ`.
@@ -19,6 +19,9 @@ const NOT_PLAIN: [&str; 6] = [
 ];
 /// Ways to start an adapter that also change the base's weights.
 const CHANGE_THE_BASE: [&str; 6] = ["pissa", "olora", "corda", "astra", "loftq", "lora_ga"];
+
+/// The modules that have a row for each token.
+const TABLES: [&str; 3] = ["embed_tokens", "wte", "lm_head"];
 
 fn is_set(config: &Value, key: &str) -> bool {
     match &config[key] {
@@ -63,11 +66,33 @@ pub(super) fn plain_alpha(config: &Value, alpha: f64, rank: usize) -> f64 {
     if is_set(config, "use_rslora") { alpha * (rank as f64).sqrt() } else { alpha }
 }
 
-/// The names of the modules that may be saved whole. PEFT saves a tied head without listing it.
-pub(super) fn modules_to_save(config: &Value) -> Vec<&str> {
+/// The names of the modules that may be saved whole, among `tensors`. PEFT saves a tied head without listing it, and
+/// so too an embedding and a head that were resized.
+pub(super) fn modules_to_save<'a, 'n>(
+    config: &'a Value,
+    tensors: impl Iterator<Item = &'n String> + Clone,
+) -> Vec<&'a str> {
     let listed =
         config["modules_to_save"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    listed.chain(is_set(config, "ensure_weight_tying").then_some("lm_head")).collect()
+    let mut modules = Vec::from_iter(listed);
+    for table in TABLES {
+        let saved = tensors.clone().find(|name| covers_end(&format!("{table}.weight"), name));
+        if saved.is_some_and(|name| !modules.iter().any(|module| lies_in(module, name))) {
+            modules.push(table);
+        }
+    }
+    modules
+}
+
+/// Beside a resized module that it trains whole, PEFT saves both halves of its wrapper again.
+pub(super) fn is_spare_copy(name: &str) -> bool {
+    [".modules_to_save.", ".original_module."].iter().any(|half| name.contains(half))
+}
+
+/// The model's name for the frozen weight of an adapted head, which PEFT saves too.
+pub(super) fn base_weight(name: &str) -> Option<String> {
+    let layer = name.strip_suffix(".base_layer.weight")?;
+    TABLES.iter().any(|table| covers_end(table, layer)).then(|| format!("{layer}.weight"))
 }
 
 /// The ids that `config` gives the trained rows of a layer. They are one list, or a list for the end of each

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
 use crate::load::file_names::{
-    CONFIG, TEMPLATE, TEMPLATES, TOKENIZER_FILES, is_pickle, is_tokenizer_file,
+    CONFIG, TEMPLATE, TEMPLATES, TOKENIZER_FILES, is_other_template, is_pickle, is_tokenizer_file,
 };
 use crate::load::{Catalog, ModelFiles, Naming};
 
@@ -103,14 +103,13 @@ impl ModelAssets {
             let mut names = Vec::new();
             let mut templates = model.names_in(TEMPLATES);
             templates.extend(USUAL_TEMPLATES.map(String::from));
-            // transformers would prefer these to a template that replaces the model's.
-            templates.retain(|_| !model.replaced.contains_key(TEMPLATE));
             let templates = templates.iter().map(|name| format!("{TEMPLATES}/{name}"));
             for name in TOKENIZER_FILES
                 .map(String::from)
                 .into_iter()
                 .chain(templates)
                 .filter(|name| is_tokenizer_file(name))
+                .filter(|name| !(is_other_template(name) && model.replaced.contains_key(TEMPLATE)))
             {
                 names.extend(model.fetch(&name)?.map(|_| name));
             }
@@ -136,7 +135,7 @@ impl ModelAssets {
             self.config = run.config.clone();
         }
         for (name, bytes) in run.files.iter().filter(|(name, _)| run.replaced.contains(name)) {
-            self.files.retain(|own, _| name != TEMPLATE || !own.starts_with(TEMPLATES));
+            self.files.retain(|own, _| name != TEMPLATE || !is_other_template(own));
             self.files.insert(name.clone(), bytes.clone());
             self.replaced.push(name.clone());
         }

@@ -19,7 +19,8 @@ use crate::load::file_names::{
 use crate::pattern::{covers_end, lies_in};
 
 /// PEFT's name for each task, by how the name of a model's class ends.
-const TASKS: [(&str, &str); 6] = [
+const TASKS: [(&str, &str); 7] = [
+    ("Gemma3ForConditionalGeneration", "CAUSAL_LM"),
     ("ForCausalLM", "CAUSAL_LM"),
     ("LMHeadModel", "CAUSAL_LM"),
     ("ForConditionalGeneration", "SEQ_2_SEQ_LM"),
@@ -65,6 +66,11 @@ pub(super) fn plan(sources: &Sources, options: &Options) -> Result<Plan> {
         return Err(Error::Invalid(format!(
             "the adapters alone would leave out what is trained in {}, as diffusers' file holds only LoRA's matrices; save the merged model",
             some_of(&Vec::from_iter(whole.iter().chain(tokens.keys())))
+        )));
+    }
+    if let Some(module) = whole.iter().find(|module| spellings(module.to_string()).count() > 1) {
+        return Err(Error::Invalid(format!(
+            "PEFT would drop the trained `{module}` as it loads the adapter, since versions of transformers name that module differently; save the merged model"
         )));
     }
     let in_dtype = |item: Item| match options.dtype {

@@ -53,5 +53,9 @@ pub(super) fn of(config: &Map<String, Value>, layers: usize, assets: &ModelAsset
     if assets.files.keys().any(|name| name.starts_with("tokenizer")) {
         lines.push("from transformers import AutoTokenizer\ntokenizer = AutoTokenizer.from_pretrained(adapter)".into());
     }
+    // PEFT does not read this file, which has the token that ends an answer.
+    if task == Some("CAUSAL_LM") && assets.files.contains_key("generation_config.json") {
+        lines.push("from transformers import GenerationConfig\nmodel.generation_config = GenerationConfig.from_pretrained(adapter)".into());
+    }
     format!("{}\n```\n\n{MARK}\n", lines.join("\n"))
 }

@@ -297,6 +297,15 @@ fn config_for(
     for key in ["dtype", "torch_dtype"] {
         config.entry(key).and_modify(|value| *value = name.into());
     }
+    // The export has none of the model's own Python, so it names the repository that has.
+    if let (Some(id), Some(Value::Object(classes))) = (assets.hub_id(), config.get_mut("auto_map"))
+    {
+        for class in classes.values_mut() {
+            if let Some(name) = class.as_str().filter(|name| !name.contains("--")) {
+                *class = format!("{id}--{name}").into();
+            }
+        }
+    }
     Some(config)
 }
 
