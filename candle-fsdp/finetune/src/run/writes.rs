@@ -230,6 +230,9 @@ impl<'a> Writes<'a> {
                 }
             }
         }
+        // A rank that returns an error aborts the job, and a slower one would take that for a failure of its save.
+        // The abort may still fail this barrier, which does no harm.
+        self.ranks.barrier().ok();
         let mut errors = errors.into_iter();
         let first = errors.next();
         errors.for_each(|error| {
