@@ -138,12 +138,9 @@ fn rows_and_whole_modules_are_saved_as_peft_saves_them_and_merged() -> Result<()
 
 #[test]
 fn adapters_that_peft_saved_with_an_embedding_or_a_head_have_its_loss_also_merged() -> Result<()> {
-    for (case, new_tokens) in [("grown", 2), ("grown-whole", 2), ("adapted-head", 0)] {
+    for case in ["grown", "grown-whole", "grown-rows", "grown-head"] {
         let folder = Folder::with("llama-indexed");
         copy_folder(&fixture("adapters").join(case), &folder.path("adapter"));
-        let size = read_json(&folder.path("model/config.json"))["vocab_size"].as_u64().unwrap();
-        let added = Vec::from_iter((size..size + new_tokens).map(|id| json!({"id": id})));
-        folder.write("adapter/tokenizer.json", json!({"added_tokens": added}).to_string());
         let run = load(&folder.path("adapter/run.safetensors"))?;
         succeeds(&mut folder.run(
             "finetune",
@@ -258,6 +255,23 @@ fn what_pefts_file_cannot_hold_is_refused_before_training() -> Result<()> {
         assert_fails(with(Lora::new(2).modules_to_save("head")), &["`head`", "lm_head"]);
         Ok(())
     })?;
+    Ok(())
+}
+
+#[test]
+fn an_adapter_names_a_task_only_if_pefts_wrapper_for_it_can_call_the_model() -> Result<()> {
+    for (class, task) in [("MT5", json!("SEQ_2_SEQ_LM")), ("Whisper", json!(null))] {
+        let folder = Folder::with("llama-tied");
+        folder.change_json("model/config.json", |config| {
+            config["architectures"] = json!([format!("{class}ForConditionalGeneration")]);
+        });
+        on_mesh(1, 1, |mesh| {
+            let (files, model) =
+                llama(&folder.path("model"), mesh, ShardConfig::new().lora(Lora::new(1)))?;
+            Ok(Export::like(&files, folder.path("adapter"))?.save_adapter(&model)?)
+        })?;
+        assert_eq!(read_json(&folder.path("adapter/adapter_config.json"))["task_type"], task);
+    }
     Ok(())
 }
 

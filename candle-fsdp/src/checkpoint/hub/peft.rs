@@ -89,10 +89,16 @@ pub(super) fn is_spare_copy(name: &str) -> bool {
     [".modules_to_save.", ".original_module."].iter().any(|half| name.contains(half))
 }
 
-/// The model's name for the frozen weight of an adapted head, which PEFT saves too.
+/// The model's name for the frozen weight of an adapted head, or of a table with trained rows, which PEFT saves too.
 pub(super) fn base_weight(name: &str) -> Option<String> {
     let layer = name.strip_suffix(".base_layer.weight")?;
-    TABLES.iter().any(|table| covers_end(table, layer)).then(|| format!("{layer}.weight"))
+    Some(format!("{}.weight", layer.trim_end_matches(".token_adapter")))
+        .filter(|name| is_table(name))
+}
+
+/// Whether this is the weight of an embedding or a head.
+pub(super) fn is_table(name: &str) -> bool {
+    TABLES.iter().any(|table| covers_end(&format!("{table}.weight"), name))
 }
 
 /// The ids that `config` gives the trained rows of a layer. They are one list, or a list for the end of each

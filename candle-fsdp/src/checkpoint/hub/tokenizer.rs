@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Adapters;
+use super::{Adapters, peft};
 use crate::error::Result;
 use crate::load::ModelFiles;
 use crate::load::file_names::{TEMPLATE, TOKENIZER_FILES};
@@ -31,20 +31,25 @@ impl Adapters {
         if is_diffusion || base.naming.comfyui.is_some() {
             return Ok(base);
         }
+        let tables = self.catalog.entries.iter().filter(|(name, _)| peft::is_table(name));
+        let mut size = tables.filter_map(|(_, entry)| entry.shape.first().copied()).max();
         for name in TOKENIZER_FILES {
             let Some(bytes) = self.files.read_if_present(name)? else { continue };
             if base.read_if_present(name)?.as_ref() == Some(&bytes) {
                 continue;
             }
             base = base.replace_file(name, &bytes);
-            if let Some(size) = base.vocabulary().filter(|_| name == "tokenizer.json") {
+            if name == "tokenizer.json" {
                 // A token that is past the vocabulary and has no trained row was never the model's.
+                let has_row =
+                    |id: &usize| self.lora.tokens_by_layer.iter().any(|(_, ids)| ids.contains(id));
                 let added = self.files.parse::<Tokenizer>(name, &bytes)?.added_tokens;
-                let new = added.iter().filter(|token| token.id >= size);
-                base = base.grow_vocabulary(
-                    new.filter_map(|token| self.size_with(token.id)).fold(size, usize::max),
-                )?;
+                size = size
+                    .max(added.iter().map(|token| token.id).filter(has_row).max().map(|id| id + 1));
             }
+        }
+        if let Some(size) = size.filter(|size| base.vocabulary().is_some_and(|own| own < *size)) {
+            base = base.grow_vocabulary(size)?;
         }
         // Older tokenizers keep their template in their config, and the base's own file would hide that.
         let config = self.files.read_if_present(TOKENIZER_CONFIG)?;
@@ -57,14 +62,5 @@ impl Adapters {
             base = base.replace_file(TEMPLATE, template.as_bytes());
         }
         Ok(base)
-    }
-
-    /// The size of a vocabulary that has this token, if the files have its row, alone or in a whole table.
-    fn size_with(&self, id: usize) -> Option<usize> {
-        let whole =
-            self.catalog.entries.iter().filter(|(name, _)| self.lora.is_in_a_saved_module(name));
-        let mut tables = whole.filter_map(|(_, entry)| entry.shape.first().copied());
-        let is_alone = self.lora.tokens_by_layer.iter().any(|(_, ids)| ids.contains(&id));
-        is_alone.then(|| id + 1).or_else(|| tables.find(|rows| id < *rows))
     }
 }

@@ -19,11 +19,13 @@ use crate::load::file_names::{
 use crate::pattern::{covers_end, lies_in};
 
 /// PEFT's name for each task, by how the name of a model's class ends.
-const TASKS: [(&str, &str); 7] = [
+const TASKS: [(&str, &str); 8] = [
     ("Gemma3ForConditionalGeneration", "CAUSAL_LM"),
     ("ForCausalLM", "CAUSAL_LM"),
     ("LMHeadModel", "CAUSAL_LM"),
-    ("ForConditionalGeneration", "SEQ_2_SEQ_LM"),
+    // This task passes `input_ids`, which other encoders, such as Whisper's, do not take.
+    ("T5ForConditionalGeneration", "SEQ_2_SEQ_LM"),
+    ("BartForConditionalGeneration", "SEQ_2_SEQ_LM"),
     ("ForSequenceClassification", "SEQ_CLS"),
     ("ForTokenClassification", "TOKEN_CLS"),
     ("ForQuestionAnswering", "QUESTION_ANS"),
@@ -35,12 +37,8 @@ fn task_of(config: &Map<String, Value>, saved_whole: &[String]) -> Option<&'stat
     let is_head = |module: &String| {
         ["classifier", "score", "qa_outputs"].iter().any(|head| covers_end(head, module))
     };
-    let fits = match task {
-        "CAUSAL_LM" => true,
-        "SEQ_2_SEQ_LM" => config.get("is_encoder_decoder") == Some(&Value::Bool(true)),
-        // For these tasks PEFT expects the head in the file.
-        _ => saved_whole.iter().any(is_head),
-    };
+    // For the other tasks PEFT expects the head in the file.
+    let fits = task.ends_with("_LM") || saved_whole.iter().any(is_head);
     fits.then_some(task)
 }
 
