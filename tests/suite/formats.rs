@@ -97,20 +97,46 @@ fn every_spelling_of_a_conversation_has_the_same_losses() {
 }
 
 #[test]
-fn openais_older_functions_are_tools() {
+fn a_call_or_a_message_that_the_template_would_drop_is_refused() {
     let folder = folder();
-    let mut row = read_lines(&folder.path("chats.jsonl"))
-        .into_iter()
-        .find(|row| row["tools"].is_array())
-        .unwrap();
-    row["messages"][2]["name"] = "melt".into();
-    write_rows(&folder, "new.jsonl", [row.clone()]);
-    row["functions"] = json!([row["tools"].take()[0]["function"]]);
-    let call = row["messages"][1]["tool_calls"].take()[0]["function"].take();
-    row["messages"][1]["function_call"] = call;
-    row["messages"][2]["role"] = "function".into();
-    write_rows(&folder, "old.jsonl", [row]);
-    assert_eq!(losses(&folder, "old.jsonl"), losses(&folder, "new.jsonl"));
+    let turn = "{{ m.content | upper }}{% if m.role == 'assistant' %}</s>{% endif %}";
+    let template = format!("{{% for m in messages if m.role != dropped %}}{turn}{{% endfor %}}");
+    folder.write("own.jinja", template);
+    let roles = ["system", "user", "assistant", "tool", "assistant"];
+    let mut messages =
+        roles.map(|role| json!({"role": role, "content": "wax", "function_call": {"name": ""}}));
+    let flags = "a.jsonl --chat-template own.jinja";
+    let write = |messages: &[Value], dropped: &str| {
+        let row = json!({"messages": messages, "chat_template_kwargs": {"dropped": dropped}});
+        write_rows(&folder, "a.jsonl", [row]);
+    };
+    write(&messages, "none");
+    assert_eq!(losses(&folder, flags).len(), 1);
+    for (role, place) in [("system", "drops message 1"), ("tool", "drops message 4")] {
+        write(&messages, role);
+        assert_says(&refusal(&folder, flags), &[place, role]);
+    }
+    messages[2]["function_call"]["name"] = "melt".into();
+    write(&messages, "none");
+    assert_says(&refusal(&folder, flags), &["message 3 has a `function_call`"]);
+}
+
+#[test]
+fn tojson_writes_numbers_as_python_does() {
+    let folder = folder();
+    folder.write(
+        "own.jinja",
+        "{{ numbers | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}",
+    );
+    let mut row = read_lines(&folder.path("chats.jsonl")).remove(0);
+    row["chat_template_kwargs"] = json!({"numbers": [1e-5, 1.5e-7, 1e-4, 2., 1e15, 1e16, -1e100]});
+    write_rows(&folder, "a.jsonl", [row]);
+    let shown =
+        succeeds(&mut folder.finetune("--data a.jsonl --chat-template own.jinja --show-sample"));
+    assert_says(
+        &shown.replace(' ', "").replace('Ġ', " "),
+        &["[1e-05, 1.5e-07, 0.0001, 2.0, 1000000000000000.0, 1e+16, -1e+100]"],
+    );
 }
 
 #[test]
@@ -144,6 +170,7 @@ fn a_line_that_is_not_json_is_named_or_left_out() {
         (r#"{"score": NaN}"#, "Python's NaN"),
         (r#"{"name": "\ud83d"}"#, "lone surrogate"),
         ("null", "not a JSON object"),
+        (&format!("{{\n \"score\": NaN,\n \"copy\":\n  {first}\n}}"), "NaN"),
     ] {
         folder.write("a.jsonl", format!("{first}\n{line}\n{rest}{line}"));
         assert_says(&refusal(&folder, "a.jsonl"), &["line 2", cause, "--skip-unusable"]);

@@ -96,6 +96,21 @@ fn a_document_has_one_start_and_one_end_wherever_the_model_names_them() -> Resul
 }
 
 #[test]
+fn as_in_transformers_only_a_llama_loses_the_space_after_a_special_token() -> Result<()> {
+    let (folder, world) = (Folder::with("chat"), candle_fsdp::World::single()?);
+    folder.write("model/tokenizer.json", std::fs::read(fixture("inputs/llama-2-tokenizer.json"))?);
+    for (family, has_space) in [("llama", false), ("phi3", true), ("mistral", true)] {
+        folder.change_json("model/config.json", |config| config["model_type"] = family.into());
+        let source = candle_fsdp::Source::new(folder.path("model"));
+        let prompts =
+            candle_fsdp_finetune::Prompts::open(&candle_fsdp::ModelFiles::open(source, &world)?)?;
+        let encoding = prompts.tokenizer().encode("</s>a", false).unwrap();
+        assert_eq!(encoding.get_tokens()[1].starts_with('▁'), has_space, "{family}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_llama_2_tokenizer_gives_the_tokens_of_transformers() -> Result<()> {
     let json = std::fs::read(fixture("inputs/llama-2-tokenizer.json"))?;
     for case in recorded()["llama-2"].as_array().unwrap() {

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use candle_core::DType;
 use candle_fsdp::checkpoint::Adapters;
 use candle_fsdp::{MixedPrecision, ShardConfig, ShardedVarBuilder, Source, World};
@@ -86,8 +86,12 @@ fn generate(args: &Args, world: &World) -> Result<()> {
 
     let (mut decoding, mut out) = (prompts.tokenizer().decode_stream(true), std::io::stdout());
     let mut print = |id: u32| -> Result<()> {
-        let text = decoding.step(id).map_err(|cause| anyhow!(cause))?.filter(|_| world.rank() == 0);
-        out.write_all(text.unwrap_or_default().as_bytes())?;
+        // A byte that fits no character can change the text of those before it, and the stream then fails.
+        let text = decoding.step(id).unwrap_or_else(|_| {
+            decoding = prompts.tokenizer().decode_stream(true);
+            Some(char::REPLACEMENT_CHARACTER.into())
+        });
+        out.write_all(text.filter(|_| world.rank() == 0).unwrap_or_default().as_bytes())?;
         Ok(out.flush()?)
     };
     if !args.chat {

@@ -42,6 +42,12 @@ pub fn find(source: &DataSource) -> Result<Vec<DataFile>> {
             let (count, first) = (left_out.len(), first.path.display());
             format!("{count} file(s) of --validation-data are not trained on, such as {first}")
         }));
+        warnings.extend(
+            files
+                .iter()
+                .find(|file| is_held_out(file))
+                .map(|file| format!("{} is both trained and validated on", file.path.display())),
+        );
     }
     warnings.iter().for_each(|warning| warn!("{warning}"));
     Ok(files)

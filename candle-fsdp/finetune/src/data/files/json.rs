@@ -128,16 +128,18 @@ impl<C: Iterator<Item = Result<String>>> Reader<C> {
         Ok(Record { number: line, bytes, columns, long_text, fault })
     }
 
-    /// Passes over the rest of a line that has this `fault`.
+    /// Passes over the rest of a line that has this `fault`, and the lines that go on with an indented object.
     fn skip_line(&mut self, fault: Error) -> Result<Record> {
-        let number = self.line;
-        loop {
-            self.advance(self.rest().find('\n').unwrap_or(self.rest().len()));
-            if !self.rest().is_empty() || !self.fill()? {
-                let (columns, fault) = (Object::new(), Some(fault));
-                return Ok(Record { number, bytes: 0, columns, long_text: None, fault });
+        let (number, mut is_at_start) = (self.line, false);
+        while !self.rest().is_empty() || self.fill()? {
+            if is_at_start && !self.rest().starts_with([' ', '\t', '}', ']']) {
+                break;
             }
+            let end = self.rest().find('\n');
+            is_at_start = end.is_some();
+            self.advance(end.map_or(self.rest().len(), |end| end + 1));
         }
+        Ok(Record { number, bytes: 0, columns: Object::new(), long_text: None, fault: Some(fault) })
     }
 
     /// If the buffer ends within a long string, which is the object's own `key`: where its contents start.

@@ -34,7 +34,7 @@ pub struct Record {
     pub columns: Object,
     /// A text that was too long to hold. Its column has an empty string.
     pub long_text: Option<json::LongString>,
-    /// Why its line could not be read. It then has no columns.
+    /// Why it could not be read, if its columns are not to be used.
     pub fault: Option<Error>,
 }
 

@@ -34,13 +34,14 @@ pub fn read(
     let mut number = 0;
     while let Some(row) = unless_damaged(|| rows.next().transpose())? {
         number += 1;
-        let (mut columns, mut bytes) = (blank.clone(), 0);
+        let (mut columns, mut bytes, mut fault) = (blank.clone(), 0, None);
         for (name, field) in row.get_column_iter() {
-            let value = value(field, member(Some(schema), name), &mut bytes);
-            let value = value.with_context(|| format!("{} of row {number}", quoted(name)))?;
-            columns.insert(name.clone(), value);
+            match value(field, member(Some(schema), name), &mut bytes) {
+                Ok(value) => columns[name] = value,
+                Err(cause) => fault = Some(cause.context(quoted(name))),
+            }
         }
-        each(Record { number, bytes, columns, long_text: None, fault: None })?;
+        each(Record { number, bytes, columns, long_text: None, fault })?;
     }
     Ok(())
 }
@@ -71,7 +72,7 @@ fn value(field: &Field, of: Option<&Type>, bytes: &mut usize) -> Result<Value> {
     let is_json = of.is_some_and(|of| of.get_basic_info().converted_type() == ConvertedType::JSON);
     let value = match field {
         // `datasets` stores a field so if its values differ in shape.
-        Field::Str(text) if is_json => {
+        Field::Str(text) if is_json && !text.is_empty() => {
             *bytes += text.len();
             return serde_json::from_str(text).context("it has the type JSON, and is not that");
         }

@@ -82,12 +82,13 @@ impl Conversation {
         limit: usize,
     ) -> Result<Vec<Rendered>> {
         self.check_is_known_to(template)?;
+        let parsed =
+            Vec::from_iter(self.messages.iter().cloned().map(message::with_parsed_arguments));
+        self.check_drops_no_role(&parsed, template)?;
         let mut render = |messages: &[Object]| match template.marks_answers {
             true => self.as_marked(messages, template).map(|row| vec![row]),
             false => self.answer_by_answer(messages, template, tokenizer, limit),
         };
-        let parsed =
-            Vec::from_iter(self.messages.iter().cloned().map(message::with_parsed_arguments));
         // A few templates, such as DeepSeek's, add the arguments to a string, and fail on an object.
         let rows = match render(&parsed) {
             Err(first) if parsed != self.messages => render(&self.messages).or(Err(first)),
@@ -123,6 +124,12 @@ impl Conversation {
                 !message.contains_key("tool_calls") || template.source.contains("tool_calls"),
                 "message {number} has `tool_calls`, which the chat template does not use"
             );
+            // Tables give every message this field, with empty values where there is no call.
+            let call = message.get("function_call").map(|call| call.get("name").unwrap_or(call));
+            ensure!(
+                call.and_then(Value::as_str).is_none_or(str::is_empty) || reads(&"function_call"),
+                "message {number} has a `function_call`, which the chat template does not use; newer templates take `tool_calls`"
+            );
             ensure!(
                 message.get(REASONING[0]).is_none_or(|text| text == "")
                     || REASONING.iter().any(reads),
@@ -132,6 +139,37 @@ impl Conversation {
             ensure!(
                 role == "assistant" || *mark != Some(true) || message.contains_key("weight"),
                 "message {number} is marked to be learned, but only those of the role `assistant` are"
+            );
+        }
+        Ok(())
+    }
+
+    /// Refuses a system message or a tool's reply that the template passes over. Its answer would be learned without it.
+    fn check_drops_no_role(&self, messages: &[Object], template: &mut Template) -> Result<()> {
+        let last_answer = messages.iter().rposition(|message| message["role"] == "assistant");
+        let messages = &messages[..last_answer.map_or(0, |last| last + 1)];
+        let mut render =
+            |messages: &[Object]| Some(template.render(messages, &self.inputs, false).ok()?.text);
+        let mut checked = vec!["user", "assistant"];
+        for (number, message) in (1..).zip(messages) {
+            let [role, content] = ["role", "content"]
+                .map(|key| message.get(key).and_then(Value::as_str).unwrap_or_default());
+            if checked.contains(&role) || content.trim().is_empty() {
+                continue;
+            }
+            checked.push(role);
+            // A template may reword a message, so only a change that has no effect proves that it is dropped.
+            let Some(text) = render(messages).filter(|text| !text.contains(content)) else {
+                continue;
+            };
+            let mut changed = messages.to_vec();
+            for message in changed.iter_mut().filter(|message| message["role"] == role) {
+                message.insert("content".into(), format!("{content}, or not").into());
+            }
+            ensure!(
+                render(&changed) != Some(text),
+                "the chat template drops message {number}, whose role is {}; put its text in a message of the user, or give a --chat-template that keeps it",
+                quoted(role)
             );
         }
         Ok(())

@@ -13,7 +13,7 @@ use crate::text_file::quoted;
 const PREFERENCES: [&str; 5] =
     ["chosen", "rejected", "preferred_output", "non_preferred_output", "kto_tag"];
 /// The columns that are read besides the fields and the preferences.
-const OTHERS: [&str; 5] = ["functions", "label", "train", "weight", "chat_template_kwargs"];
+const OTHERS: [&str; 4] = ["label", "train", "weight", "chat_template_kwargs"];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Format {
@@ -169,12 +169,6 @@ impl Format {
             if !system.is_empty() && !has_one {
                 messages.insert(0, said("system", system));
             }
-        }
-        // This is OpenAI's older form of `tools`.
-        if !row.contains_key("tools")
-            && let Some(Value::Array(functions)) = message::take_list(&mut row, "functions")?
-        {
-            row.insert("tools".into(), functions.iter().map(message::as_tool).collect());
         }
         row.insert("messages".into(), messages.into());
         Ok(Sample::Conversation(row))

@@ -110,6 +110,18 @@ impl Formatter for Python {
         self.close(to, '}')
     }
 
+    fn write_f64<W: Write + ?Sized>(&mut self, to: &mut W, value: f64) -> io::Result<()> {
+        // Rust's debug form turns to an exponent where Python does, but gives that no sign and no padding.
+        let text = format!("{value:?}");
+        match text
+            .split_once('e')
+            .and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?)))
+        {
+            Some((digits, power)) => write!(to, "{digits}e{power:+03}"),
+            None => to.write_all(text.as_bytes()),
+        }
+    }
+
     fn write_string_fragment<W: Write + ?Sized>(
         &mut self,
         to: &mut W,

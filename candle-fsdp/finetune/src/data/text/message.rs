@@ -30,15 +30,6 @@ pub(super) fn respelled(message: Value, columns: &Columns, is_sharegpt: bool) ->
         let texts = (1..).zip(parts).map(|(at, part)| text_of(part).context(format!("part {at}")));
         message["content"] = texts.collect::<Result<String>>()?.into();
     }
-    // These are OpenAI's older forms of a call and of its reply.
-    if !message.contains_key("tool_calls")
-        && let Some(call) = take(&mut message, "function_call")?
-    {
-        message.insert("tool_calls".into(), json!([as_tool(&call)]));
-    }
-    if message.contains_key("name") && message.get("role").is_some_and(|role| role == "function") {
-        message["role"] = "tool".into();
-    }
     let role = message.get("role").and_then(Value::as_str).filter(|_| has_other_roles);
     let role = match &*role.unwrap_or_default().trim().to_lowercase() {
         "system" => "system",
@@ -48,7 +39,7 @@ pub(super) fn respelled(message: Value, columns: &Columns, is_sharegpt: bool) ->
         "function_call" => {
             let calls = take(&mut message, "content")?.context("its call is empty")?;
             let calls = calls.as_array().map_or(std::slice::from_ref(&calls), Vec::as_slice);
-            let calls = calls.iter().map(as_tool);
+            let calls = calls.iter().map(|call| json!({"type": "function", "function": call}));
             message.extend([("content".into(), "".into()), ("tool_calls".into(), calls.collect())]);
             "assistant"
         }
@@ -56,11 +47,6 @@ pub(super) fn respelled(message: Value, columns: &Columns, is_sharegpt: bool) ->
     };
     message["role"] = role.into();
     Ok(message.into())
-}
-
-/// A function, or a call of one, as an item of `tools` or `tool_calls`. Some files have it so already.
-pub(super) fn as_tool(function: &Value) -> Value {
-    json!({"type": "function", "function": function.get("function").unwrap_or(function)})
 }
 
 /// The text of one part of a message's content.

@@ -8,12 +8,10 @@ use tokenizers::{NormalizerWrapper, Tokenizer};
 use crate::text_file;
 
 /// A model's tokenizer as transformers runs it, without padding or truncation. `json` is the model's
-/// `tokenizer.json`, and `config` its `tokenizer_config.json`.
+/// `tokenizer.json`, and `config` its `tokenizer_config.json`. One with Llama 2's normalizer is taken for a Llama's;
+/// [`Prompts`](crate::Prompts) goes by the model's family.
 pub fn tokenizer(json: Vec<u8>, config: Option<Vec<u8>>) -> Result<Tokenizer> {
-    let unusable = |cause| anyhow::anyhow!("the model's tokenizer.json cannot be used: {cause}");
-    let json = text_file::decode(json).map_err(|cause| unusable(cause.into()))?;
-    let mut tokenizer = Tokenizer::from_bytes(json).map_err(unusable)?;
-    tokenizer.with_padding(None).with_truncation(None).map_err(unusable)?;
+    let mut tokenizer = as_stored(json)?;
     // Llama 2's normalizer would put a space after every special token, and double a leading one.
     let steps = serde_json::to_value(tokenizer.get_normalizer())?;
     let prepends = |step: &Value| step["type"] == "Prepend" && step["prepend"] == "▁";
@@ -29,4 +27,16 @@ pub fn tokenizer(json: Vec<u8>, config: Option<Vec<u8>>) -> Result<Tokenizer> {
         tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
     }
     Ok(tokenizer)
+}
+
+/// [`tokenizer`] for the families whose files transformers runs as they are, even if they have Llama 2's normalizer.
+pub(super) fn as_stored(json: Vec<u8>) -> Result<Tokenizer> {
+    let json = text_file::decode(json).map_err(|cause| unusable(cause.into()))?;
+    let mut tokenizer = Tokenizer::from_bytes(json).map_err(unusable)?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(unusable)?;
+    Ok(tokenizer)
+}
+
+fn unusable(cause: tokenizers::Error) -> anyhow::Error {
+    anyhow::anyhow!("the model's tokenizer.json cannot be used: {cause}")
 }

@@ -5,7 +5,7 @@ use candle_fsdp::ModelFiles;
 use serde_json::{Value, json};
 use tokenizers::{Encoding, Token, Tokenizer};
 
-use super::tokenizer::tokenizer;
+use super::tokenizer::{as_stored, tokenizer};
 use crate::data::files::{Object, without_nulls};
 use crate::text_file;
 
@@ -64,7 +64,10 @@ impl VocabularyFiles {
     }
 
     pub fn load(self) -> Result<Vocabulary> {
-        let tokenizer = tokenizer(self.tokenizer, self.tokenizer_config)?;
+        let tokenizer = match self.configs[0]["model_type"].as_str() {
+            Some("llama") | None => tokenizer(self.tokenizer, self.tokenizer_config),
+            Some(_) => as_stored(self.tokenizer),
+        }?;
         let named = |(name, token): (&String, &Value)| {
             let text = token.get("content").unwrap_or(token).as_str()?;
             name.ends_with("_token").then(|| (name.clone(), text.to_owned()))
