@@ -138,8 +138,9 @@ fn rows_and_whole_modules_are_saved_as_peft_saves_them_and_merged() -> Result<()
 
 #[test]
 fn adapters_that_peft_saved_with_an_embedding_or_a_head_have_its_loss_also_merged() -> Result<()> {
-    for case in ["grown", "grown-whole", "grown-rows", "grown-head"] {
-        let folder = Folder::with("llama-indexed");
+    for case in ["grown", "grown-whole", "grown-rows", "grown-tied", "grown-head"] {
+        let folder =
+            Folder::with(if case == "grown-tied" { "llama-tied" } else { "llama-indexed" });
         copy_folder(&fixture("adapters").join(case), &folder.path("adapter"));
         let run = load(&folder.path("adapter/run.safetensors"))?;
         succeeds(&mut folder.run(

@@ -91,7 +91,7 @@ impl Adapters {
         let stored = if is_renamed { base.shapes()? } else { None }.unwrap_or_default();
         let mut catalog = catalog.renamed(|name| {
             let bare = name.strip_prefix(PEFT_PREFIX);
-            let name = if bare.is_some_and(peft::is_spare_copy) {
+            let name = if bare.is_some_and(|name| peft::is_spare_copy(&config, name)) {
                 return Ok(None);
             } else if let Some(weight) = bare.and_then(peft::base_weight) {
                 weight

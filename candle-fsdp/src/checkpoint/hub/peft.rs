@@ -84,9 +84,16 @@ pub(super) fn modules_to_save<'a, 'n>(
     modules
 }
 
-/// Beside a resized module that it trains whole, PEFT saves both halves of its wrapper again.
-pub(super) fn is_spare_copy(name: &str) -> bool {
-    [".modules_to_save.", ".original_module."].iter().any(|half| name.contains(half))
+/// Beside resized tables PEFT saves some tensors twice: both halves of the wrapper of a module that trains whole, and
+/// an embedding's trained rows under the head that is tied to it.
+pub(super) fn is_spare_copy(config: &Value, name: &str) -> bool {
+    let has_own_rows = |head| {
+        let layers = config["trainable_token_indices"].as_object();
+        layers.is_some_and(|layers| layers.keys().any(|end| covers_end(end, head)))
+    };
+    let head = name.strip_suffix(TOKEN_ROWS).filter(|layer| covers_end("lm_head", layer));
+    head.is_some_and(|head| is_set(config, "trainable_token_indices") && !has_own_rows(head))
+        || [".modules_to_save.", ".original_module."].iter().any(|half| name.contains(half))
 }
 
 /// The model's name for the frozen weight of an adapted head, or of a table with trained rows, which PEFT saves too.
