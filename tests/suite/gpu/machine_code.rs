@@ -77,6 +77,12 @@ fn gpu_check_passes_and_its_kernels_use_vectors_and_do_not_spill() {
     let in_vectors = BTreeSet::from_iter(in_vectors.map(|(name, _)| name));
     assert_eq!(Vec::from_iter(kernels.filter(|name| !in_vectors.contains(name))), [""; 0]);
 
-    let faults = [80, 90, 120].map(|capability| faults(&entries, capability)).concat();
+    // This test ends last, so it would otherwise leave the other cores idle.
+    let faults = std::thread::scope(|scope| {
+        let entries = &entries;
+        let threads =
+            [80, 90, 120].map(|capability| scope.spawn(move || faults(entries, capability)));
+        threads.map(|thread| thread.join().unwrap()).concat()
+    });
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
