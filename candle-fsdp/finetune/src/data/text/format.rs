@@ -104,20 +104,24 @@ impl Format {
     }
 
     /// Warnings about the first row of a file.
-    pub fn doubts(self, row: &Object, columns: &Columns) -> impl Iterator<Item = String> + use<> {
-        let is_context =
-            |field: &&str| self == Self::Completion && ["system", "tools"].contains(field);
-        let dropped = self.unused(row, columns).find(is_context).map(|field| {
-            format!("its `{field}` is not used, as a prompt that is a string gets no chat template. For that, give \
-                --columns instruction={},output={}", columns.of("prompt"), columns.of("completion"))
-        });
-        let has_system = row.get("system").is_some_and(|text| text.is_string() && *text != "");
-        let is_beside = self == Self::Messages
-            && has_system
+    pub fn doubts(self, row: &Object, columns: &Columns) -> Vec<String> {
+        let mut doubts = Vec::from_iter(self.doubt_of_text(row, columns));
+        let context = self.unused(row, columns).find(|field| ["system", "tools"].contains(field));
+        if let (Self::Completion, Some(field)) = (self, context) {
+            let [prompt, completion] = ["prompt", "completion"].map(|field| columns.of(field));
+            doubts.push(format!(
+                "its `{field}` is not used, as a prompt that is a string gets no chat template. For that, give \
+                 --columns instruction={prompt},output={completion}"
+            ));
+        }
+        if self == Self::Messages
             && !columns.maps("system")
-            && row[columns.of("messages")][0]["role"] != "system";
-        let beside = is_beside.then(|| "its column `system` is not used; --columns system=system makes it the first message".into());
-        [self.doubt_of_text(row, columns), dropped, beside].into_iter().flatten()
+            && row.get("system").and_then(Value::as_str).is_some_and(|text| !text.is_empty())
+            && row[columns.of("messages")][0]["role"] != "system"
+        {
+            doubts.push("its column `system` is used only with --columns system=system".into());
+        }
+        doubts
     }
 
     /// A warning if a row is learned whole as a text, though its other columns would tell prompt from answer.

@@ -141,7 +141,7 @@ impl Builder<'_> {
         let sample = format.map_or_else(|| Format::of(&row, columns), Ok).and_then(|found| {
             if format.replace(found).is_none() {
                 self.rows.summary().formats.insert(found);
-                found.doubts(&row, columns).for_each(|own| self.rows.warn(file, own));
+                found.doubts(&row, columns).into_iter().for_each(|own| self.rows.warn(file, own));
             }
             if found != Format::Text {
                 check_size(bytes, "it")?;
