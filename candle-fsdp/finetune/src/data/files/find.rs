@@ -27,7 +27,9 @@ pub fn find(source: &DataSource) -> Result<Vec<DataFile>> {
     let held_out =
         held_out.flat_map(|path| at(path, &validation, &mut Vec::new()).unwrap_or_default());
     let held_out = BTreeSet::from_iter(held_out.filter_map(|file| real(&file)));
-    let is_held_out = |file: &DataFile| real(file).is_some_and(|path| held_out.contains(&path));
+    let is_held_out = |file: &DataFile| {
+        !held_out.is_empty() && real(file).is_some_and(|path| held_out.contains(&path))
+    };
 
     let (mut files, mut warnings) = (Vec::new(), Vec::new());
     for path in source.paths() {

@@ -101,14 +101,12 @@ impl Tokens {
             summary.has_conversations || !is_given || !is_training,
             "--chat-template renders conversations, but {first} has none"
         );
-        let mut totals = Totals::default();
-        store.scan(|row| totals.add(row))?;
         let tokens = Self {
             turn_ends: summary.turn_ends.iter().copied().collect(),
             template_tokens: summary.template_tokens.iter().copied().collect(),
+            totals: summary.totals,
             store: Arc::new(store),
             part: Part::WHOLE,
-            totals,
             failure: OnceLock::new(),
             packs: args.data.micro_batch_tokens.is_some(),
             files: files.into_iter().map(|file| file.path).collect(),
@@ -189,17 +187,19 @@ impl Dataset for Tokens {
 
     /// Unless they are packed, shorter rows are filled up at their ends, where causal attention hides the filler.
     fn load(&self, draws: &[Draw]) -> candle_core::Result<Rows> {
-        let mut lengths = Vec::from_iter(draws.iter().map(|draw| self.tokens(draw.sample)));
         if let Some(cause) = self.failure.get() {
             candle_core::bail!("{cause}");
         }
+        let read = |draw: &Draw| self.store.read(self.entry(draw.sample)?);
+        let rows: std::io::Result<Vec<_>> = draws.iter().map(read).collect();
+        let rows = rows.map_err(unreadable).map_err(candle_core::Error::Msg)?;
+        let mut lengths = Vec::from_iter(rows.iter().map(Vec::len));
         let longest = lengths.iter().copied().fold(1, usize::max);
         // A row of nothing but padding has no place in a packed one.
         let is_packed = self.packs && lengths.iter().any(|length| *length > 0);
         let mut all = Vec::new();
-        for (before, draw) in draws.iter().enumerate() {
-            let row = self.entry(draw.sample).and_then(|row| self.store.read(row));
-            all.extend(row.map_err(unreadable).map_err(candle_core::Error::Msg)?);
+        for (before, row) in rows.into_iter().enumerate() {
+            all.extend(row);
             if !is_packed {
                 all.resize((before + 1) * longest, (0, IGNORED));
             }

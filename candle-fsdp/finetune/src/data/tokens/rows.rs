@@ -67,7 +67,7 @@ impl<'a> RowWriter<'a> {
     }
 
     pub fn count(&self) -> usize {
-        self.writer.totals.rows
+        self.writer.summary.totals.rows
     }
 
     /// Adds what the record of this `number` in this `file` has given.
@@ -181,7 +181,7 @@ impl<'a> RowWriter<'a> {
 
     pub fn finish(mut self) -> Result<()> {
         self.pack(self.unpacked.len())?;
-        let (mut warnings, is_usable) = (Vec::new(), self.writer.totals.counted > 0);
+        let (mut warnings, is_usable) = (Vec::new(), self.writer.summary.totals.counted > 0);
         let samples =
             if self.summary().has_conversations { "conversation(s)" } else { "sample(s)" };
         for (number, (file, tally)) in self.files.iter().zip(&self.tallies).enumerate() {

@@ -12,7 +12,7 @@ use crate::data::cache::Cached;
 use crate::data::text::{Format, Row};
 
 /// It is part of each cached file's name. Raise it when the layout changes, or the tokens that some data gets.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// How many entries of the index are in memory at a time.
 const ENTRIES: usize = 1 << 12;
@@ -33,7 +33,7 @@ pub struct Entry {
 }
 
 /// The sums over some rows.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Totals {
     pub rows: usize,
     /// The rows that do not continue the conversation of the row before them.
@@ -59,7 +59,7 @@ impl Totals {
 /// All that a run needs to know of the data besides its rows.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Summary {
-    rows: usize,
+    pub totals: Totals,
     /// Whether each id is followed by its label. Otherwise a label is the id, or is ignored if the id's bits are inverted.
     has_labels: bool,
     /// The CRC of all ids and then all labels, as `i64` and with the rows' padding. Checkpoints store it.
@@ -80,7 +80,6 @@ pub struct Writer<'a> {
     to: &'a mut dyn Write,
     /// The index follows the rows in the file, so it waits here until they are written.
     index: BufWriter<SpooledTempFile>,
-    pub totals: Totals,
     pub summary: Summary,
     /// The CRCs of the ids and of the labels.
     hashers: [crc32fast::Hasher; 2],
@@ -91,7 +90,7 @@ impl<'a> Writer<'a> {
     pub fn new(to: &'a mut dyn Write, has_labels: bool) -> Self {
         let summary = Summary { has_labels, ..Summary::default() };
         let index = BufWriter::new(SpooledTempFile::new(ENTRIES * size_of::<Entry>()));
-        Self { to, index, totals: Totals::default(), summary, hashers: Default::default() }
+        Self { to, index, summary, hashers: Default::default() }
     }
 
     /// The row's ids must be known to the model, and so fit in 31 bits.
@@ -108,20 +107,20 @@ impl<'a> Writer<'a> {
         };
         self.to.write_all(bytemuck::cast_slice(&words))?;
         let entry = Entry {
-            start: self.totals.tokens,
+            start: self.summary.totals.tokens,
             tokens: ids.len().try_into()?,
             counted: row.counted().try_into()?,
             is_cut: is_cut.into(),
             continues: continues.into(),
         };
-        self.totals.add(entry);
+        self.summary.totals.add(entry);
         self.index.write_all(bytemuck::bytes_of(&entry)).with_context(cannot_keep_index)
     }
 
     pub fn finish(self) -> Result<()> {
         let [mut ids, labels] = self.hashers;
         ids.combine(&labels);
-        let summary = Summary { rows: self.totals.rows, checksum: ids.finalize(), ..self.summary };
+        let summary = Summary { checksum: ids.finalize(), ..self.summary };
         let json = serde_json::to_vec(&summary)?;
         let mut index = self.index.into_inner().with_context(cannot_keep_index)?;
         index.rewind()?;
@@ -151,7 +150,7 @@ impl Store {
         let len = file.read_at::<u64>(end, 1)?[0];
         let start = before(end, len)?;
         let summary: Summary = serde_json::from_slice(&file.read_at(start, len as usize)?)?;
-        let index = before(start, (summary.rows * size_of::<Entry>()) as u64)?;
+        let index = before(start, (summary.totals.rows * size_of::<Entry>()) as u64)?;
         Ok(Self { file, index, summary })
     }
 
@@ -161,7 +160,7 @@ impl Store {
 
     /// Shows `visit` the entry of each row, in order.
     pub fn scan(&self, mut visit: impl FnMut(Entry)) -> io::Result<()> {
-        let rows = self.summary.rows;
+        let rows = self.summary.totals.rows;
         for first in (0..rows).step_by(ENTRIES) {
             self.entries(first, ENTRIES.min(rows - first))?.into_iter().for_each(&mut visit);
         }
